@@ -1,0 +1,64 @@
+/* The tuned kernels. They take sizes at run time, so they are compiled once for a CPU target and linked into every
+ * program. Every thread of a team calls a kernel with an equal description; the caller puts the barrier after it.
+ * Strides count elements and may be zero or negative. Any size may be zero. Sums are kept in float32.
+ */
+#ifndef LW_KERNELS_H
+#define LW_KERNELS_H
+
+#include <stdbool.h>
+
+#include "team.h"
+
+typedef enum { LW_FLOAT32, LW_FLOAT16, LW_BFLOAT16, LW_BOOL } lw_type;
+
+typedef struct {
+    const void *data;
+    lw_type type;
+    int64_t strides[5];
+} lw_operand;
+
+/* A finished block of a result that is laid out [batch][row][column]. Each element is delivered exactly once. */
+typedef struct {
+    const float *data; /* element (r, c) is data[r * stride + c]; a row may be read up to a vector past its end */
+    int64_t stride, batch, row, rows, column, columns;
+} lw_tile;
+
+/* Generated code that applies whatever was fused after a kernel, and stores the tile. */
+typedef struct {
+    void (*apply)(const void *context, const lw_tile *tile);
+    const void *context;
+} lw_epilogue;
+
+/* left[outer][inner][rows][depth] times right[outer][inner][depth][columns]. A tile's batch counts both axes. */
+typedef struct {
+    int64_t outer, inner, rows, columns, depth;
+    lw_operand left, right;
+    lw_epilogue epilogue;
+} lw_matmul_problem;
+
+/* input[batch][in_channels][z][y][x] with weight[out_channels][in_channels / groups][z][y][x]. Unused leading axes have
+ * size 1. A tile's rows are output channels, and its columns are output positions in row-major order. */
+typedef struct {
+    int64_t batch, in_channels, out_channels, groups;
+    int64_t in_size[3], out_size[3], window[3], stride[3], padding[3], dilation[3];
+    lw_operand input, weight;
+    lw_epilogue epilogue;
+} lw_convolution_problem;
+
+/* softmax(scale * query . key + mask) . value, on [batch][head][token][dim] operands. Query head h reads key head
+ * h / (heads / key_heads). A query whose scores are all -inf gives zeros. */
+typedef struct {
+    int64_t batch, heads, key_heads, queries, keys, dim, value_dim;
+    float scale;
+    bool causal;     /* query i sees keys 0 to i */
+    lw_operand query, key, value;
+    lw_operand mask; /* [batch][head][query][key], or no data. Added to the scores; a boolean adds 0 or -inf */
+    void *output;    /* contiguous [batch][query][head][value_dim], of the query's type */
+    float *log_sum_exp; /* contiguous [batch][query][head], or NULL */
+} lw_attention_problem;
+
+void lw_matmul(lw_thread *thread, const lw_matmul_problem *problem);
+void lw_convolution(lw_thread *thread, const lw_convolution_problem *problem);
+void lw_attention(lw_thread *thread, const lw_attention_problem *problem);
+
+#endif

@@ -1,0 +1,63 @@
+#include "team.h"
+
+#include <sched.h>
+
+enum { SPINS_BEFORE_YIELD = 2000 };
+
+/* Takes the next task of one thread's share. A counter left from an earlier loop reads as zero, and one from a later
+ * loop as spent, so counters are never reset. */
+static int64_t claim(const lw_thread *thread, int owner) {
+    int64_t first = (thread->tasks * owner + thread->count - 1) / thread->count;
+    int64_t end = (thread->tasks * (owner + 1) + thread->count - 1) / thread->count;
+    if (first == end) return -1;
+
+    _Atomic uint64_t *counter = &thread->team->claimed[owner].value;
+    uint64_t start = thread->loop << 32;
+    uint64_t seen = atomic_load_explicit(counter, memory_order_relaxed);
+    for (;;) {
+        uint64_t taken = seen < start ? 0 : seen - start;
+        if (taken >= (uint64_t)(end - first)) return -1;
+        if (atomic_compare_exchange_weak_explicit(counter, &seen, start + taken + 1, memory_order_relaxed,
+                                                  memory_order_relaxed))
+            return first + (int64_t)taken;
+    }
+}
+
+static int64_t claim_any(lw_thread *thread) {
+    for (; thread->shares_emptied < thread->count; thread->shares_emptied++) {
+        int64_t task = claim(thread, (thread->index + thread->shares_emptied) % thread->count);
+        if (task >= 0) return task;
+    }
+    if (thread->finished)
+        atomic_fetch_add_explicit(&thread->team->finished.value, (uint64_t)thread->finished, memory_order_release);
+    return -1;
+}
+
+int64_t lw_first_task(lw_thread *thread, int64_t tasks) {
+    thread->loop++;
+    thread->issued += (uint64_t)tasks;
+    thread->tasks = tasks;
+    thread->finished = 0;
+    if (tasks == 1) { /* always thread 0's, so that a run of tiny kernels stays in one cache */
+        thread->shares_emptied = thread->count;
+        return thread->index == 0 ? 0 : -1;
+    }
+    thread->shares_emptied = 0;
+    return claim_any(thread);
+}
+
+int64_t lw_next_task(lw_thread *thread) {
+    thread->finished++;
+    return claim_any(thread);
+}
+
+void lw_barrier(lw_thread *thread) {
+    for (int spins = 0; atomic_load_explicit(&thread->team->finished.value, memory_order_acquire) < thread->issued;) {
+        if (spins < SPINS_BEFORE_YIELD) {
+            spins++;
+            lw_relax();
+        } else {
+            sched_yield();
+        }
+    }
+}

@@ -1,0 +1,17 @@
+"""The exceptions that Lampwork raises."""
+
+
+class LampworkError(Exception):
+    """The base of every error that is Lampwork's own."""
+
+
+class UnsupportedError(LampworkError):
+    """The code cannot be compiled in the way that was asked for."""
+
+
+class RecompileError(LampworkError):
+    """A call needs a new graph, and none is allowed."""
+
+
+class ToolchainError(LampworkError):
+    """There is no C compiler, or it failed."""
