@@ -1,0 +1,139 @@
+"""Options: their defaults, their checks, and the three places they come from."""
+
+from __future__ import annotations
+
+import contextlib
+import difflib
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any
+
+
+def _user_cache_dir() -> Path:
+    import platformdirs
+
+    return platformdirs.user_cache_path("lampwork")
+
+
+@dataclass(frozen=True)
+class Options:
+    """The settings of one compiled function. `docs/options.md` describes each."""
+
+    enabled: bool = True
+    backend: str | Callable[..., Any] = "auto"
+    strict: bool = False
+    recompile_limit: int = 8
+    on_limit: str = "eager"
+    cache: bool = True
+    cache_dir: Path = field(default_factory=_user_cache_dir)
+    cache_tag: str = ""
+    cpu_target: str = "auto"
+    cc: str | None = None
+
+
+def resolve(**keywords: Any) -> Options:
+    """The options in force: a keyword beats `options(...)`, which beats the environment."""
+    chosen = {**_scoped.get(), **_checked(keywords)}
+    for name in _PARSERS.keys() - chosen.keys():
+        variable = f"LAMPWORK_{name.upper()}"
+        if text := os.environ.get(variable):
+            chosen[name] = _parse(name, text, origin=variable)
+    return Options(**chosen)
+
+
+@contextlib.contextmanager
+def options(**keywords: Any) -> Iterator[None]:
+    """Sets options for what is compiled inside the block. It nests, and is local to a thread or task."""
+    token = _scoped.set({**_scoped.get(), **_checked(keywords)})
+    try:
+        yield
+    finally:
+        _scoped.reset(token)
+
+
+_scoped: ContextVar[Mapping[str, Any]] = ContextVar("lampwork_options", default=MappingProxyType({}))
+
+
+def _checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    for name in keywords:
+        if name not in _PARSERS:
+            known = [*_PARSERS, "fullgraph", "dynamic", "inplace"]
+            nearest = difflib.get_close_matches(name, [other for other in known if other != name], n=1, cutoff=0.5)
+            hint = f"did you mean {nearest[0]!r}?" if nearest else f"the options are {', '.join(_PARSERS)}"
+            raise TypeError(f"unknown option {name!r}; {hint}")
+    return {name: _parse(name, value, origin=name) for name, value in keywords.items()}
+
+
+def _parse(name: str, value: Any, origin: str) -> Any:
+    try:
+        return _PARSERS[name](value)
+    except ValueError as expected:
+        raise ValueError(f"{origin} must be {expected}, not {value!r}") from None
+
+
+# A parser takes a Python value or the text of an environment variable, and says in its error what it expected.
+
+_FLAG_WORDS = {"1": True, "true": True, "yes": True, "on": True, "0": False, "false": False, "no": False, "off": False}
+
+
+def _flag(value: Any) -> bool:
+    if isinstance(value, int | str) and (word := str(value).lower()) in _FLAG_WORDS:
+        return _FLAG_WORDS[word]
+    raise ValueError("true or false")
+
+
+def _count(value: Any) -> int:
+    if isinstance(value, int | str) and str(value).isdecimal() and int(value) > 0:
+        return int(value)
+    raise ValueError("a whole number, at least 1")
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    raise ValueError("a string")
+
+
+def _folder(value: Any) -> Path:
+    if isinstance(value, str | os.PathLike) and os.fspath(value):
+        return Path(value).expanduser().absolute()
+    raise ValueError("a path")
+
+
+def _command(value: Any) -> str | None:
+    if value is None:
+        return None
+    if isinstance(value, str | os.PathLike) and str(value).strip():
+        return str(value)
+    raise ValueError("a command")
+
+
+def _one_of(*choices: str) -> Callable[[Any], str]:
+    def parse(value: Any) -> str:
+        if isinstance(value, str) and value in choices:
+            return value
+        raise ValueError(f"one of {', '.join(map(repr, choices))}")
+
+    return parse
+
+
+def _backend(value: Any) -> Any:
+    return value if callable(value) else _one_of("auto", "native", "inductor", "eager")(value)
+
+
+_PARSERS: dict[str, Callable[[Any], Any]] = {
+    "enabled": _flag,
+    "backend": _backend,
+    "strict": _flag,
+    "recompile_limit": _count,
+    "on_limit": _one_of("eager", "error"),
+    "cache": _flag,
+    "cache_dir": _folder,
+    "cache_tag": _text,
+    "cpu_target": _one_of("auto", "avx512", "avx2", "baseline"),
+    "cc": _command,
+}
