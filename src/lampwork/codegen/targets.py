@@ -1,0 +1,70 @@
+"""The instruction sets that code is generated for, and which of them this CPU can run."""
+
+from __future__ import annotations
+
+import functools
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    lanes: int
+    """How many float32 values a vector holds."""
+    flags: tuple[str, ...]
+
+    @property
+    def features(self) -> frozenset[str]:
+        """What the CPU must have. Each is named as its compiler flag is."""
+        return frozenset(flag.removeprefix("-m") for flag in self.flags)
+
+
+_AVX2 = ("-mavx2", "-mfma", "-mf16c")
+
+TARGETS = (  # best first
+    Target("avx512", 16, ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", *_AVX2)),
+    Target("avx2", 8, _AVX2),
+    Target("baseline", 4, ()),
+)
+
+
+def runnable_targets() -> tuple[Target, ...]:
+    """The targets that this CPU can run, best first."""
+    return tuple(target for target in TARGETS if target.features <= cpu_features())
+
+
+def choose_target(name: str) -> Target:
+    """The target that a value of the `cpu_target` option stands for."""
+    runnable = runnable_targets()
+    if name == "auto":
+        return runnable[0]
+    target = next((target for target in TARGETS if target.name == name), None)
+    if target in runnable:
+        return target
+    choices = ", ".join(["auto", *(target.name for target in runnable)])
+    if target is None:
+        raise ValueError(f"unknown cpu_target {name!r}; choose from {choices}")
+    missing = ", ".join(sorted(target.features - cpu_features()))
+    raise ValueError(f"this CPU cannot run cpu_target {name!r}, since it lacks {missing}; choose from {choices}")
+
+
+@functools.cache
+def cpu_features() -> frozenset[str]:
+    """The x86 features that the operating system reports; none on other processors, or where it does not say."""
+    try:
+        return frozenset(_macos_features() if sys.platform == "darwin" else _linux_features())
+    except OSError:
+        return frozenset()
+
+
+def _linux_features() -> list[str]:
+    with Path("/proc/cpuinfo").open() as lines:
+        return next((line.partition(":")[2].split() for line in lines if line.startswith("flags")), [])
+
+
+def _macos_features() -> list[str]:
+    command = ["/usr/sbin/sysctl", "-in", "machdep.cpu.features", "machdep.cpu.leaf7_features"]
+    return subprocess.run(command, capture_output=True, text=True, check=False).stdout.lower().split()
