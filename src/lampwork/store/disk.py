@@ -41,7 +41,7 @@ def make_key(*parts: object) -> str:
 
 def open_store(options: Options) -> DiskStore:
     """The cache that `options` ask for. With `cache=False` it lasts as long as the process."""
-    return DiskStore(Path(options.cache_dir).expanduser().absolute()) if options.cache else _temporary_store()
+    return DiskStore(options.cache_dir) if options.cache else _temporary_store()
 
 
 @dataclass(frozen=True)

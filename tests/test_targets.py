@@ -1,0 +1,49 @@
+import ctypes
+
+import pytest
+
+from lampwork import config
+from lampwork.codegen import targets
+from lampwork.codegen.toolchain import build_library
+
+AVX2 = {"avx2", "fma", "f16c"}
+AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+
+
+@pytest.mark.parametrize(
+    ("features", "names"),
+    [
+        (AVX512, ["avx512", "avx2", "baseline"]),
+        (AVX512 - {"avx512bw"}, ["avx2", "baseline"]),
+        (AVX2 - {"fma"}, ["baseline"]),
+        (set(), ["baseline"]),
+    ],
+)
+def test_a_target_needs_every_feature(monkeypatch, features, names):
+    monkeypatch.setattr(targets, "cpu_features", lambda: features)
+    assert [target.name for target in targets.runnable_targets()] == names
+    assert targets.choose_target("auto").name == names[0]
+
+
+def test_a_refused_target_names_the_cause_and_the_choices(monkeypatch):
+    monkeypatch.setattr(targets, "cpu_features", lambda: AVX2)
+    with pytest.raises(ValueError, match="cannot run cpu_target 'avx512'.*lacks avx512bw.*auto, avx2, baseline"):
+        targets.choose_target("avx512")
+    with pytest.raises(ValueError, match="unknown cpu_target 'sse'"):
+        targets.choose_target("sse")
+
+
+@pytest.mark.parametrize("target", targets.runnable_targets(), ids=lambda target: target.name)
+def test_flags_give_the_compiler_vectors_of_the_stated_width(target):
+    source = """
+    __attribute__((visibility("default"))) int lanes(void) {
+    #if defined(__AVX512F__)
+        return 16;
+    #elif defined(__AVX2__)
+        return 8;
+    #else
+        return 4;
+    #endif
+    }
+    """
+    assert ctypes.CDLL(build_library([source], target.flags, config.resolve())).lanes() == target.lanes
