@@ -1,0 +1,26 @@
+"""Keeps a test run apart from the user's settings and caches."""
+
+import os
+import tempfile
+
+import pytest
+
+# These may be set on purpose, to run the whole suite under another compiler or instruction set.
+INHERITED = {"LAMPWORK_CC", "LAMPWORK_CPU_TARGET"}
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        return  # an xdist worker inherits all this, and so shares the run's compiled kernels
+
+    folder = tempfile.TemporaryDirectory(prefix="lampwork-tests-", ignore_cleanup_errors=True)
+    config.add_cleanup(folder.cleanup)
+    environment = pytest.MonkeyPatch()
+    config.add_cleanup(environment.undo)
+
+    for name in [name for name in os.environ if name.startswith("LAMPWORK_") and name not in INHERITED]:
+        environment.delenv(name)
+    environment.setenv("LAMPWORK_CACHE_DIR", f"{folder.name}/lampwork")
+    environment.setenv("TORCHINDUCTOR_CACHE_DIR", f"{folder.name}/inductor")
+    if config.getoption("numprocesses", default=None):
+        environment.setenv("OMP_WAIT_POLICY", "PASSIVE")  # a spinning pool would take the other worker's core
