@@ -1,0 +1,1 @@
+"""Measurements. `compare` is `make bench`, and `models` is `make models`."""

@@ -1,0 +1,89 @@
+"""Models that nothing was tuned for, with awkward inputs: odd batches and lengths, and padding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import torch
+import transformers
+from torch import Tensor
+
+from benchmarks.workloads import FirstOutput, Workload, pretrained, tokens
+
+
+def padded_tokens(batch: int, length: int, pad_id: int, *, left: bool = False) -> tuple[Tensor, Tensor]:
+    """Ids and their mask. The first row is full, and each of the others is shorter than the one before."""
+    lengths = torch.linspace(length, length // 3, batch).long()
+    mask = torch.arange(length) < lengths[:, None]
+    if left:
+        mask = mask.flip(1)
+    return tokens(batch, length)[0].masked_fill(~mask, pad_id), mask.long()
+
+
+def text_encoder(name: str, batch: int, length: int) -> Workload:
+    model = pretrained("AutoModel", name)
+    return FirstOutput(model, "input_ids", "attention_mask"), padded_tokens(batch, length, model.config.pad_token_id)
+
+
+def text_decoder(name: str, batch: int, length: int) -> Workload:
+    model = pretrained("AutoModelForCausalLM", name)
+    inputs = padded_tokens(batch, length, model.config.eos_token_id, left=True)
+    return FirstOutput(model, "input_ids", "attention_mask", use_cache=False), inputs
+
+
+def encoder_decoder(name: str, batch: int, length: int, answer_length: int) -> Workload:
+    model = pretrained("AutoModelForSeq2SeqLM", name)
+    inputs = (*padded_tokens(batch, length, model.config.pad_token_id), tokens(batch, answer_length)[0])
+    return FirstOutput(model, "input_ids", "attention_mask", "decoder_input_ids", use_cache=False), inputs
+
+
+def vision(model: transformers.PreTrainedModel, batch: int, height: int, width: int) -> Workload:
+    return FirstOutput(model, "pixel_values"), (torch.randn(batch, 3, height, width),)
+
+
+def whisper() -> Workload:
+    model = pretrained("AutoModelForSpeechSeq2Seq", "openai/whisper-tiny")
+    inputs = torch.randn(1, model.config.num_mel_bins, 2 * model.config.max_source_positions), tokens(1, 7)[0]
+    return FirstOutput(model, "input_features", "decoder_input_ids", use_cache=False), inputs
+
+
+def wav2vec2() -> Workload:
+    """This checkpoint was trained without a mask: its batches are padded with silence."""
+    audio = torch.randn(3, 12345) * padded_tokens(3, 12345, pad_id=0)[1]
+    return FirstOutput(pretrained("AutoModelForCTC", "facebook/wav2vec2-base-960h"), "input_values"), (audio,)
+
+
+def small_convnext() -> Workload:
+    # The default layer scale, 1e-6, would hide the blocks' errors behind the residual.
+    config = transformers.ConvNextConfig(
+        hidden_sizes=[40, 80, 160, 320], depths=[2, 2, 4, 2], layer_scale_init_value=1.0
+    )
+    return vision(transformers.ConvNextModel(config), 3, 131, 97)
+
+
+def small_mobilenet() -> Workload:
+    model = transformers.MobileNetV2Model(transformers.MobileNetV2Config(depth_multiplier=0.75))
+    # Under untrained statistics the activations would vanish on their way through.
+    torch.optim.swa_utils.update_bn([torch.randn(8, 3, 131, 97)], model)
+    return vision(model, 3, 131, 97)
+
+
+MODELS: dict[str, Callable[[], Workload]] = {
+    "distilbert": lambda: text_encoder("distilbert/distilbert-base-uncased", 3, 37),
+    "roberta": lambda: text_encoder("FacebookAI/roberta-base", 5, 19),
+    "mpnet": lambda: text_encoder("sentence-transformers/all-mpnet-base-v2", 3, 29),
+    "gpt2": lambda: text_decoder("openai-community/gpt2", 3, 23),
+    "t5": lambda: encoder_decoder("google-t5/t5-small", 3, 31, 11),
+    "bart": lambda: encoder_decoder("facebook/bart-base", 3, 41, 13),
+    "vit": lambda: vision(pretrained("AutoModelForImageClassification", "google/vit-base-patch16-224"), 1, 224, 224),
+    "dinov2": lambda: vision(pretrained("AutoModel", "facebook/dinov2-small"), 3, 126, 154),
+    "whisper": whisper,
+    "wav2vec2": wav2vec2,
+    "convnext": small_convnext,
+    "mobilenet": small_mobilenet,
+}
+
+
+def load(name: str) -> Workload:
+    torch.manual_seed(0)
+    return MODELS[name]()

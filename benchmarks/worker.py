@@ -1,0 +1,118 @@
+"""One engine on one workload, in a process of its own: `Worker` is the parent's handle, and `Trial` the child."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks import measure, workloads
+from benchmarks.engines import ENGINES, REFERENCE
+
+
+class WorkerError(Exception):
+    """The child died."""
+
+
+class Worker:
+    def __init__(self, workload: str, engine: str, *, threads: int, cpu_target: str, cache: Path, folder: Path) -> None:
+        """All that the engine caches goes under `cache`; its log and eager's answer are in `folder`."""
+        (cache / "tmp").mkdir(parents=True, exist_ok=True)
+        environment = {
+            **os.environ,
+            "OMP_NUM_THREADS": str(threads),
+            "MKL_NUM_THREADS": str(threads),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "LAMPWORK_ENABLED": "1",
+            "LAMPWORK_CPU_TARGET": cpu_target,
+            "LAMPWORK_CACHE": "1",
+            "LAMPWORK_CACHE_DIR": str(cache / "lampwork"),
+            "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
+            "TMPDIR": str(cache / "tmp"),  # Inductor keeps precompiled headers here, whatever its cache folder is
+        }
+        self.log = folder / f"{workload}-{engine}.log"
+        with self.log.open("w") as log:
+            self.process = subprocess.Popen(
+                [sys.executable, "-m", __spec__.name, workload, engine, str(threads), folder / f"{workload}.pt"],
+                cwd=Path(__file__).parents[1],
+                env=environment,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                bufsize=0,
+            )
+
+    def ask(self, method: str) -> Any:
+        """The result of a method of the child's `Trial`."""
+        try:
+            self.process.stdin.write(f"{method}\n".encode())
+            return json.loads(self.process.stdout.readline())
+        except (BrokenPipeError, json.JSONDecodeError):
+            raise WorkerError(f"exited with status {self.process.wait()}; see {self.log}") from None
+
+    def __enter__(self) -> Worker:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type:
+            self.process.terminate()
+        self.process.communicate()  # the child ends with its input
+
+
+class Trial:
+    def __init__(self, workload: str, engine: str, answer: Path) -> None:
+        self.model, self.inputs = workloads.load(workload)
+        self.engine, self.answer = ENGINES[engine], answer
+
+    def first_call(self) -> dict[str, Any]:
+        weight_bytes = measure.page_in_weights(self.model)
+        dynamo_was_imported = "torch._dynamo" in sys.modules
+        before = measure.resident_bytes()
+
+        start = time.perf_counter()
+        self.runner = self.engine.prepare(self.model, self.inputs)
+        output = self._call()
+        seconds = time.perf_counter() - start
+
+        growth = {kind: size - before[kind] for kind, size in measure.resident_bytes().items()}
+        if self.engine is ENGINES[REFERENCE]:
+            torch.save(output, self.answer)
+        return {
+            "seconds": seconds,
+            "relative_error": self._error(output),
+            "dynamo_was_imported": dynamo_was_imported,
+            "weight_bytes": weight_bytes,
+            "output_bytes": output.nbytes,
+            "growth_bytes": growth,
+            "call_peak_bytes": measure.peak_bytes(self._call),
+            **self.engine.describe(self.runner),
+        }
+
+    def round(self) -> dict[str, float]:
+        return {"ms": measure.median_ms(self._call), "relative_error": self._error(self._call())}
+
+    def _call(self) -> torch.Tensor:
+        return self.runner(*self.inputs)
+
+    def _error(self, output: torch.Tensor) -> float:
+        return measure.relative_error(output, torch.load(self.answer, weights_only=True))
+
+
+def serve(workload: str, engine: str, threads: str, answer: str) -> None:
+    replies = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # what a library prints goes to the log
+    torch.set_num_threads(int(threads))
+    trial = Trial(workload, engine, Path(answer))
+    with torch.no_grad():
+        for method in sys.stdin:
+            print(json.dumps(getattr(trial, method.strip())()), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    serve(*sys.argv[1:])
