@@ -23,8 +23,8 @@ class Block(nn.Module):
         query, key, value = packed.permute(2, 0, 3, 1, 4).unbind()
         attended = functional.scaled_dot_product_attention(query, key, value, is_causal=True)
         x = x + self.projection(attended.transpose(1, 2).reshape(batch, tokens, width))
-        update: Tensor = self.feed_forward(x)
-        return x + update
+        output: Tensor = x + self.feed_forward(x)
+        return output
 
 
 class Transformer(nn.Module):
