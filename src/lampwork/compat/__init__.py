@@ -1,0 +1,1 @@
+"""The only package that imports torch's private modules, or knows torch's version."""
