@@ -1,0 +1,1 @@
+"""`compile`: look up, capture, build, dispatch."""

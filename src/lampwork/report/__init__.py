@@ -1,0 +1,1 @@
+"""What `explain` says about a compiled function."""
