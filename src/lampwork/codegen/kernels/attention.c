@@ -1,0 +1,130 @@
+/* Attention: chooses a form, shares the work among the team, and writes the results. */
+#include "attention.h"
+
+enum {
+    MOST_FEW_QUERIES = LW_LANES * 3 / 8, /* of one head, for the form that does not put them in a vector */
+    MIN_KEYS_PER_SHARE = 256,
+    TASKS_PER_THREAD = 4,
+    PARTIAL_HEADER = 2, /* the largest score and the total weight come before the values */
+};
+
+static int64_t query_number(const lw_attention_problem *a, int64_t batch, int64_t head, int64_t query) {
+    return (batch * a->queries + query) * a->heads + head;
+}
+
+static void write_output(const lw_attention_problem *a, int64_t query, lw_range dims, lw_attended attended) {
+    lw_type type = a->query.type;
+    void *output = (void *)lw_advance(a->output, type, query * a->value_dim + dims.first);
+    lw_vf inverse = lw_splat(1 / attended.total);
+    for (int64_t d = 0; d < dims.count; d += LW_LANES) {
+        int64_t n = lw_lesser(dims.count - d, LW_LANES);
+        lw_vf v = attended.total == 0 ? (lw_vf){0} : lw_load_f32(attended.values + d, n) * inverse;
+        if (type == LW_FLOAT32) lw_store_f32((float *)output + d, v, n);
+        else lw_write_16((uint16_t *)output + d, type == LW_FLOAT16 ? lw_narrow_f16(v) : lw_narrow_bf16(v), n);
+    }
+    /* As in torch, a query that sees nothing gets 0, so that a backward pass finds weights of 0 rather than NaN. */
+    if (a->log_sum_exp && dims.first == 0)
+        a->log_sum_exp[query] = attended.total == 0 ? 0 : attended.largest + __builtin_logf(attended.total);
+}
+
+void lw_finish_query(const lw_attention_problem *a, const lw_attention_task *task, int64_t head, int64_t query,
+                     lw_attended attended) {
+    int64_t number = query_number(a, task->batch, head, query);
+    if (!task->partials) return write_output(a, number, task->value_dims, attended);
+    float *partial = task->partials + number * (PARTIAL_HEADER + a->value_dim);
+    partial[0] = attended.largest, partial[1] = attended.total;
+    __builtin_memcpy(partial + PARTIAL_HEADER, attended.values, a->value_dim * sizeof(float));
+}
+
+/* Combines what each share of the keys gave for one query. */
+static void merge_partials(const lw_attention_problem *a, int64_t query, const float *partials, int64_t stride,
+                           int64_t shares, lw_vf *values) {
+    partials += query * (PARTIAL_HEADER + a->value_dim);
+    lw_attended merged = {-LW_INFINITY, 0, (float *)values};
+    for (int64_t s = 0; s < shares; s++)
+        if (partials[s * stride] > merged.largest) merged.largest = partials[s * stride];
+    for (int64_t v = 0; v < lw_vectors(a->value_dim); v++) values[v] = (lw_vf){0};
+    for (int64_t s = 0; s < shares; s++, partials += stride) {
+        lw_vf weight = lw_softmax_weight(partials[0] - lw_score_offset(lw_splat(merged.largest)));
+        merged.total += weight[0] * partials[1];
+        for (int64_t d = 0; d < a->value_dim; d += LW_LANES)
+            values[d / LW_LANES] += weight * lw_load_f32(partials + PARTIAL_HEADER + d, lw_lesser(a->value_dim - d, LW_LANES));
+    }
+    write_output(a, query, (lw_range){0, a->value_dim}, merged);
+}
+
+typedef struct {
+    bool few;
+    int64_t head_blocks, query_blocks, value_blocks, key_shares; /* the heads are those of one key head */
+    int64_t partial_floats;                                      /* for each share of the keys */
+} plan;
+
+static int64_t count_tasks(const lw_attention_problem *a, const plan *p) {
+    return a->batch * a->key_heads * p->head_blocks * p->query_blocks * p->value_blocks * p->key_shares;
+}
+
+static plan make_plan(const lw_attention_problem *a, int threads) {
+    int64_t group = a->heads / a->key_heads;
+    plan p = {
+        .few = a->queries <= MOST_FEW_QUERIES && a->key.strides[3] == 1 && a->value.strides[3] == 1 && a->dim <= LW_MOST_DIMS,
+        .head_blocks = group,
+        .query_blocks = lw_parts(a->queries, LW_MANY_QUERIES),
+        .value_blocks = lw_greater(lw_parts(a->value_dim, LW_MOST_DIMS), 1),
+        .key_shares = 1,
+        .partial_floats = a->batch * a->heads * a->queries * (PARTIAL_HEADER + a->value_dim),
+    };
+    if (p.few) p.head_blocks = lw_parts(group, LW_FEW_QUERIES / a->queries);
+
+    /* Tasks that are few must divide evenly among the threads. Split the keys if they are many, or else the queries. */
+    int64_t most_shares = lw_lesser(a->keys / MIN_KEYS_PER_SHARE, LW_SHARED_BYTES / sizeof(float) / p.partial_floats);
+    if (p.value_blocks > 1 || a->causal) most_shares = 1;
+    for (int64_t tasks; (tasks = count_tasks(a, &p)) % threads && tasks < TASKS_PER_THREAD * threads;) {
+        if (p.key_shares < most_shares) p.key_shares++;
+        else if (p.query_blocks < lw_vectors(a->queries)) p.query_blocks++;
+        else break;
+    }
+    return p;
+}
+
+static int64_t take_digit(int64_t *number, int64_t base) {
+    int64_t digit = *number % base;
+    *number /= base;
+    return digit;
+}
+
+static lw_attention_task describe_task(const lw_attention_problem *a, const plan *p, int64_t number, float *shared) {
+    int64_t group = a->heads / a->key_heads, share = take_digit(&number, p->key_shares);
+    lw_attention_task task = {.partials = p->key_shares > 1 ? shared + share * p->partial_floats : NULL};
+    task.keys = lw_share(a->keys, LW_LANES, share, p->key_shares);
+    task.value_dims = lw_share(a->value_dim, LW_LANES, take_digit(&number, p->value_blocks), p->value_blocks);
+    int64_t query_block = take_digit(&number, p->query_blocks);
+    /* Causal blocks grow in cost, so alternate them from the two ends: any run of tasks then costs about the same. */
+    if (a->causal) query_block = query_block % 2 ? query_block / 2 : p->query_blocks - 1 - query_block / 2;
+    task.queries = lw_share(a->queries, LW_LANES, query_block, p->query_blocks);
+    task.heads = lw_share(group, 1, take_digit(&number, p->head_blocks), p->head_blocks);
+    task.key_head = take_digit(&number, a->key_heads);
+    task.heads.first += task.key_head * group;
+    task.batch = number;
+    if (a->causal) task.keys.count = lw_lesser(a->keys, task.queries.first + task.queries.count);
+    return task;
+}
+
+void lw_attention(lw_thread *thread, const lw_attention_problem *a) {
+    int64_t queries = a->batch * a->heads * a->queries;
+    if (queries == 0) return;
+    const plan p = make_plan(a, thread->count);
+    if (p.key_shares > 1) lw_barrier(thread);
+    LW_FOR_TASKS(number, thread, count_tasks(a, &p)) {
+        lw_attention_task task = describe_task(a, &p, number, thread->shared);
+        (p.few ? lw_attend_few : lw_attend_many)(a, &task, thread->scratch);
+    }
+    if (p.key_shares == 1) return;
+
+    lw_barrier(thread);
+    int64_t parts = lw_lesser(lw_parts(queries, LW_FEW_QUERIES), thread->count);
+    LW_FOR_TASKS(part, thread, parts) {
+        lw_range some = lw_share(queries, 1, part, parts);
+        for (int64_t query = some.first; query < some.first + some.count; query++)
+            merge_partials(a, query, thread->shared, p.partial_floats, p.key_shares, thread->scratch);
+    }
+}

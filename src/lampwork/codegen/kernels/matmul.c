@@ -1,0 +1,74 @@
+/* Matrix multiplication: chooses which operand is packed, and which is read where it lies. */
+#include "tile.h"
+
+enum {
+    TURNED_COLUMNS = 48, /* of a tile that is transposed on its way to the epilogue */
+    FEW_ROWS = 4,
+    FEW_ROWS_COLUMNS = 4096, /* of the sums, over all rows: they stay in L1 */
+    FEW_ROWS_DEPTH = 4096,
+};
+
+static lw_matrix operand_matrix(const lw_matmul_problem *m, const lw_operand *operand, int64_t batch) {
+    lw_matrix matrix = lw_matrix_at(operand, batch / m->inner, batch % m->inner);
+    if (m->depth == 0) matrix = lw_floats((const float *)m, 0); /* an empty tensor may have no address */
+    return matrix;
+}
+
+/* ---- As written: vectors run along the result's columns ---- */
+
+static lw_matrix left_of(const lw_product *p, int64_t batch) {
+    const lw_matmul_problem *m = p->problem;
+    return operand_matrix(m, &m->left, batch);
+}
+
+static lw_matrix right_of(const lw_product *p, int64_t batch) {
+    const lw_matmul_problem *m = p->problem;
+    return operand_matrix(m, &m->right, batch);
+}
+
+static void deliver(const lw_product *p, const lw_tile *tile, float *spare) {
+    const lw_matmul_problem *m = p->problem;
+    (void)spare;
+    m->epilogue.apply(m->epilogue.context, tile);
+}
+
+/* ---- Turned: the result's transpose is the product of the transposes in reverse. Vectors run along its rows ---- */
+
+static lw_matrix turned_left_of(const lw_product *p, int64_t batch) { return lw_transposed(right_of(p, batch)); }
+static lw_matrix turned_right_of(const lw_product *p, int64_t batch) { return lw_transposed(left_of(p, batch)); }
+
+static void deliver_turned(const lw_product *p, const lw_tile *turned, float *spare) {
+    lw_tile tile = {spare, lw_round_up(turned->rows, LW_LANES), turned->batch, .column = turned->row, .columns = turned->rows};
+    int64_t most = (LW_SPARE_FLOATS - LW_LANES) / tile.stride / LW_LANES * LW_LANES;
+    for (int64_t r = 0; r < turned->columns; r += most) {
+        tile.row = turned->column + r;
+        tile.rows = lw_lesser(turned->columns - r, most);
+        lw_copy(lw_row_major(spare, tile.stride), lw_transposed(lw_floats(turned->data + r, turned->stride)), tile.rows,
+                tile.columns);
+        deliver(p, &tile, NULL);
+    }
+}
+
+/* ---- The choice ---- */
+
+/* Roughly, the cycles that a product takes beyond its multiplications. */
+static double overhead(const lw_product *p, bool turned) {
+    lw_matrix left = p->left(p, 0), right = p->right(p, 0);
+    double rows = p->rows, columns = p->columns, depth = p->depth;
+    double idle_lanes = lw_round_up(p->columns, LW_LANES) - p->columns;
+    if (left.column_stride == 1 && idle_lanes >= LW_LANES / 2) idle_lanes = 1;
+    double packing = right.column_stride == 1 ? 0.5 : right.row_stride == 1 ? 0.6 : 2;
+    double cycles = columns * depth * packing + rows * depth * idle_lanes / (2 * LW_LANES);
+    if (left.column_stride != 1) cycles += rows * depth;
+    return turned ? cycles + rows * columns * 0.4 : cycles;
+}
+
+void lw_matmul(lw_thread *thread, const lw_matmul_problem *m) {
+    int64_t batches = m->outer * m->inner;
+    if (batches == 0) return;
+    lw_product plain = {batches, m->rows, m->columns, m->depth, LW_TILE_ROWS, m,
+                        .left = left_of, .right = right_of, .deliver = deliver};
+    lw_product turned = {batches, m->columns, m->rows, m->depth, TURNED_COLUMNS, m,
+                         .left = turned_left_of, .right = turned_right_of, .deliver = deliver_turned};
+    lw_run_product(thread, overhead(&turned, true) < overhead(&plain, false) ? &turned : &plain);
+}

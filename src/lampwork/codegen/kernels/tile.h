@@ -1,0 +1,213 @@
+/* What matmul, convolution and attention are built from: one copy, three multiplications, and the loops around them.
+ *
+ * A product's left factor is broadcast element by element, so it is read where it lies. Its right factor is read a
+ * vector of columns at a time, so it is packed first.
+ */
+#ifndef LW_TILE_H
+#define LW_TILE_H
+
+#include <stddef.h>
+
+#include "kernels.h"
+#include "vector.h"
+
+LW_INLINE int64_t lw_lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+LW_INLINE int64_t lw_greater(int64_t a, int64_t b) { return a > b ? a : b; }
+LW_INLINE int64_t lw_parts(int64_t size, int64_t part) { return (size + part - 1) / part; }
+LW_INLINE int64_t lw_round_up(int64_t size, int64_t part) { return lw_parts(size, part) * part; }
+LW_INLINE int64_t lw_vectors(int64_t columns) { return (columns + LW_LANES - 1) / LW_LANES; }
+
+typedef struct {
+    int64_t first, count;
+} lw_range;
+
+/* One of `parts` nearly equal shares of `size`, each of which starts at a multiple of `quantum`. */
+LW_INLINE lw_range lw_share(int64_t size, int64_t quantum, int64_t part, int64_t parts) {
+    int64_t quanta = lw_parts(size, quantum), first = quanta * part / parts * quantum;
+    return (lw_range){first, lw_lesser(quanta * (part + 1) / parts * quantum, size) - first};
+}
+
+/* ---- Matrices where they lie ---- */
+
+typedef struct {
+    const void *data;
+    lw_type type;
+    int64_t row_stride, column_stride;
+} lw_matrix;
+
+LW_INLINE int64_t lw_bytes(lw_type type) { return type == LW_FLOAT32 ? 4 : type == LW_BOOL ? 1 : 2; }
+
+LW_INLINE const void *lw_advance(const void *p, lw_type type, int64_t elements) {
+    return (const char *)p + elements * lw_bytes(type);
+}
+
+LW_INLINE lw_matrix lw_from(lw_matrix m, int64_t row, int64_t column) {
+    m.data = lw_advance(m.data, m.type, row * m.row_stride + column * m.column_stride);
+    return m;
+}
+
+LW_INLINE lw_matrix lw_transposed(lw_matrix m) { return (lw_matrix){m.data, m.type, m.column_stride, m.row_stride}; }
+LW_INLINE lw_matrix lw_floats(const float *data, int64_t stride) { return (lw_matrix){data, LW_FLOAT32, stride, 1}; }
+
+/* The last two axes of a four-axis operand. */
+LW_INLINE lw_matrix lw_matrix_at(const lw_operand *operand, int64_t outer, int64_t inner) {
+    const int64_t *strides = operand->strides;
+    const void *data = lw_advance(operand->data, operand->type, outer * strides[0] + inner * strides[1]);
+    return (lw_matrix){data, operand->type, strides[2], strides[3]};
+}
+
+/* A boolean reads as the 0 or -inf that it adds to a score. */
+LW_INLINE lw_vf lw_load(const void *p, lw_type type, int64_t n) {
+    if (type == LW_FLOAT32) return lw_load_f32(p, n);
+    if (type == LW_BOOL) return (lw_vf)(lw_first_lanes(n) & ~lw_load_bool(p, n) & (lw_vi)lw_splat(-__builtin_inff()));
+    lw_vh bits = lw_read_16(p, n);
+    return type == LW_FLOAT16 ? lw_widen_f16(bits) : lw_widen_bf16(bits);
+}
+
+/* The same at any stride, and out of line: for edges and rare layouts. */
+lw_vf lw_load_any(const void *p, lw_type type, int64_t stride, int64_t n);
+
+/* Calls an inline function with a floating type as a constant first argument, so that each type gets its own loop. */
+#define LW_WITH_TYPE(type, function, ...)                       \
+    ((type) == LW_FLOAT32   ? function(LW_FLOAT32, __VA_ARGS__) \
+     : (type) == LW_FLOAT16 ? function(LW_FLOAT16, __VA_ARGS__) \
+                            : function(LW_BFLOAT16, __VA_ARGS__))
+
+/* ---- Blocks: float32 matrices in scratch memory, whose rows are whole, aligned vectors ---- */
+
+typedef struct {
+    float *data;
+    int64_t row_stride, vector_stride;
+} lw_block;
+
+LW_INLINE lw_block lw_row_major(float *data, int64_t stride) { return (lw_block){data, stride, LW_LANES}; }
+
+/* Each vector of columns is a contiguous panel. A spare row keeps the panels in different cache sets. */
+LW_INLINE lw_block lw_panels(float *data, int64_t rows) { return (lw_block){data, LW_LANES, (rows + 1) * LW_LANES}; }
+
+LW_INLINE lw_vf *lw_at(lw_block b, int64_t row, int64_t vector) {
+    return (lw_vf *)(b.data + row * b.row_stride + vector * b.vector_stride);
+}
+
+LW_INLINE lw_block lw_block_from(lw_block b, int64_t row, int64_t vector) {
+    b.data = (float *)lw_at(b, row, vector);
+    return b;
+}
+
+/* Packs, widens or transposes, as the strides and the type require. The rest of a row's last vector becomes zero. */
+void lw_copy(lw_block to, lw_matrix from, int64_t rows, int64_t columns);
+
+/* ---- Shuffles ---- */
+
+#define LW_ZIP_LOW(i) ((i) / 4 * 4 + (i) % 4 / 2 + (i) % 2 * LW_LANES) /* within each four lanes, which is cheapest */
+#define LW_ZIP_HIGH(i) (LW_ZIP_LOW(i) + 2)
+#define LW_EVEN_FOURS(i) ((i) / 4 * 8 + (i) % 4)
+#define LW_ODD_FOURS(i) (LW_EVEN_FOURS(i) + 4)
+
+/* Transposes each 4 by 4 square of four vectors. */
+LW_INLINE void lw_transpose_fours(lw_vf v[4]) {
+    lw_vf a = LW_SHUFFLE(v[0], v[2], LW_ZIP_LOW), b = LW_SHUFFLE(v[1], v[3], LW_ZIP_LOW);
+    lw_vf c = LW_SHUFFLE(v[0], v[2], LW_ZIP_HIGH), d = LW_SHUFFLE(v[1], v[3], LW_ZIP_HIGH);
+    v[0] = LW_SHUFFLE(a, b, LW_ZIP_LOW), v[1] = LW_SHUFFLE(a, b, LW_ZIP_HIGH);
+    v[2] = LW_SHUFFLE(c, d, LW_ZIP_LOW), v[3] = LW_SHUFFLE(c, d, LW_ZIP_HIGH);
+}
+
+LW_INLINE void lw_exchange_fours(lw_vf v[LW_LANES], const int distance) {
+    LW_UNROLL for (int pair = 0; pair < LW_LANES / 2; pair++) {
+        lw_vf *a = v + pair / distance * 2 * distance + pair % distance, *b = a + distance, first = *a;
+        *a = LW_SHUFFLE(first, *b, LW_EVEN_FOURS), *b = LW_SHUFFLE(first, *b, LW_ODD_FOURS);
+    }
+}
+
+LW_INLINE void lw_transpose(lw_vf v[LW_LANES]) {
+    LW_UNROLL for (int i = 0; i < LW_LANES; i += 4) lw_transpose_fours(v + i);
+    if (LW_LANES > 4) lw_exchange_fours(v, 4);
+    if (LW_LANES > 8) lw_exchange_fours(v, 8);
+}
+
+/* ---- Prefetching. A multiplication fetches, a few lines at a time, what the next one will read ---- */
+
+typedef struct {
+    const char *line, *run_end;
+    int64_t run_bytes, run_stride, runs;
+    int64_t pace; /* lines for each lw_look_ahead */
+} lw_lookahead;
+
+/* Covers a matrix in `calls` calls of lw_look_ahead. */
+lw_lookahead lw_plan_lookahead(lw_matrix m, int64_t rows, int64_t columns, int64_t calls);
+
+LW_INLINE void lw_look_ahead(lw_lookahead *ahead) {
+    for (int64_t i = ahead->pace; i > 0; i--) {
+        __builtin_prefetch(ahead->line, 0, 2);
+        ahead->line += LW_CACHE_LINE;
+        if (__builtin_expect(ahead->line < ahead->run_end, 1)) continue;
+        if (--ahead->runs == 0) {
+            ahead->pace = 0;
+            break;
+        }
+        ahead->run_end += ahead->run_stride;
+        ahead->line = (const char *)((uintptr_t)(ahead->run_end - ahead->run_bytes) & -(uintptr_t)LW_CACHE_LINE);
+    }
+}
+
+/* ---- Multiplications: sums[rows][columns] = or += left[rows][depth] times right[depth][columns] ---- */
+
+typedef struct {
+    int64_t rows, columns, depth;
+    bool accumulate;
+    lw_lookahead *ahead;
+} lw_step;
+
+enum { LW_DEPTH_PER_LOOK = 8 };
+
+/* The register tile. `left` is float32 on any strides, and `right` is in panels. */
+void lw_multiply(lw_block sums, lw_matrix left, lw_block right, lw_step step);
+
+LW_INLINE int64_t lw_multiply_looks(int64_t rows, int64_t columns, int64_t depth) {
+    return lw_parts(rows, LW_TILE_ROWS) * lw_parts(lw_vectors(columns), LW_TILE_VECTORS) * (depth / LW_DEPTH_PER_LOOK);
+}
+
+/* For too few columns to fill a vector: dot products of contiguous rows of `left`, of any floating type, with the rows
+ * of `columns`, which is the right factor transposed and row-major. Sum (r, c) is at r * row_stride + c * column_stride.
+ */
+void lw_multiply_few_columns(float *sums, int64_t row_stride, int64_t column_stride, lw_matrix left, lw_block columns,
+                             lw_step step);
+
+enum { LW_DOT_ROWS = 4, LW_DOT_COLUMNS = LW_TILE_ROWS * LW_TILE_VECTORS >= 16 ? 4 : 2 };
+
+LW_INLINE int64_t lw_few_columns_looks(int64_t rows, int64_t columns, int64_t depth) {
+    return lw_parts(rows, LW_DOT_ROWS) * lw_parts(columns, LW_DOT_COLUMNS) * (depth / LW_LANES);
+}
+
+/* For too few rows to repay packing: reads contiguous rows of `right`, of any floating type, where they lie. `left` is
+ * row-major. */
+void lw_multiply_few_rows(lw_block sums, lw_block left, lw_matrix right, lw_step step);
+
+LW_INLINE int64_t lw_few_rows_looks(int64_t rows, int64_t columns, int64_t depth) {
+    (void)rows;
+    return depth / 4 * (columns / LW_LANES);
+}
+
+/* ---- A whole product, blocked for the caches and shared among a team ---- */
+
+typedef struct lw_product lw_product;
+struct lw_product {
+    int64_t batches, rows, columns, depth;
+    int64_t rows_per_delivery; /* at least, where there are that many */
+    const void *problem;
+
+    /* A factor that is not a strided matrix has no data, and is copied by the function below its own. */
+    lw_matrix (*left)(const lw_product *, int64_t batch);
+    void (*copy_left)(const lw_product *, int64_t batch, lw_range rows, lw_range depth, lw_block to);
+    lw_matrix (*right)(const lw_product *, int64_t batch);
+    void (*copy_right)(const lw_product *, int64_t batch, lw_range depth, lw_range columns, lw_block to);
+
+    /* Takes finished sums. `spare` has room for LW_SPARE_FLOATS. */
+    void (*deliver)(const lw_product *, const lw_tile *tile, float *spare);
+};
+
+enum { LW_SPARE_FLOATS = 8 << 10, LW_MOST_PACKED_COLUMNS = 192 + LW_LANES };
+
+void lw_run_product(lw_thread *thread, const lw_product *product);
+
+#endif

@@ -1,0 +1,160 @@
+"""The tuned kernels as Python functions on tensors, for their tests and their benchmark."""
+
+import ctypes
+import functools
+import math
+import mmap
+from ctypes import POINTER, Structure, c_bool, c_double, c_float, c_int, c_int64, c_void_p
+from pathlib import Path
+
+import torch
+
+from lampwork.codegen.toolchain import KERNELS, build_library
+from lampwork.config import Options
+
+HERE = Path(__file__).parent
+STRICT = ("-Wall", "-Wextra", "-Werror")
+TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.bool: 3}
+SOURCES = [
+    path for prefix in ("team", "tile", "matmul", "convolution", "attention") for path in KERNELS.glob(f"{prefix}*.c")
+]
+
+
+def build(source, target, cc=None, support=()):
+    options = Options(cc=cc) if cc else Options()
+    path = build_library([(HERE / source).read_text()], (*target.flags, *STRICT), options, support=support)
+    return ctypes.CDLL(str(path))
+
+
+def _sizes(names, kind=c_int64):
+    return [(name, kind) for name in names.split()]
+
+
+class Operand(Structure):
+    _fields_ = [("data", c_void_p), ("type", c_int), ("strides", c_int64 * 5)]
+
+
+class Result(Structure):
+    _fields_ = _sizes("data deliveries", c_void_p) + _sizes("rows columns")
+
+
+class Epilogue(Structure):
+    _fields_ = [("apply", c_void_p), ("context", POINTER(Result))]
+
+
+class Matmul(Structure):
+    kernel = 0
+    _fields_ = [*_sizes("outer inner rows columns depth"), *_sizes("left right", Operand), ("epilogue", Epilogue)]
+
+
+class Convolution(Structure):
+    kernel = 1
+    _fields_ = [
+        *_sizes("batch in_channels out_channels groups"),
+        *_sizes("in_size out_size window stride padding dilation", c_int64 * 3),
+        *_sizes("input weight", Operand),
+        ("epilogue", Epilogue),
+    ]
+
+
+class Attention(Structure):
+    kernel = 2
+    _fields_ = [
+        *_sizes("batch heads key_heads queries keys dim value_dim"),
+        ("scale", c_float),
+        ("causal", c_bool),
+        *_sizes("query key value mask", Operand),
+        *_sizes("output log_sum_exp", c_void_p),
+    ]
+
+
+def operand(tensor, reverse=None):
+    """With `reverse`, the tensor read backwards along that axis: torch itself has no negative strides."""
+    address, strides = tensor.data_ptr(), list(tensor.stride())
+    if reverse is not None:
+        address += (tensor.shape[reverse] - 1) * strides[reverse] * tensor.element_size()
+        strides[reverse] *= -1
+    return Operand(address, TYPES[tensor.dtype], tuple(strides))
+
+
+def guarded(tensor, side="end"):
+    """A copy with the same strides, whose first or last element lies against a page that faults."""
+    if tensor.numel() == 0:
+        return tensor
+    elements = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    size = elements * tensor.element_size()
+    pages = math.ceil(size / mmap.PAGESIZE)
+    memory = mmap.mmap(-1, (pages + 2) * mmap.PAGESIZE)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for page in (0, pages + 1):
+        assert ctypes.CDLL(None).mprotect(c_void_p(start + page * mmap.PAGESIZE), mmap.PAGESIZE, 0) == 0
+    offset = mmap.PAGESIZE if side == "start" else (pages + 1) * mmap.PAGESIZE - size
+    flat = torch.frombuffer(memory, dtype=tensor.dtype, count=elements, offset=offset)
+    flat.copy_(tensor.as_strided([elements], [1]))
+    return flat.as_strided(tensor.shape, tensor.stride())
+
+
+def _spatial(values, fill):
+    return (fill,) * (3 - len(values)) + tuple(values)
+
+
+def _five_axes(tensor):
+    return tensor[(slice(None), slice(None), *[None] * (5 - tensor.dim()))]
+
+
+class Kernels:
+    """One build. The `describe` methods borrow their tensors, so the caller keeps those alive."""
+
+    def __init__(self, target, cc=None):
+        self.target = target
+        self.library = build("harness.c", target, cc, SOURCES)
+        self.library.peak_flops.restype = c_double
+
+    def run(self, problems, threads, *, poison=True):
+        """Returns the seconds that each problem took."""
+        addresses = (c_void_p * len(problems))(*map(ctypes.addressof, problems))
+        seconds = (c_double * len(problems))()
+        self.library.run(problems[0].kernel, addresses, c_int64(len(problems)), threads, c_bool(poison), seconds)
+        return list(seconds)
+
+    def _epilogue(self, output, deliveries, rows, columns):
+        result = Result(output.data_ptr(), None if deliveries is None else deliveries.data_ptr(), rows, columns)
+        return Epilogue(ctypes.cast(self.library.store_tile, c_void_p), ctypes.pointer(result))
+
+    def describe_matmul(self, left, right, output, deliveries=None):
+        left, right = (tensor.expand(*(1, 1, *output.shape)[-4:-2], *tensor.shape[-2:]) for tensor in (left, right))
+        outer, inner, rows, depth = left.shape
+        epilogue = self._epilogue(output, deliveries, rows, right.shape[3])
+        return Matmul(outer, inner, rows, right.shape[3], depth, operand(left), operand(right), epilogue)
+
+    def describe_convolution(self, image, weight, output, deliveries=None, stride=1, padding=0, dilation=1, groups=1):
+        def each_axis(value, fill):
+            return _spatial([value] * (image.dim() - 2) if isinstance(value, int) else value, fill)
+
+        return Convolution(
+            *image.shape[:2],
+            weight.shape[0],
+            groups,
+            *(_spatial(tensor.shape[2:], 1) for tensor in (image, output, weight)),
+            each_axis(stride, 1),
+            each_axis(padding, 0),
+            each_axis(dilation, 1),
+            operand(_five_axes(image)),
+            operand(_five_axes(weight)),
+            self._epilogue(output, deliveries, output.shape[1], math.prod(output.shape[2:])),
+        )
+
+    def describe_attention(self, query, key, value, output, log_sum_exp=None, mask=None, causal=False, scale=None):
+        (batch, heads, queries, dim), (_, key_heads, keys, value_dim) = query.shape, value.shape
+        return Attention(
+            *(batch, heads, key_heads, queries, keys, dim, value_dim),
+            dim**-0.5 if scale is None else scale,
+            causal,
+            *map(operand, (query, key, value)),
+            Operand() if mask is None else operand(mask.expand(batch, heads, queries, keys)),
+            output.data_ptr(),
+            None if log_sum_exp is None else log_sum_exp.data_ptr(),
+        )
+
+
+kernels_for = functools.cache(Kernels)

@@ -1,0 +1,126 @@
+import math
+import random
+
+import pytest
+import torch
+
+from tests.kernels.checks import assert_close, check_convolution, convolve, scrambled
+from tests.kernels.harness import guarded, operand
+
+FLOATS = [torch.float32, torch.float16, torch.bfloat16]
+
+CASES = {
+    "pointwise": ((2, 40, 14, 14), (50, 40, 1, 1), {}),
+    "pointwise on small planes": ((3, 130, 7, 7), (21, 130, 1, 1), {}),
+    "pointwise on one pixel": ((5, 70, 1, 1), (33, 70, 1, 1), {}),
+    "pointwise with a stride": ((1, 70, 28, 27), (20, 70, 1, 1), {"stride": 2}),
+    "pointwise with padding": ((1, 9, 6, 6), (4, 9, 1, 1), {"padding": 2}),
+    "stem": ((1, 3, 61, 70), (16, 3, 7, 7), {"stride": 2, "padding": 3}),
+    "patches": ((2, 3, 48, 64), (24, 3, 16, 16), {"stride": 16}),
+    "3x3 with a stride": ((2, 33, 15, 15), (19, 33, 3, 3), {"stride": 2, "padding": 1}),
+    "3x3 on a small plane": ((1, 64, 7, 7), (40, 64, 3, 3), {"padding": 1}),
+    "deeper than a block": ((1, 700, 17, 15), (9, 700, 3, 3), {"padding": 1, "stride": 2}),
+    "dilated": ((1, 8, 20, 37), (8, 8, 3, 3), {"padding": 2, "dilation": (2, 3)}),
+    "grouped": ((2, 24, 9, 20), (12, 8, 3, 3), {"padding": 1, "groups": 3}),
+    "cropped": ((1, 5, 12, 40), (7, 5, 3, 2), {"padding": (-2, -3)}),
+    "1-d": ((2, 20, 301), (30, 20, 5), {"padding": 2}),
+    "1-d with a long window": ((1, 2, 9300), (3, 2, 9000), {"stride": 5}),
+    "3-d": ((2, 4, 6, 7, 19), (5, 4, 3, 3, 3), {"padding": 1, "stride": (2, 1, 1)}),
+    "depthwise": ((2, 10, 30, 37), (10, 1, 3, 3), {"padding": 1, "groups": 10}),
+    "depthwise with a stride": ((1, 7, 29, 70), (7, 1, 5, 5), {"padding": 2, "stride": 2, "groups": 7}),
+    "depthwise on small planes": ((3, 45, 7, 7), (45, 1, 7, 7), {"padding": 3, "groups": 45}),
+    "depthwise with a multiplier": ((1, 4, 11, 11), (12, 1, 3, 3), {"dilation": 2, "stride": 3, "groups": 4}),
+    "depthwise on a large plane": ((1, 2, 300, 310), (2, 1, 3, 3), {"padding": (1, -1), "groups": 2}),
+    "depthwise 1-d": ((2, 6, 70001), (6, 1, 4), {"padding": 3, "groups": 6}),
+    "depthwise 3-d": ((1, 3, 5, 6, 20), (3, 1, 3, 3, 3), {"padding": 1, "groups": 3}),
+    "winograd": ((1, 48, 28, 28), (50, 48, 3, 3), {"padding": 1}),
+    "winograd on odd sizes": ((3, 37, 13, 22), (43, 37, 3, 3), {"padding": (0, 2)}),
+    "winograd on wide rows": ((1, 32, 9, 301), (32, 32, 3, 3), {"padding": (1, -1)}),
+    "winograd on many channels": ((1, 530, 14, 14), (70, 530, 3, 3), {"padding": 1}),
+    "winograd in groups": ((2, 64, 16, 16), (64, 32, 3, 3), {"padding": 1, "groups": 2}),
+}
+
+
+def channels_last(tensor):
+    return tensor.movedim(1, -1).contiguous().movedim(-1, 1)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_shapes(kernels, name):
+    image, weight, settings = CASES[name]
+    check_convolution(kernels, torch.randn(image), torch.randn(weight), **settings)
+
+
+@pytest.mark.parametrize("name", ["pointwise", "stem", "deeper than a block", "3-d", "depthwise", "winograd"])
+def test_channels_last(kernels, name):
+    image, weight, settings = CASES[name]
+    check_convolution(kernels, channels_last(torch.randn(image)), channels_last(torch.randn(weight)), **settings)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:])
+@pytest.mark.parametrize("name", ["pointwise", "stem", "depthwise with a stride", "winograd on odd sizes"])
+def test_half_types(kernels, name, dtype):
+    image, weight, settings = CASES[name]
+    check_convolution(kernels, torch.randn(image).to(dtype), torch.randn(weight).to(dtype), **settings)
+
+
+def test_any_geometry_strides_and_types(kernels):
+    generator = random.Random(0)
+    for _ in range(80):
+        axes, groups = generator.randint(1, 3), generator.choice([1, 1, 2, 3])
+        window, stride, dilation = ([generator.randint(1, most) for _ in range(axes)] for most in (4, 3, 2))
+        padding = [generator.randint(-1, 3) for _ in range(axes)]
+        size = [(w - 1) * d + 2 + generator.randint(1, 40 // axes**2) for w, d in zip(window, dilation, strict=True)]
+        inputs, outputs = generator.choice([1, 1, 3, 18]), generator.choice([1, 2, 11])
+        image = scrambled([generator.randint(1, 3), groups * inputs, *size], generator, generator.choice(FLOATS))
+        weight = scrambled([groups * outputs, inputs, *window], generator, generator.choice(FLOATS))
+        check_convolution(kernels, image, weight, stride=stride, padding=padding, dilation=dilation, groups=groups)
+
+
+@pytest.mark.parametrize("name", ["pointwise", "stem", "depthwise", "winograd"])
+@pytest.mark.parametrize("axis", [1, 3, 4])
+def test_negative_strides(kernels, name, axis):
+    image, weight, settings = CASES[name]
+    image, weight = guarded(torch.randn(image)), guarded(torch.randn(weight))
+    expected = convolve(image.flip(max(axis - 1, 1)), weight.flip(max(axis - 1, 1)), **settings)
+    output = torch.empty(expected.shape)
+    problem = kernels.describe_convolution(image, weight, output, **settings)
+    problem.input, problem.weight = (operand(tensor[:, :, None], reverse=axis) for tensor in (image, weight))
+    kernels.run([problem], 2)
+    assert_close(output, expected)
+
+
+@pytest.mark.parametrize("name", ["pointwise", "stem", "depthwise", "winograd", "winograd on odd sizes"])
+def test_nan_and_infinity_reach_only_their_windows(kernels, name):
+    image, weight, settings = CASES[name]
+    image, weight = torch.randn(image), torch.randn(weight)
+    image[0, 0, 0, 0], image[0, 1, 5, -1], image[-1, -1, -1, 6] = math.nan, math.inf, -math.inf
+    check_convolution(kernels, image, weight, **settings)
+
+
+def test_an_infinite_weight_reaches_only_its_channel(kernels):
+    weight = torch.randn(40, 48, 3, 3)
+    weight[17, 5, 1, 1] = math.inf
+    check_convolution(kernels, torch.randn(1, 48, 18, 18), weight)
+
+
+def test_large_values_do_not_overflow_on_the_way(kernels):
+    check_convolution(kernels, torch.rand(1, 48, 18, 18) * 3e38, torch.randn(40, 48, 3, 3) * 1e-4)
+
+
+def test_empty_sizes(kernels):
+    check_convolution(kernels, torch.randn(0, 3, 5, 5), torch.randn(4, 3, 3, 3))
+    for image, weight in [((2, 0, 5, 5), (4, 0, 3, 3)), ((2, 3, 0, 5), (4, 3, 1, 3)), ((2, 1, 0, 5), (1, 1, 1, 3))]:
+        image, weight = torch.randn(image), torch.randn(weight)
+        output = torch.ones(2, weight.shape[0], image.shape[2] + 3 - weight.shape[2], 5)
+        kernels.run([kernels.describe_convolution(image, weight, output, padding=1)], 2)
+        assert not output.any()
+
+
+@pytest.mark.parametrize("name", ["3x3 with a stride", "winograd"])
+def test_equal_inputs_give_equal_bits(kernels, name):
+    image, weight, settings = CASES[name]
+    image, weight = torch.randn(image), torch.randn(weight)
+    outputs = [torch.empty(convolve(image, weight, **settings).shape) for _ in range(8)]
+    kernels.run([kernels.describe_convolution(image, weight, output, **settings) for output in outputs], 3)
+    assert all(torch.equal(output, outputs[0]) for output in outputs)
