@@ -9,11 +9,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from lampwork.config import options
-from lampwork.errors import LampworkError, RecompileError, ToolchainError, UnsupportedError
+from lampwork.errors import LampworkError, PerformanceWarning, RecompileError, ToolchainError, UnsupportedError
 from lampwork.stats import counters
 
 if TYPE_CHECKING:
-    from lampwork.driver.api import compile, reset
+    from lampwork.driver.api import compile
+    from lampwork.driver.dispatcher import reset
     from lampwork.driver.recompiles import no_recompile
     from lampwork.report.summary import Report, explain
 
@@ -21,6 +22,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "LampworkError",
+    "PerformanceWarning",
     "RecompileError",
     "Report",
     "ToolchainError",
@@ -35,7 +37,7 @@ __all__ = [
 
 _LAZY = {
     "compile": "lampwork.driver.api",
-    "reset": "lampwork.driver.api",
+    "reset": "lampwork.driver.dispatcher",
     "no_recompile": "lampwork.driver.recompiles",
     "explain": "lampwork.report.summary",
     "Report": "lampwork.report.summary",

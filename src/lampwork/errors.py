@@ -15,3 +15,7 @@ class RecompileError(LampworkError):
 
 class ToolchainError(LampworkError):
     """There is no C compiler, or it failed."""
+
+
+class PerformanceWarning(UserWarning):
+    """The answer is right, but slower than it could be."""

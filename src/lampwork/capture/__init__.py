@@ -1,1 +1,20 @@
-"""From a call of a Python function to an FX graph and an entry."""
+"""From a traced call to an entry."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from lampwork.capture.draft import Draft
+from lampwork.capture.guards import write_guards
+from lampwork.capture.recipe import write_recipe
+
+if TYPE_CHECKING:
+    from lampwork.capture.entry import Entry
+    from lampwork.compat.dynamo_call import TracedCall
+
+
+def write_entry(traced: TracedCall) -> Entry:
+    """Raises `Inexpressible` if any part of the trace cannot be written as data."""
+    draft = Draft(traced.call, traced.scope)
+    write_guards(draft, traced.assumptions(), fixed_threads=traced.reads_thread_count())
+    return draft.finish(write_recipe(draft, traced))

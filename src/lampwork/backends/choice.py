@@ -1,0 +1,57 @@
+"""Which backend compiles a graph."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lampwork.backends.base import Executable
+from lampwork.backends.eager import compile_eager
+from lampwork.compat.inductor import compile_with_inductor
+from lampwork.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from torch import fx
+
+    from lampwork.config import Options
+
+
+def compile_graph(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Executable:
+    """A `Backend` that hands the graph to the one that the `backend` option and the graph's devices call for."""
+    if callable(options.backend):
+        return Executable(options.backend(graph, list(example_inputs)))
+    devices = _devices(graph)
+    name = _suited_to(devices) if options.backend == "auto" else options.backend
+    if name == "eager":
+        return compile_eager(graph, example_inputs, options)
+    if name == "inductor":
+        return Executable(compile_with_inductor(graph, example_inputs))
+    if others := devices - {"cpu"}:
+        raise UnsupportedError(
+            f"the native backend runs on the CPU, and this graph has tensors on {', '.join(sorted(others))}; "
+            'use backend="auto"'
+        )
+    from lampwork.backends.native import compile_native
+
+    return compile_native(graph, example_inputs, options)
+
+
+def warm_up(options: Options) -> None:
+    """Lets the backend start, in the background, on what it can do before it has a graph."""
+    if options.backend == "native" or (options.backend == "auto" and not torch.cuda.is_initialized()):
+        from lampwork.backends import native
+
+        native.warm_up(options)
+
+
+def _suited_to(devices: set[str]) -> str:
+    if devices <= {"cpu"}:
+        return "native"
+    return "eager" if "meta" in devices else "inductor"
+
+
+def _devices(graph: fx.GraphModule) -> set[str]:
+    examples = (node.meta.get("example_value") for node in graph.graph.nodes)
+    return {example.device.type for example in examples if isinstance(example, torch.Tensor)}

@@ -1,0 +1,98 @@
+"""An entry while it is being written."""
+
+from __future__ import annotations
+
+import inspect
+import types
+from typing import Any
+
+import torch
+
+from lampwork.capture import operations
+from lampwork.capture.entry import Entry, Step
+from lampwork.capture.literals import encode
+from lampwork.compat.tracing import Call, Inexpressible, Path
+
+_DROPPED_IF_UNUSED = {*operations.CONSTANTS, *operations.READS, *operations.BUILDS, "globals"}
+# One spelling for each, so that guards and arguments share their reads. A class's `__dict__` is not a real dict.
+_LOOK_UPS = {dict: "dict_item", types.MappingProxyType: "item"}
+
+
+class Draft:
+    """Each read among the guards is made at once on the traced call, so its value is at hand, and is written once."""
+
+    def __init__(self, call: Call, scope: dict[str, Any]) -> None:
+        self.values: list[Any] = [*call, scope]
+        self._guards = [Step(name) for name in (*operations.ARGUMENTS, "globals")]
+        self._recipe: list[Step] = []
+        self._written: dict[Any, int] = {step[:3]: number for number, step in enumerate(self._guards)}
+        self._paths: dict[Path, int] = {}
+
+    @property
+    def has_recipe(self) -> bool:
+        return bool(self._recipe)
+
+    def follow(self, path: Path) -> int:
+        if (number := self._paths.get(path)) is None:
+            number = self._paths[path] = self.read(path.operation, tuple(map(self.follow, path.inputs)), *path.literals)
+        return number
+
+    def read(self, operation: str, inputs: tuple[int, ...], *literals: Any) -> int:
+        """The number of a value as it is before the graph runs."""
+        if operation == "attr" and _is_own_attribute(self.values[inputs[0]], literals[0]):
+            return self.read("dict_item", (self.read("vars", inputs),), *literals)
+        if operation in ("item", "dict_item"):
+            operation = _LOOK_UPS.get(type(self.values[inputs[0]]), operation)
+        key = (operation, inputs, tuple(map(encode, literals)))
+        if (number := self._written.get(key)) is None:
+            try:
+                value = operations.FUNCTIONS[operation](*(self.values[one] for one in inputs), *literals)
+            except Exception as error:
+                raise Inexpressible(f"reading a guarded value raised {error!r}") from error
+            number = self._add_guard(Step(*key), value)
+        return number
+
+    def check(self, operation: str, inputs: tuple[int, ...], *literals: Any, line: str = "") -> None:
+        key = (operation, inputs, tuple(map(encode, literals)))
+        if key not in self._written:
+            self._add_guard(Step(*key, line), None)
+
+    def do(self, operation: str, inputs: tuple[int, ...], *literals: Any) -> int:
+        """Adds a step to the recipe, after which there can be no more guards."""
+        self._recipe.append(Step(operation, inputs, tuple(map(encode, literals))))
+        return len(self._guards) + len(self._recipe) - 1
+
+    def guarded_as(self, value: Any) -> int | None:
+        """A step whose value is checked to be this very object."""
+        checked = (step.inputs[0] for step in self._guards if step.operation == "is")
+        return next((number for number in checked if self.values[number] is value), None)
+
+    def finish(self, result: int) -> Entry:
+        """The entry, without the reads that nothing uses."""
+        steps = self._guards + self._recipe
+        used = {result}
+        for number in reversed(range(len(steps))):
+            if number in used or steps[number].operation not in _DROPPED_IF_UNUSED:
+                used.update((number, *steps[number].inputs))
+        numbers = {old: new for new, old in enumerate(sorted(used))}
+        kept = [steps[old]._replace(inputs=tuple(numbers[one] for one in steps[old].inputs)) for old in numbers]
+        guards = sum(old < len(self._guards) for old in numbers)
+        return Entry(tuple(kept[:guards]), tuple(kept[guards:]), numbers[result])
+
+    def _add_guard(self, step: Step, value: Any) -> int:
+        assert not self._recipe
+        number = self._written[step[:3]] = len(self._guards)
+        self._guards.append(step)
+        self.values.append(value)
+        return number
+
+
+def _is_own_attribute(owner: Any, name: str) -> bool:
+    """Whether the attribute can be taken straight from a module's `__dict__`, which is several times faster."""
+    kind = type(owner)
+    return (
+        issubclass(kind, torch.nn.Module)
+        and kind.__getattribute__ is object.__getattribute__
+        and name in vars(owner)
+        and not inspect.isdatadescriptor(getattr(kind, name, None))
+    )

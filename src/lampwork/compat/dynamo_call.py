@@ -1,0 +1,176 @@
+"""Traces one call as one graph. Dynamo's frame hook is not involved, and its cache is neither read nor written."""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import types
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._dynamo import convert_frame
+from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import AttrSource, LocalSource
+from torch._dynamo.utils import dynamo_timed, get_metrics_context
+from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr as function_modes
+from torch._guards import CompileContext, compile_context
+from torch.fx._lazy_graph_module import _use_lazy_graph_module
+
+from lampwork.compat import dynamo_setup
+from lampwork.compat.dynamo_guards import GuardReader
+from lampwork.compat.dynamo_sizes import SizeHistory
+from lampwork.compat.tracing import Assumption, Call, Cause, Inexpressible, Path
+
+# The functions that Dynamo's bytecode calls, and the operations that stand for them.
+_HELPERS = {
+    ("torch", "_as_tensor_fullprec"): "as_tensor",
+    ("torch._dynamo.utils", "call_size"): "size",
+    ("torch._dynamo.utils", "call_stride"): "stride",
+    ("torch._dynamo.utils", "call_storage_offset"): "storage_offset",
+    ("torch._dynamo.utils", "dict_getitem"): "dict_item",
+    ("torch._dynamo.utils", "dict_keys_getitem"): "key_at",
+    ("torch._dynamo.utils", "list_getitem"): "list_item",
+    ("torch._dynamo.utils", "object_new"): "new",
+    ("torch._dynamo.utils", "object_setattr_ignore_descriptor"): "set_in_vars",
+}
+
+
+def _call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The frame that is traced. So every source starts at one of three names, and no arguments have to be bound."""
+    return target(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def trace_call(
+    call: Call, scope: dict[str, Any], compiler: dynamo_setup.Compiler, sizes: SizeHistory
+) -> Iterator[TracedCall]:
+    """Traces `call`, with `scope` for its globals. The trace can be read until the block ends."""
+    # Dynamo wants a function's globals to be its own, or else an imported module's. A script's are neither.
+    backend = functools.partial(dynamo_setup.compile_graph, compiler)
+    traced = dynamo_setup.attempt(lambda: TracedCall(call, scope, backend), sizes)
+    try:
+        yield traced
+    finally:
+        traced.release()
+
+
+class TracedCall:
+    """Dynamo's result: guards, and bytecode that gathers the graph's arguments, calls it and builds the result."""
+
+    def __init__(self, call: Call, scope: dict[str, Any], backend: dynamo_setup.Compiler) -> None:
+        self.call, self.scope = call, scope
+        self._id = convert_frame.get_compile_id({})
+        with self._session():
+            try:
+                self._result = convert_frame.compile_frame(
+                    _call.__code__, scope, call._asdict(), vars(builtins), (), backend, True, set()
+                )
+            except Exception as failure:
+                if failed := getattr(failure, "_torch_dynamo_tracer_output", None):
+                    _uninstall(failed.output_graph_for_cleanup)
+                raise
+            assert self._result.tracer_output.output_graph is not None
+            self._output: OutputGraph = self._result.tracer_output.output_graph
+            self._guard_target()
+            self._reader = GuardReader(self._output)
+        self.bytecode: types.CodeType = self._result.bytecode
+
+    @property
+    def graph_outputs(self) -> int:
+        (outputs,) = self._output.graph.output_node().args
+        return len(outputs)
+
+    def assumptions(self) -> list[Assumption]:
+        output = self._output
+        if output.torch_function_subclass_inlined or output.shape_env.specializations or output.aotautograd_guards:
+            raise Inexpressible("Dynamo wraps this graph in code of its own")
+        with self._session():
+            return list(self._reader.assumptions())
+
+    def reads_thread_count(self) -> bool:
+        return any("get_num_threads" in code.co_names for code in self._output.tracing_context.traced_code)
+
+    def global_path(self, name: str) -> Path:
+        """What a global name in the bytecode stands for."""
+        if name in self._output.installed_globals and name.startswith("__compiled_fn"):
+            return Path("graph")
+        return self._reader.global_path(name)
+
+    @staticmethod
+    def helper(module: str, name: str) -> str | None:
+        """The operation that stands for a function that the bytecode takes from a module, if it is Dynamo's own."""
+        if module.startswith("torch._dynamo") and (module, name) not in _HELPERS:
+            raise Inexpressible(f"its result is built by {module}.{name}")
+        return _HELPERS.get((module, name))
+
+    def hold(self) -> HeldCall:
+        """Leaves the trace with Dynamo: its guards decide, and its bytecode runs."""
+        with self._session(), dynamo_setup.settings(), function_modes.temp_restore_stack():
+            guards = _Guards(_call.__code__, self._output)
+        cleanups, self._output.cleanups = self._output.cleanups, []
+        return HeldCall(guards, types.FunctionType(self.bytecode, self.scope), cleanups)
+
+    def release(self) -> None:
+        _uninstall(self._output)
+        with dynamo_setup.settings():
+            convert_frame.clear_compile_context_weakrefs(self._result.tracer_output, _call)
+        self._output.local_scope = {}
+        self._output.guards.clear()
+
+    @contextlib.contextmanager
+    def _session(self) -> Iterator[None]:
+        with (
+            compile_context(CompileContext(self._id)),
+            get_metrics_context(),
+            dynamo_timed("lampwork"),
+            torch.compiler._compile_session_context(),
+            _use_lazy_graph_module(True),
+            function_modes,
+        ):
+            yield
+
+    def _guard_target(self) -> None:
+        source = LocalSource("target")
+        self._output.guards.add(source.make_guard(GuardBuilder.TYPE_MATCH))
+        if isinstance(function := getattr(self.call.target, "__func__", None), types.FunctionType):
+            dynamo_setup.guard_function(self._output, AttrSource(source, "__func__"), function)
+        dynamo_setup.guard_methods(self._output)  # again, since the backend is not called for an empty graph
+
+
+class HeldCall:
+    """A trace that no entry can express. It lasts as long as this object, and never leaves the process."""
+
+    def __init__(self, guards: _Guards, function: Callable[..., Any], cleanups: list[Any]) -> None:
+        self._guards, self.run = guards, function
+        weakref.finalize(self, _run_all, cleanups).atexit = False
+
+    def accepts(self, call: Call) -> bool:
+        return not self._guards.stale and self._guards.guard_manager.check(call._asdict())
+
+    def objection(self, call: Call) -> Cause:
+        failure = dynamo_setup.guard_failure(self._guards.guard_manager, call._asdict())
+        return failure or Cause("an object that the graph depended on has been deleted")
+
+
+class _Guards(CheckFunctionManager):
+    stale = False
+
+    def invalidate(self, obj_str: str) -> None:
+        """An object that is guarded by its address has died, and another may take the address."""
+        self.stale = True
+
+
+def _uninstall(output: OutputGraph | None) -> None:
+    """Takes out of the user's globals what Dynamo put there for its bytecode."""
+    if output is not None:
+        _run_all(output.cleanups)
+
+
+def _run_all(cleanups: list[Any]) -> None:
+    while cleanups:
+        with contextlib.suppress(KeyError):
+            cleanups.pop()()

@@ -1,0 +1,95 @@
+"""Runs a call that breaks the graph under Dynamo's frame hook, which compiles it in pieces."""
+
+from __future__ import annotations
+
+import types
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
+
+from torch import fx
+from torch._dynamo import convert_frame, eval_frame, utils
+from torch._dynamo.guards import DeletedGuardManagerWrapper, GuardManagerWrapper
+from torch._dynamo.hooks import Hooks
+from torch._dynamo.types import ConvertFrameReturn, DynamoFrameType, FrameAction, FrameExecStrategy
+
+from lampwork.compat import dynamo_setup
+from lampwork.compat.dynamo_sizes import SizeHistory
+from lampwork.compat.tracing import Call, Cause, Untraceable, user_line
+
+
+class Supervisor(Protocol):
+    """Decides what may be compiled, compiles it, and hears what came of it."""
+
+    def admits(self, function: str, graphs: int, objection: Cause | None) -> bool: ...
+    def compile_graph(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]: ...
+    def traced(self) -> object: ...
+    def broke(self, cause: Cause) -> None: ...
+
+
+class FrameCompiler:
+    """Has a region of Dynamo's cache to itself, and empties it when it is deleted."""
+
+    def __init__(self, supervisor: Supervisor, sizes: SizeHistory) -> None:
+        self._supervisor, self._sizes = supervisor, sizes
+        self._guards: defaultdict[types.CodeType, list[GuardManagerWrapper]] = defaultdict(list)
+        weakref.finalize(self, _evict, self._guards).atexit = False
+
+        # Dynamo's cache belongs to code objects that outlive us, and keeps the backend.
+        weak = weakref.proxy(supervisor)
+
+        def backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+            return dynamo_setup.compile_graph(weak.compile_graph, graph, example_inputs)
+
+        self._torchdynamo_orig_backend = backend
+        self._convert = convert_frame.ConvertFrameAssert(backend, one_graph=False)
+        context = eval_frame._optimize_catch_errors(self, Hooks(), isolate_recompiles=True)  # type: ignore[arg-type]
+        eval_frame.cached_backends.pop(id(backend), None)
+        self.run: Callable[[Call], Any] = context(_enter)
+
+    def __call__(self, frame: DynamoFrameType, *arguments: Any, skip: int = 0) -> ConvertFrameReturn:
+        """Dynamo calls this, under its lock, for a frame that its cache has nothing for."""
+        code = frame.f_code
+        if code is _enter.__code__:
+            return ConvertFrameReturn()
+        earlier = self._guards.get(code, [])
+        objections = [dynamo_setup.guard_failure(guards, frame.f_locals) for guards in earlier]
+        if None in objections:  # another thread compiled it while this one waited
+            return _eagerly_this_time()
+        objection = objections[-1] if objections else None
+        if not self._supervisor.admits(code.co_name, len(earlier), objection):
+            return ConvertFrameReturn(FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.RUN_ONLY))
+
+        torchs_breaks = len(utils.graph_break_reasons)
+        try:
+            result = dynamo_setup.attempt(lambda: self._convert(frame, *arguments, skip=skip + 1), self._sizes)
+        except Untraceable as failure:
+            if failure.raised:
+                return _eagerly_this_time()
+            self._supervisor.broke(failure.cause)
+            return ConvertFrameReturn()  # this frame is eager from now on, and those that it calls are compiled
+        finally:
+            breaks = utils.graph_break_reasons[torchs_breaks:]
+            del utils.graph_break_reasons[torchs_breaks:]
+
+        if result.guarded_code is not None:
+            self._guards[code].append(result.guarded_code.guard_manager)
+            self._supervisor.traced()
+        for one in breaks:
+            self._supervisor.broke(Cause(dynamo_setup.summarise(one.reason), user_line(one.user_stack)))
+        return result
+
+
+def _enter(call: Call) -> Any:
+    return call.target(*call.args, **call.kwargs)
+
+
+def _eagerly_this_time() -> ConvertFrameReturn:
+    return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
+
+
+def _evict(guards: dict[types.CodeType, list[GuardManagerWrapper]]) -> None:
+    for one in (one for several in guards.values() for one in several):
+        if one.extra_state is not None and one.cache_entry is not None:
+            one.extra_state.invalidate(one.cache_entry, DeletedGuardManagerWrapper("its function was deleted"))

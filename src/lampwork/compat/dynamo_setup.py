@@ -1,0 +1,164 @@
+"""How Dynamo is set up for our traces, whole or in pieces, and what is mended in them. None of it outlasts a trace."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import re
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+from torch._dynamo import convert_frame, exc
+from torch._dynamo.guards import GuardBuilder, GuardManagerWrapper, _get_closure_vars
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import AttrSource, TypeSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import Source
+from torch.fx.experimental import _config as shape_config
+
+from lampwork.compat.dynamo_sizes import NeedsSpecialSizes, SizeHistory, guard_special_sizes
+from lampwork.compat.tracing import Cause, Untraceable, user_line
+from lampwork.errors import LampworkError
+
+Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+_Result = TypeVar("_Result")
+
+lock = convert_frame.compile_lock
+"""Dynamo traces one frame at a time, whoever asks."""
+
+# A child forked in mid-trace would have the lock held, and torch patched, by a thread that it does not have.
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+_SETTINGS = {
+    "capture_scalar_outputs": True,
+    "capture_dynamic_output_shape_ops": True,
+    "allow_unspec_int_on_nn_module": True,  # a counter on a module becomes dynamic, rather than recompile for ever
+    "assume_static_by_default": True,  # SizeHistory says what is dynamic
+    "specialize_float": False,
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,  # `.to(dtype)` changes a parameter but not its module
+    "invalidate_compile_context_weakrefs": True,  # they would block `swap_tensors`
+    "recompile_limit": sys.maxsize,  # the limit is ours to keep
+    "accumulated_recompile_limit": sys.maxsize,
+    "record_runtime_overhead": False,
+    "run_gc_after_compile": False,
+    "caching_precompile": False,
+}
+
+
+@contextlib.contextmanager
+def settings() -> Iterator[None]:
+    # Without duck shaping, sizes that happen to be equal stay independent.
+    with torch._dynamo.config.patch(_SETTINGS), shape_config.patch(use_duck_shape=False):
+        yield
+
+
+def attempt(trace: Callable[[], _Result], sizes: SizeHistory) -> _Result:
+    """Runs a trace. It raises `Untraceable`, or whatever the backend raised."""
+    with lock, _collector_paused(), settings(), sizes.in_force():
+        if sizes.dynamic:
+            # First with sizes of 1 symbolic like any other. Valid programs can fail to trace that way.
+            try:
+                with shape_config.patch(backed_size_oblivious=True):
+                    return _with_plain_errors(trace)
+            except Untraceable as failure:
+                if not failure.raised:
+                    raise
+            except (NeedsSpecialSizes, RuntimeError):
+                pass
+        with shape_config.patch(backed_size_oblivious=False):
+            return _with_plain_errors(trace)
+
+
+def compile_graph(compiler: Compiler, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """What Dynamo's backend does: adds the guards that Dynamo leaves out, and compiles."""
+    output = InstructionTranslator.current_tx().output
+    guard_methods(output)
+    if shape_config.backed_size_oblivious:
+        guard_special_sizes(graph, output.shape_env)
+    try:
+        return compiler(graph, example_inputs)
+    except IndexError as error:  # the one error that Dynamo passes on as if it were the traced program's
+        raise exc.BackendCompilerFailed(compiler, error, None) from None
+
+
+def guard_methods(output: OutputGraph) -> None:
+    """Guards the traced methods of each class. Dynamo guards an object's type, and takes its methods for granted."""
+    traced = {id(code) for code in output.tracing_context.traced_code}
+    scope = {"L": output.local_scope, "G": output.global_scope}
+    helpers = _get_closure_vars()
+    values: dict[Source, Any] = {}
+    instances: dict[type, Any] = {}
+    for guard in output.guards:
+        if guard.create_fn is GuardBuilder.TYPE_MATCH:
+            instances.setdefault(type(guard.originating_source.get_value(scope, helpers, values)), guard)
+
+    for kind, guard in instances.items():
+        attributes = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
+        for name, method in attributes.items():
+            assumed = name == "__call__" and issubclass(kind, torch.nn.Module)  # Dynamo skips to `forward`
+            if isinstance(method, types.FunctionType) and (assumed or id(method.__code__) in traced):
+                guard_function(output, AttrSource(TypeSource(guard.originating_source), name), method)
+
+
+def guard_function(output: OutputGraph, source: Source, function: types.FunctionType) -> None:
+    code = function.__code__
+    for check in (GuardBuilder.ID_MATCH, GuardBuilder.CLOSURE_MATCH):
+        guard = source.make_guard(check)
+        guard.user_stack = _stack_at(code)
+        output.guards.add(guard, collect_debug_stack=False)
+
+
+def guard_failure(guards: GuardManagerWrapper, variables: dict[str, Any]) -> Cause | None:
+    """Why Dynamo's own guards reject these variables, if they do."""
+    verdict = guards.check_verbose(variables)
+    if verdict.result:
+        return None
+    reason = next(iter(verdict.verbose_code_parts), "a guard failed").partition("  #")[0].strip()
+    return Cause(re.sub(r"\b[LG]\['(\w+)'\]", r"\1", reason), user_line(verdict.user_stack))
+
+
+def summarise(message: str) -> str:
+    """The cause in one of Dynamo's messages, without its advice about `torch.compile`."""
+    cause = re.split(r"\n\s*(?:Hint:|Developer debug context:|from user code:|Caused by:)|\n\n", message.strip())[0]
+    return " ".join(re.sub(r"\n\s*Explanation:", ".", cause).split())
+
+
+def _with_plain_errors(trace: Callable[[], _Result]) -> _Result:
+    try:
+        return trace()
+    except exc.BackendCompilerFailed as failure:
+        error = failure.inner_exception
+    except (LampworkError, MemoryError):
+        raise
+    except Exception as failure:
+        refused = isinstance(failure, exc.Unsupported | exc.UserError | exc.UncapturedHigherOrderOpError)
+        raised = not refused or getattr(failure, "gb_type", None) in _EXCEPTIONS_OF_THE_PROGRAM
+        cause = Cause(summarise(str(failure)) or repr(failure), user_line(getattr(failure, "real_stack", None)))
+        raise Untraceable(cause, raised=raised) from failure
+    raise error  # outside the handler, so that the wrapper is not shown as its context
+
+
+_EXCEPTIONS_OF_THE_PROGRAM = ("Observed exception", "failed to bind arguments when attempting to inline")
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Tracing makes many objects and little garbage, and each full collection walks all of torch and the model."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
+
+
+def _stack_at(code: types.CodeType) -> traceback.StackSummary:
+    return traceback.StackSummary.from_list([(code.co_filename, code.co_firstlineno, code.co_name, "")])

@@ -1,0 +1,111 @@
+"""Which sizes Dynamo makes symbolic. Each compiled function has a history of its own, apart from torch's."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import pgo
+from torch._dynamo.source import TensorProperty, TensorPropertySource
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+# Dynamo's name for an argument of a whole call, or for a variable of a frame; then what is reached from it.
+_SOURCE = re.compile(r"L\[(?:'args'\]\[(?P<position>\d+)|(?:'kwargs'\]\[)?'(?P<name>\w+)')\](?P<rest>.*)")
+_SQUEEZES = ("squeeze", "squeeze_", "squeeze_copy")
+
+
+class SizeHistory:
+    """The sizes and numbers that a function has seen. What has changed, or was asked for, is dynamic."""
+
+    def __init__(self, dynamic: bool | Mapping[str, Sequence[int]] | None, parameters: Sequence[str]) -> None:
+        self.dynamic = dynamic
+        self._parameters = parameters
+        self._frames: defaultdict[pgo.CodeId, pgo.CodeState] = defaultdict(lambda: pgo.CodeState(_Sources(self)))
+
+    @contextlib.contextmanager
+    def in_force(self) -> Iterator[None]:
+        """Call this under Dynamo's lock: torch's own history is a global."""
+        torchs, pgo._CODE_STATE = pgo._CODE_STATE, self._frames
+        try:
+            with (
+                torch.compiler.config.patch(job_id=None),
+                torch._dynamo.config.patch(automatic_dynamic_shapes=self.dynamic is not False),
+            ):
+                yield
+        finally:
+            pgo._CODE_STATE = torchs
+
+    def first_record(self, source: str) -> pgo.FrameStateSizeEntry:
+        match = _SOURCE.fullmatch(source)
+        if self.dynamic is True:
+            # Numbers that are passed in are dynamic too. An attribute such as `eps` is not, until it changes.
+            passed = match is not None and not match["rest"]
+            return pgo.FrameStateSizeEntry(pgo.auto_dynamic if passed else pgo.auto_unset, size=pgo.auto_dynamic)
+        if self.dynamic and match and not source.endswith("._base"):
+            name = match["name"] or dict(enumerate(self._parameters)).get(int(match["position"]), "")
+            return _PartlyDynamic(self.dynamic.get(name, ()))
+        return pgo.FrameStateSizeEntry()
+
+
+class _Sources(defaultdict[str, pgo.FrameStateSizeEntry]):
+    def __init__(self, history: SizeHistory) -> None:
+        super().__init__()
+        self._history = history
+
+    def __missing__(self, source: str) -> pgo.FrameStateSizeEntry:
+        return self.setdefault(source, self._history.first_record(source))
+
+
+class _PartlyDynamic(pgo.FrameStateSizeEntry):
+    """The record of a tensor whose rank is not known yet, and some of whose dimensions are dynamic."""
+
+    def __init__(self, dims: Sequence[int]) -> None:
+        super().__init__()
+        self.dims = dims
+
+    def __ior__(self, other: pgo.FrameStateSizeEntry) -> Any:
+        super().__ior__(other)
+        if isinstance(sizes := self.size, tuple):
+            self.size = tuple(
+                pgo.auto_dynamic if dim in self.dims or dim - len(sizes) in self.dims else size
+                for dim, size in enumerate(sizes)
+            )
+        return self
+
+
+class NeedsSpecialSizes(Exception):
+    """This trace is only right if sizes of 0 and 1 are told apart from the others."""
+
+
+def guard_special_sizes(graph: fx.GraphModule, shape_env: ShapeEnv) -> None:
+    """Makes sound a trace in which sizes of 0 and 1 were symbolic like any other.
+
+    Such a trace assumes without a guard that no tensor is empty, and that `squeeze` removes no symbolic dimension.
+    """
+    for symbol, sources in list(shape_env.var_to_sources.items()):
+        is_size = any(isinstance(one, TensorPropertySource) and one.prop is TensorProperty.SIZE for one in sources)
+        if is_size and not shape_env.evaluate_expr(shape_env.replace(symbol) >= 1):
+            raise NeedsSpecialSizes
+    for module in graph.modules():
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            for size in _squeezed_sizes(node):
+                if isinstance(size, torch.SymInt) and size.node.has_hint() and size == 1:
+                    raise NeedsSpecialSizes
+
+
+def _squeezed_sizes(node: fx.Node) -> Sequence[int | torch.SymInt]:
+    name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+    if node.op not in ("call_function", "call_method") or name not in _SQUEEZES:
+        return ()
+    tensor, *dims = [*node.args, *node.kwargs.values()]
+    sizes: Any = node.all_input_nodes[0].meta["example_value"].shape
+    dims = list(dims[0]) if dims and isinstance(dims[0], list | tuple) else dims
+    named = isinstance(tensor, fx.Node) and dims and all(type(dim) is int for dim in dims)
+    # A write to the shape, here or later, has changed the example, and then the numbers mean other dimensions.
+    reshaped = any(str(user.target).endswith("_") for user in node.all_input_nodes[0].users)
+    return [sizes[dim] for dim in dims] if named and sizes and not reshaped else list(sizes)

@@ -1,0 +1,79 @@
+"""The terms in which a trace is reported, so that nothing above this package knows Dynamo's own."""
+
+from __future__ import annotations
+
+import os
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+import lampwork
+
+_NOT_THE_USERS = tuple(f"{package.__path__[0]}{os.sep}" for package in (torch, lampwork))
+
+
+class Call(NamedTuple):
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    def run_eagerly(self) -> Any:
+        return self.target(*self.args, **self.kwargs)
+
+
+@dataclass(frozen=True, eq=False)
+class Path:
+    """How to reach a value: an operation of `capture/operations.py`, applied to other values and to literals."""
+
+    operation: str
+    inputs: tuple[Path, ...] = ()
+    literals: tuple[Any, ...] = ()
+
+    def then(self, operation: str, *literals: Any) -> Path:
+        return Path(operation, (self,), literals)
+
+
+class Assumption(NamedTuple):
+    """Something about the value at `path` that has to stay as it was while tracing."""
+
+    aspect: str
+    """One of the methods of `capture.guards.Aspects`."""
+    path: Path
+    details: tuple[Any, ...] = ()
+    line: str = ""
+
+
+@dataclass(frozen=True)
+class Cause:
+    """Why something happened, and at which `file:line` of the user's code, where that is known."""
+
+    reason: str
+    line: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.line}: {self.reason}" if self.line else self.reason
+
+
+class Inexpressible(Exception):
+    """A trace holds something that an entry has no words for."""
+
+
+class Untraceable(Exception):
+    """A call cannot be captured as one graph."""
+
+    def __init__(self, cause: Cause, *, raised: bool) -> None:
+        super().__init__(str(cause))
+        self.cause = cause
+        self.raised = raised
+        """Whether the trace ended in an exception, which eager may raise too."""
+
+
+def user_line(stack: Iterable[traceback.FrameSummary] | None) -> str:
+    """The innermost line of a stack that is not torch's or ours."""
+    for frame in reversed(list(stack or ())):
+        if not frame.filename.startswith(_NOT_THE_USERS):
+            return f"{frame.filename}:{frame.lineno}"
+    return ""

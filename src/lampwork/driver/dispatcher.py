@@ -1,0 +1,196 @@
+"""One compiled function: runs a routine that applies to the call, and on a miss makes one."""
+
+from __future__ import annotations
+
+import builtins
+import dataclasses
+import functools
+import inspect
+import warnings
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from lampwork.backends.choice import warm_up
+from lampwork.capture import write_entry
+from lampwork.capture.signature import Signature
+from lampwork.compat.state import observer, opaque_to_dynamo
+from lampwork.compat.tracing import Call, Cause, Inexpressible, Untraceable
+from lampwork.config import Options, resolve
+from lampwork.driver.linker import Mismatch, Routine, link
+from lampwork.driver.objections import objection
+from lampwork.driver.recompiles import Ledger
+from lampwork.driver.walk import MISS, helper
+from lampwork.errors import PerformanceWarning, UnsupportedError
+
+if TYPE_CHECKING:
+    from lampwork.compat.dynamo_call import HeldCall, TracedCall
+    from lampwork.compat.dynamo_frames import FrameCompiler
+    from lampwork.compat.dynamo_sizes import SizeHistory
+
+DISPATCHER = "_lampwork_dispatcher"
+"""The attribute by which whatever `compile` returns knows its dispatcher."""
+
+_dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
+
+
+def reset() -> None:
+    """Forgets every graph and every size that was seen, as a new process would. The cache on disk stays."""
+    for dispatcher in list(_dispatchers):
+        dispatcher.memory = Memory(Ledger(dispatcher.options))
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """How something is to be compiled."""
+
+    fullgraph: bool
+    dynamic: Any
+    options: Options
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # What was left at its default, such as the cache's folder, is for the loading process to choose.
+        defaults = vars(Options())
+        chosen = {name: value for name, value in vars(self.options).items() if value != defaults[name]}
+        return _load_request, (self.fullgraph, self.dynamic, chosen)
+
+
+def _load_request(fullgraph: bool, dynamic: Any, chosen: dict[str, Any]) -> Request:
+    return Request(fullgraph, dynamic, resolve(**chosen))
+
+
+@dataclasses.dataclass
+class Memory:
+    """What a compiled function has learnt from its calls. A call takes the first of these that applies to it."""
+
+    ledger: Ledger
+    routines: tuple[Routine, ...] = ()
+    held: tuple[HeldCall, ...] = ()
+    """Whole graphs that no entry can express."""
+    pieces: FrameCompiler | None = None
+    """Takes every other call, once a call has broken the graph."""
+    exhausted: bool = False
+    """Every other call runs eagerly."""
+    sizes: SizeHistory | None = None
+
+
+class Dispatcher:
+    """Holds no module: what is called comes with each call, so weights can be freed and copies share their graphs."""
+
+    def __init__(self, function: Callable[..., Any], name: str, request: Request) -> None:
+        """`function` is where the user's code starts. Its parameters name the arguments of a call."""
+        self.name, self.request, self.options = name, request, request.options
+        self.signature = Signature.of(function)
+        self.dynamic = self.signature.parse_dynamic(request.dynamic)
+        self.scope = _globals_of(function)
+        self.memory = Memory(Ledger(self.options), exhausted=not self.options.enabled)
+        if self.options.enabled:
+            _dispatchers.add(self)
+
+    @opaque_to_dynamo
+    def dispatch(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # something around this call is being compiled, and takes it in
+            return target(*args, **kwargs)
+        memory = self.memory
+        for routine in memory.routines:
+            if (result := routine.walk(target, args, kwargs)) is not MISS:
+                return result
+        return self._miss(memory, Call(target, args, kwargs))
+
+    def _miss(self, memory: Memory, call: Call) -> Any:
+        if watcher := observer():
+            memory.ledger.note(f"a call ran eagerly because {watcher}")
+            return call.run_eagerly()
+        for held in memory.held:
+            if held.accepts(call):
+                return held.run(*call)
+        if memory.exhausted:
+            return call.run_eagerly()
+        if memory.pieces:
+            return memory.pieces.run(call)
+
+        self.signature.check_dims(self.dynamic, call)
+        self._warn_of_gradients(memory.ledger, call)
+        warm_up(self.options)
+        try:
+            self._learn(memory, call)
+        except Untraceable as failure:
+            cause, raised = failure.cause, failure.raised
+        else:
+            result = self.dispatch(*call)
+            helper.start(self.options)  # only now, so that the first result does not wait for it
+            return result
+
+        # An error in the program is eager's to raise. If eager has no complaint, the trace was at fault.
+        result = call.run_eagerly() if raised else MISS
+        if self.request.fullgraph:
+            raise UnsupportedError(f"{self.name} cannot be compiled with fullgraph=True. {cause}")
+        self._give_up_on_one_graph(memory, cause)
+        return self.dispatch(*call) if result is MISS else result
+
+    def _learn(self, memory: Memory, call: Call) -> None:
+        """Afterwards something in `memory` applies to the call."""
+        from lampwork.compat import dynamo_call, dynamo_setup, dynamo_sizes
+
+        with dynamo_setup.lock:
+            if _applies(memory, call):  # another thread has seen to it meanwhile
+                return
+            ledger, graphs = memory.ledger, len(memory.routines) + len(memory.held)
+            if not ledger.admits(self.name, graphs, self._objection(memory, call)):
+                memory.exhausted = True
+                return
+            ledger.refuse_if_forbidden()
+            memory.sizes = memory.sizes or dynamo_sizes.SizeHistory(self.dynamic, self.signature.positional)
+            with dynamo_call.trace_call(call, self.scope, ledger.compile_graph, memory.sizes) as traced:
+                self._keep(memory, traced)
+
+    def _keep(self, memory: Memory, traced: TracedCall) -> None:
+        executable = memory.ledger.traced()
+        try:
+            routine = link(write_entry(traced), traced.call, self.scope, executable.run if executable else None)
+        except (Inexpressible, Mismatch) as obstacle:
+            memory.held = (traced.hold(), *memory.held)
+            memory.ledger.note(f"a graph is dispatched by Dynamo, which is slower, because {obstacle}")
+        else:
+            memory.routines = (routine, *memory.routines)
+
+    def _give_up_on_one_graph(self, memory: Memory, cause: Cause) -> None:
+        from lampwork.compat import dynamo_frames, dynamo_setup
+
+        with dynamo_setup.lock:
+            assert memory.sizes is not None
+            memory.ledger.broke(cause)
+            memory.pieces = memory.pieces or dynamo_frames.FrameCompiler(memory.ledger, memory.sizes)
+
+    def _objection(self, memory: Memory, call: Call) -> Cause | None:
+        if memory.routines or not memory.held:
+            return objection(memory.routines, call, self.signature.positional)
+        return memory.held[0].objection(call)
+
+    def _warn_of_gradients(self, ledger: Ledger, call: Call) -> None:
+        module = getattr(call.target, "__self__", call.target)
+        if not (isinstance(module, torch.nn.Module) and not module.training and torch.is_grad_enabled()):
+            return
+        message = f"{self.name} is in eval mode but was called with gradients on; torch.no_grad() is faster"
+        if any(parameter.requires_grad for parameter in module.parameters()) and ledger.note(message):
+            warnings.warn(message, PerformanceWarning, stacklevel=5)
+
+
+def _applies(memory: Memory, call: Call) -> bool:
+    return (
+        memory.exhausted
+        or memory.pieces is not None
+        or any(routine.walk.check(*call)[2] is None for routine in memory.routines)
+        or any(held.accepts(call) for held in memory.held)
+    )
+
+
+def _globals_of(function: Callable[..., Any]) -> dict[str, Any]:
+    while isinstance(function, functools.partial):
+        function = function.func
+    for candidate in (inspect.unwrap(function), type(function).__call__):
+        if isinstance(scope := getattr(candidate, "__globals__", None), dict):
+            return scope
+    return {"__name__": __name__, "__builtins__": builtins}

@@ -1,0 +1,139 @@
+"""Says why a routine does not apply to a call, in the terms of the user's code."""
+
+from __future__ import annotations
+
+import json
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lampwork.capture import operations
+from lampwork.capture.entry import Step
+from lampwork.capture.fingerprints import fingerprint
+from lampwork.capture.literals import decode
+from lampwork.compat.state import TensorFacts, global_settings
+from lampwork.compat.tracing import Call, Cause
+from lampwork.driver.linker import Routine
+
+_MEMBERS = ("._modules", "._parameters", "._buffers")  # where a module keeps what the user reads as its attributes
+
+
+def objection(routines: Sequence[Routine], call: Call, parameters: Sequence[str]) -> Cause | None:
+    """The objection of the routine that comes nearest to applying."""
+    failures = [one for routine in routines if (one := _Failure(routine, call, parameters)).position is not None]
+    return max(failures, key=_Failure.progress).cause() if failures else None
+
+
+class _Failure:
+    def __init__(self, routine: Routine, call: Call, parameters: Sequence[str]) -> None:
+        self._routine, self._steps, self._call, self._parameters = routine, routine.entry.guards, call, parameters
+        self._registers, _, self.position = routine.walk.check(*call)
+
+    def progress(self) -> float:
+        return round((self.position or 0) / len(self._routine.walk.guards), 1)
+
+    def cause(self) -> Cause:
+        number = self._routine.origins[self.position or 0]
+        step = self._steps[number]
+        if step.operation == "distinct":
+            return self._tensor_cause(step.inputs)
+        if step.operation in operations.READS:
+            return Cause(f"{self._name(number)} no longer exists", self._line_that_uses(number))
+        return Cause(self._reason(step), step.line or self._line_that_uses(*step.inputs))
+
+    def _reason(self, step: Step) -> str:
+        literals = [decode(one) for one in step.literals]
+        if step.operation == "settings":
+            now = global_settings()
+            changes = [
+                f"torch's {name.replace('_', ' ')} changed" + _from_to(old, now.get(name))
+                for name, old in json.loads(literals[0]).items()
+                if old != now.get(name)
+            ]
+            return "; ".join(changes) or "a default device is set"
+        name, value = self._name(step.inputs[0]), self._value(step.inputs[0])
+        match step.operation:
+            case "type_is":
+                old, new = (one.rpartition(".")[2] for one in (literals[0], fingerprint(type(value))))
+                return f"the type of {name} changed from {old} to {new}"
+            case "is":
+                return f"{name.removesuffix('.__code__')} was replaced"
+            case "alias":
+                return f"{name} is no longer the same object as {self._name(step.inputs[1])}"
+            case "equals":
+                return f"{name} changed{_from_to(literals[0], value)}"
+            case "length" if hasattr(value, "__len__"):
+                return f"the length of {name} changed{_from_to(literals[0], len(value))}"
+            case "keys_are" if isinstance(value, dict):
+                return f"the keys of {name} changed{_from_to(literals[0], tuple(value))}"
+            case "lacks" | "lacks_attr":
+                return f"{name} now has {literals[0]!r}"
+            case "contains" | "has_attr":
+                return f"{name} no longer has {literals[0]!r}"
+            case "holds":
+                return f"{name} no longer holds"
+        return f"{name} changed to {reprlib.repr(value)}"
+
+    def _tensor_cause(self, tensors: Sequence[int]) -> Cause:
+        seen: dict[int, str] = {}
+        for step in self._steps:
+            if step.operation != "tensor" or step.inputs[0] not in tensors:
+                continue
+            name, value = self._name(step.inputs[0]), self._value(step.inputs[0])
+            if not isinstance(value, torch.Tensor) or value.layout != torch.strided or value.is_nested:
+                return Cause(f"{name} is no longer a dense tensor", step.line)
+            if difference := TensorFacts(*map(decode, step.literals)).difference(TensorFacts.of(value)):
+                fact, old, new = difference
+                change = f"from {old} to {new}".replace("None", "?")
+                return Cause(f"the {fact.replace('_keys', ' keys')} of {name} changed {change}", step.line)
+            if seen.setdefault(id(value), name) != name:
+                return Cause(f"{name} is now the same tensor as {seen[id(value)]}", step.line)
+        return Cause("a tensor changed")
+
+    def _value(self, number: int) -> Any:
+        return self._registers[self._routine.registers[number]]
+
+    def _line_that_uses(self, *numbers: int) -> str:
+        """For a step with no line of its own: that of a check on it, or else on what it was computed from."""
+        lines = (step.line for step in self._steps if step.line and not set(step.inputs).isdisjoint(numbers))
+        sources = [one for number in numbers for one in self._steps[number].inputs]
+        return next(lines, "") or (self._line_that_uses(*sources) if sources else "")
+
+    def _name(self, number: int) -> str:
+        step = self._steps[number]
+        inputs = [self._name(one) for one in step.inputs]
+        literals = [decode(one) for one in step.literals]
+        root = self._steps[step.inputs[0]].operation if step.inputs else None
+        match step.operation, literals:
+            case "target", _:
+                target = self._call.target
+                return "self" if isinstance(target, torch.nn.Module) else getattr(target, "__name__", "the function")
+            case "attr", ["__self__"] if root == "target":
+                return "self"
+            case "item", [int(position)] if root == "args" and position < len(self._parameters):
+                return self._parameters[position]
+            case "dict_item", [str(key)] if root in ("kwargs", "globals", "builtins"):
+                return key
+            case "dict_item", [str(key)] if root == "vars" or inputs[0].endswith(_MEMBERS):
+                return f"{inputs[0] if root == 'vars' else inputs[0].rpartition('.')[0]}.{key}"
+            case "attr" | "plain_attr", [name]:
+                return f"{inputs[0]}.{name}"
+            case "item" | "dict_item" | "list_item", _:
+                return f"{inputs[0]}[{', '.join([*inputs[1:], *map(repr, literals)])}]"
+            case "vars" | "as_tensor", _:
+                return inputs[0]
+            case "size" | "stride" | "storage_offset", _:
+                return f"{inputs[0]}.{step.operation}({', '.join(map(repr, literals))})"
+            case "module", [name]:
+                return str(name)
+            case "literal", [value]:
+                return repr(value)
+        if not step.operation.isidentifier() or step.operation in ("and", "or"):
+            return f"({f' {step.operation} '.join(inputs)})"
+        return f"{step.operation}({', '.join([*inputs, *map(repr, literals)])})" if inputs else step.operation
+
+
+def _from_to(old: Any, new: Any) -> str:
+    return "" if isinstance(old, dict) else f" from {reprlib.repr(old)} to {reprlib.repr(new)}"

@@ -1,0 +1,94 @@
+"""When a new graph may be made, and the record of those that were."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from lampwork.backends.choice import compile_graph
+from lampwork.compat.tracing import Cause
+from lampwork.errors import PerformanceWarning, RecompileError
+from lampwork.stats import counters
+
+if TYPE_CHECKING:
+    from torch import fx
+
+    from lampwork.backends.base import Executable
+    from lampwork.config import Options
+
+_forbidden: ContextVar[bool] = ContextVar("lampwork_no_recompile", default=False)
+
+
+@contextlib.contextmanager
+def no_recompile() -> Iterator[None]:
+    """Inside the block, a call that needs a new graph raises `RecompileError`. It is local to a thread or task."""
+    token = _forbidden.set(True)
+    try:
+        yield
+    finally:
+        _forbidden.reset(token)
+
+
+class Ledger:
+    """Supervises the traces of one compiled function, and keeps what `explain` reports of them."""
+
+    def __init__(self, options: Options) -> None:
+        self.executables: list[Executable] = []
+        self.recompiles: list[Cause] = []
+        self.graph_breaks: list[Cause] = []
+        self.notes: list[str] = []
+        """Whatever else has made calls slower than they could be."""
+        self._options = options
+        self._subject: tuple[str, Cause | None] = "", None
+        self._compiled: Executable | None = None
+
+    def admits(self, function: str, graphs: int, objection: Cause | None) -> bool:
+        """Whether a function that has this many graphs, none of which applies, may be traced."""
+        self._subject, self._compiled = (function, objection), None
+        limit = self._options.recompile_limit
+        if graphs < limit:
+            return True
+        self.refuse_if_forbidden()
+        message = f"{function} has reached its recompile_limit of {limit} and needs another graph ({objection})"
+        if self._options.on_limit == "error":
+            raise RecompileError(message)
+        if self.note(f"{function} reached its recompile_limit, and calls that no graph fits run eagerly"):
+            advice = "Calls that no graph fits will run eagerly. Pass `dynamic`, or raise `recompile_limit`"
+            warnings.warn(f"{message}. {advice}", PerformanceWarning, stacklevel=1)
+        return False
+
+    def refuse_if_forbidden(self) -> None:
+        function, objection = self._subject
+        if _forbidden.get():
+            reason = objection or "it has not been compiled yet"
+            raise RecompileError(f"{function} needs a new graph inside no_recompile() ({reason})")
+
+    def compile_graph(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        self.refuse_if_forbidden()
+        self._compiled = compile_graph(graph, example_inputs, self._options)
+        return self._compiled.run
+
+    def traced(self) -> Executable | None:
+        """Takes into use the graph of the admitted trace, if it has one. Dynamo may have started over, or given up."""
+        (_, objection), executable, self._compiled = self._subject, self._compiled, None
+        if executable is not None:
+            self.executables.append(executable)
+            counters.add("traces")
+            counters.add("graphs")
+            if objection is not None:
+                self.recompiles.append(objection)
+        return executable
+
+    def broke(self, cause: Cause) -> None:
+        # A break is met again in each frame between it and the top, and the first report says the most.
+        if all((known.line or known.reason) != (cause.line or cause.reason) for known in self.graph_breaks):
+            self.graph_breaks.append(cause)
+
+    def note(self, text: str) -> bool:
+        """Returns whether it is news."""
+        if is_new := text not in self.notes:
+            self.notes.append(text)
+        return is_new
