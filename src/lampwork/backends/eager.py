@@ -14,4 +14,5 @@ if TYPE_CHECKING:
 
 
 def compile_eager(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Executable:
+    _ = graph.code  # Dynamo puts off generating `forward` until someone asks for the code
     return Executable(graph.forward)

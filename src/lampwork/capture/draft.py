@@ -15,7 +15,7 @@ from lampwork.compat.tracing import Call, Inexpressible, Path
 
 _DROPPED_IF_UNUSED = {*operations.CONSTANTS, *operations.READS, *operations.BUILDS, "globals"}
 # One spelling for each, so that guards and arguments share their reads. A class's `__dict__` is not a real dict.
-_LOOK_UPS = {dict: "dict_item", types.MappingProxyType: "item"}
+_LOOK_UPS: dict[type, str] = {dict: "dict_item", types.MappingProxyType: "item"}
 
 
 class Draft:

@@ -112,7 +112,7 @@ BUILDS: Operations = {
     "set": lambda *items: set(items),
     "slice": slice,
     "dict": lambda *items: dict(zip(items[::2], items[1::2], strict=True)),
-    "ordered_dict": lambda *items: collections.OrderedDict(zip(items[::2], items[1::2], strict=True)),
+    "OrderedDict": lambda *items: collections.OrderedDict(zip(items[::2], items[1::2], strict=True)),
     "new": object.__new__,
 }
 
@@ -122,6 +122,7 @@ EFFECTS: Operations = {
     "del_attr": delattr,
     "set_item": operator.setitem,
     "set_in_vars": lambda owner, name, value: operator.setitem(_vars(owner), name, value),
+    "del_in_vars": lambda owner, name: operator.delitem(_vars(owner), name),
 }
 """One more, "graph", runs the compiled program."""
 

@@ -27,7 +27,13 @@ if TYPE_CHECKING:
 # What these instructions do to a stand-in would go unnoticed.
 _UNSEEN = ("IS_OP", "JUMP_IF", "MAKE_FUNCTION", "DELETE_GLOBAL", "IMPORT_NAME")
 _UNSEEN_OPCODES = {code for name, code in dis.opmap.items() if any(part in name for part in _UNSEEN)}
-_BUILDS = {tuple: "tuple", list: "list", set: "set", dict: "dict", collections.OrderedDict: "ordered_dict"}
+_BUILDS: dict[type, str] = {
+    tuple: "tuple",
+    list: "list",
+    set: "set",
+    dict: "dict",
+    collections.OrderedDict: "ordered_dict",
+}
 
 
 def write_recipe(draft: Draft, traced: TracedCall) -> int:

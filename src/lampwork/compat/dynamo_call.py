@@ -34,9 +34,11 @@ _HELPERS = {
     ("torch._dynamo.utils", "dict_getitem"): "dict_item",
     ("torch._dynamo.utils", "dict_keys_getitem"): "key_at",
     ("torch._dynamo.utils", "list_getitem"): "list_item",
+    ("torch._dynamo.utils", "object_delattr_ignore_descriptor"): "del_in_vars",
     ("torch._dynamo.utils", "object_new"): "new",
     ("torch._dynamo.utils", "object_setattr_ignore_descriptor"): "set_in_vars",
 }
+_NO_CELLS: Any = ()
 
 
 def _call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -62,16 +64,17 @@ class TracedCall:
     """Dynamo's result: guards, and bytecode that gathers the graph's arguments, calls it and builds the result."""
 
     def __init__(self, call: Call, scope: dict[str, Any], backend: dynamo_setup.Compiler) -> None:
-        self.call, self.scope = call, scope
+        self.call, self.scope, self._backend = call, scope, backend
         self._id = convert_frame.get_compile_id({})
         with self._session():
             try:
                 self._result = convert_frame.compile_frame(
-                    _call.__code__, scope, call._asdict(), vars(builtins), (), backend, True, set()
+                    _call.__code__, scope, call._asdict(), vars(builtins), _NO_CELLS, backend, True, set()
                 )
             except Exception as failure:
-                if failed := getattr(failure, "_torch_dynamo_tracer_output", None):
-                    _uninstall(failed.output_graph_for_cleanup)
+                failed = getattr(failure, "_torch_dynamo_tracer_output", None)
+                if failed and failed.output_graph_for_cleanup:
+                    dynamo_setup.uninstall(failed.output_graph_for_cleanup.cleanups)
                 raise
             assert self._result.tracer_output.output_graph is not None
             self._output: OutputGraph = self._result.tracer_output.output_graph
@@ -81,7 +84,7 @@ class TracedCall:
 
     @property
     def graph_outputs(self) -> int:
-        (outputs,) = self._output.graph.output_node().args
+        outputs: Any = self._output.graph.output_node().args[0]
         return len(outputs)
 
     def assumptions(self) -> list[Assumption]:
@@ -115,9 +118,9 @@ class TracedCall:
         return HeldCall(guards, types.FunctionType(self.bytecode, self.scope), cleanups)
 
     def release(self) -> None:
-        _uninstall(self._output)
+        dynamo_setup.uninstall(self._output.cleanups)
         with dynamo_setup.settings():
-            convert_frame.clear_compile_context_weakrefs(self._result.tracer_output, _call)
+            convert_frame.clear_compile_context_weakrefs(self._result.tracer_output, self._backend)
         self._output.local_scope = {}
         self._output.guards.clear()
 
@@ -138,7 +141,7 @@ class TracedCall:
         self._output.guards.add(source.make_guard(GuardBuilder.TYPE_MATCH))
         if isinstance(function := getattr(self.call.target, "__func__", None), types.FunctionType):
             dynamo_setup.guard_function(self._output, AttrSource(source, "__func__"), function)
-        dynamo_setup.guard_methods(self._output)  # again, since the backend is not called for an empty graph
+        dynamo_setup.add_missing_guards(self._output)  # again, since the backend is not called for an empty graph
 
 
 class HeldCall:
@@ -146,7 +149,7 @@ class HeldCall:
 
     def __init__(self, guards: _Guards, function: Callable[..., Any], cleanups: list[Any]) -> None:
         self._guards, self.run = guards, function
-        weakref.finalize(self, _run_all, cleanups).atexit = False
+        weakref.finalize(self, dynamo_setup.uninstall, cleanups).atexit = False
 
     def accepts(self, call: Call) -> bool:
         return not self._guards.stale and self._guards.guard_manager.check(call._asdict())
@@ -162,15 +165,3 @@ class _Guards(CheckFunctionManager):
     def invalidate(self, obj_str: str) -> None:
         """An object that is guarded by its address has died, and another may take the address."""
         self.stale = True
-
-
-def _uninstall(output: OutputGraph | None) -> None:
-    """Takes out of the user's globals what Dynamo put there for its bytecode."""
-    if output is not None:
-        _run_all(output.cleanups)
-
-
-def _run_all(cleanups: list[Any]) -> None:
-    while cleanups:
-        with contextlib.suppress(KeyError):
-            cleanups.pop()()

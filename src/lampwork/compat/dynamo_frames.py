@@ -10,9 +10,9 @@ from typing import Any, Protocol
 
 from torch import fx
 from torch._dynamo import convert_frame, eval_frame, utils
-from torch._dynamo.guards import DeletedGuardManagerWrapper, GuardManagerWrapper
+from torch._dynamo.guards import DeletedGuardManagerWrapper
 from torch._dynamo.hooks import Hooks
-from torch._dynamo.types import ConvertFrameReturn, DynamoFrameType, FrameAction, FrameExecStrategy
+from torch._dynamo.types import ConvertFrameReturn, DynamoFrameType, FrameAction, FrameExecStrategy, GuardedCode
 
 from lampwork.compat import dynamo_setup
 from lampwork.compat.dynamo_sizes import SizeHistory
@@ -24,7 +24,7 @@ class Supervisor(Protocol):
 
     def admits(self, function: str, graphs: int, objection: Cause | None) -> bool: ...
     def compile_graph(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]: ...
-    def traced(self) -> object: ...
+    def traced(self) -> None: ...
     def broke(self, cause: Cause) -> None: ...
 
 
@@ -33,8 +33,8 @@ class FrameCompiler:
 
     def __init__(self, supervisor: Supervisor, sizes: SizeHistory) -> None:
         self._supervisor, self._sizes = supervisor, sizes
-        self._guards: defaultdict[types.CodeType, list[GuardManagerWrapper]] = defaultdict(list)
-        weakref.finalize(self, _evict, self._guards).atexit = False
+        self._pieces: defaultdict[types.CodeType, list[GuardedCode]] = defaultdict(list)
+        weakref.finalize(self, _evict, self._pieces).atexit = False
 
         # Dynamo's cache belongs to code objects that outlive us, and keeps the backend.
         weak = weakref.proxy(supervisor)
@@ -53,8 +53,8 @@ class FrameCompiler:
         code = frame.f_code
         if code is _enter.__code__:
             return ConvertFrameReturn()
-        earlier = self._guards.get(code, [])
-        objections = [dynamo_setup.guard_failure(guards, frame.f_locals) for guards in earlier]
+        earlier = self._pieces.get(code, [])
+        objections = [dynamo_setup.guard_failure(piece.guard_manager, frame.f_locals) for piece in earlier]
         if None in objections:  # another thread compiled it while this one waited
             return _eagerly_this_time()
         objection = objections[-1] if objections else None
@@ -74,7 +74,7 @@ class FrameCompiler:
             del utils.graph_break_reasons[torchs_breaks:]
 
         if result.guarded_code is not None:
-            self._guards[code].append(result.guarded_code.guard_manager)
+            self._pieces[code].append(result.guarded_code)
             self._supervisor.traced()
         for one in breaks:
             self._supervisor.broke(Cause(dynamo_setup.summarise(one.reason), user_line(one.user_stack)))
@@ -89,7 +89,9 @@ def _eagerly_this_time() -> ConvertFrameReturn:
     return ConvertFrameReturn(FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP), apply_to_code=False)
 
 
-def _evict(guards: dict[types.CodeType, list[GuardManagerWrapper]]) -> None:
-    for one in (one for several in guards.values() for one in several):
-        if one.extra_state is not None and one.cache_entry is not None:
-            one.extra_state.invalidate(one.cache_entry, DeletedGuardManagerWrapper("its function was deleted"))
+def _evict(pieces: dict[types.CodeType, list[GuardedCode]]) -> None:
+    for piece in (piece for several in pieces.values() for piece in several):
+        state, entry = piece.guard_manager.extra_state, piece.guard_manager.cache_entry
+        if state is not None and entry is not None:
+            state.invalidate(entry, DeletedGuardManagerWrapper("its function was deleted"))
+        dynamo_setup.uninstall(utils.CleanupManager.instance.get(piece.code, []))

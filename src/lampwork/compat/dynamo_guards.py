@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 from torch._dynamo import source as sources
-from torch._dynamo.guards import match_on_id_for_tensor
+from torch._dynamo.guards import GuardBuilder, match_on_id_for_tensor
 from torch._dynamo.output_graph import OutputGraph
 from torch._functorch._aot_autograd.utils import saved_tensors_hooks_are_inlineable, top_saved_tensors_hooks
 from torch._guards import Guard, Source
 
+from lampwork.compat.dynamo_setup import guarded_values
 from lampwork.compat.tracing import Assumption, Inexpressible, Path, user_line
 
 _ASPECTS = {
@@ -142,6 +143,12 @@ class GuardReader:
             return Path("builtins")
         if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
             return Path("module", (), (value.__name__,))
+        # The globals of a function that belongs to no module, such as the `__new__` of a named tuple.
+        for source, owner in guarded_values(output, GuardBuilder.CLOSURE_MATCH, GuardBuilder.CLASS_MATCH):
+            if isinstance(owner, type) and getattr(owner.__new__, "__globals__", None) is value:
+                return self.path(source).then("attr", "__new__").then("attr", "__globals__")
+            if getattr(owner, "__globals__", None) is value and sources.get_global_source_name(source) != name:
+                return self.path(source).then("attr", "__globals__")
         raise Inexpressible(f"it uses {name}, which only Dynamo can supply")
 
     def _parse(self, source: Any) -> Path:

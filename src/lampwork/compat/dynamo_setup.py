@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
+import random
 import re
 import sys
 import traceback
@@ -15,12 +16,12 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 from torch._dynamo import convert_frame, exc
-from torch._dynamo.guards import GuardBuilder, GuardManagerWrapper, _get_closure_vars
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, TypeSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import Source
-from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental import _config
 
 from lampwork.compat.dynamo_sizes import NeedsSpecialSizes, SizeHistory, guard_special_sizes
 from lampwork.compat.tracing import Cause, Untraceable, user_line
@@ -29,11 +30,18 @@ from lampwork.errors import LampworkError
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 _Result = TypeVar("_Result")
 
+shape_config: Any = _config
+
 lock = convert_frame.compile_lock
 """Dynamo traces one frame at a time, whoever asks."""
 
 # A child forked in mid-trace would have the lock held, and torch patched, by a thread that it does not have.
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+# Dynamo reports many of a program's own errors as graph breaks, with such words in their titles.
+_FAULT_OF_THE_PROGRAM = re.compile(
+    "exception|error|assert|invalid|undefined|failed to (bind|find)|missing", re.IGNORECASE
+)
 
 _SETTINGS = {
     "capture_scalar_outputs": True,
@@ -61,7 +69,7 @@ def settings() -> Iterator[None]:
 
 def attempt(trace: Callable[[], _Result], sizes: SizeHistory) -> _Result:
     """Runs a trace. It raises `Untraceable`, or whatever the backend raised."""
-    with lock, _collector_paused(), settings(), sizes.in_force():
+    with lock, _collector_paused(), _random_state_kept(), settings(), sizes.in_force():
         if sizes.dynamic:
             # First with sizes of 1 symbolic like any other. Valid programs can fail to trace that way.
             try:
@@ -79,7 +87,7 @@ def attempt(trace: Callable[[], _Result], sizes: SizeHistory) -> _Result:
 def compile_graph(compiler: Compiler, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
     """What Dynamo's backend does: adds the guards that Dynamo leaves out, and compiles."""
     output = InstructionTranslator.current_tx().output
-    guard_methods(output)
+    add_missing_guards(output)
     if shape_config.backed_size_oblivious:
         guard_special_sizes(graph, output.shape_env)
     try:
@@ -88,23 +96,28 @@ def compile_graph(compiler: Compiler, graph: fx.GraphModule, example_inputs: Seq
         raise exc.BackendCompilerFailed(compiler, error, None) from None
 
 
-def guard_methods(output: OutputGraph) -> None:
-    """Guards the traced methods of each class. Dynamo guards an object's type, and takes its methods for granted."""
-    traced = {id(code) for code in output.tracing_context.traced_code}
-    scope = {"L": output.local_scope, "G": output.global_scope}
-    helpers = _get_closure_vars()
-    values: dict[Source, Any] = {}
-    instances: dict[type, Any] = {}
-    for guard in output.guards:
-        if guard.create_fn is GuardBuilder.TYPE_MATCH:
-            instances.setdefault(type(guard.originating_source.get_value(scope, helpers, values)), guard)
+def add_missing_guards(output: OutputGraph) -> None:
+    """Dynamo guards an object's type and takes its methods for granted, and does not notice a first global hook."""
+    instances: dict[type, Source] = {}
+    for source, value in guarded_values(output, GuardBuilder.TYPE_MATCH):
+        instances.setdefault(type(value), source)
+        if isinstance(value, dict) and getattr(source, "member", "").endswith("_hooks"):
+            output.guards.add(source.make_guard(GuardBuilder.SEQUENCE_LENGTH), collect_debug_stack=False)
 
-    for kind, guard in instances.items():
+    traced = {id(code) for code in output.tracing_context.traced_code}
+    for kind, source in instances.items():
         attributes = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
         for name, method in attributes.items():
             assumed = name == "__call__" and issubclass(kind, torch.nn.Module)  # Dynamo skips to `forward`
             if isinstance(method, types.FunctionType) and (assumed or id(method.__code__) in traced):
-                guard_function(output, AttrSource(TypeSource(guard.originating_source), name), method)
+                guard_function(output, AttrSource(TypeSource(source), name), method)
+
+
+def guarded_values(output: OutputGraph, *kinds: Callable[..., Any]) -> list[tuple[Source, Any]]:
+    scope, helpers = {"L": output.local_scope, "G": output.global_scope}, _get_closure_vars()
+    known: dict[Source, Any] = {}
+    guarded = [guard.originating_source for guard in output.guards if guard.create_fn in kinds]
+    return [(source, source.get_value(scope, helpers, known)) for source in guarded]
 
 
 def guard_function(output: OutputGraph, source: Source, function: types.FunctionType) -> None:
@@ -115,13 +128,20 @@ def guard_function(output: OutputGraph, source: Source, function: types.Function
         output.guards.add(guard, collect_debug_stack=False)
 
 
-def guard_failure(guards: GuardManagerWrapper, variables: dict[str, Any]) -> Cause | None:
+def guard_failure(guards: Any, variables: dict[str, Any]) -> Cause | None:
     """Why Dynamo's own guards reject these variables, if they do."""
     verdict = guards.check_verbose(variables)
     if verdict.result:
         return None
     reason = next(iter(verdict.verbose_code_parts), "a guard failed").partition("  #")[0].strip()
     return Cause(re.sub(r"\b[LG]\['(\w+)'\]", r"\1", reason), user_line(verdict.user_stack))
+
+
+def uninstall(cleanups: list[Any]) -> None:
+    """Takes out of the user's globals what Dynamo put there for its bytecode."""
+    while cleanups:
+        with contextlib.suppress(KeyError):
+            cleanups.pop()()
 
 
 def summarise(message: str) -> str:
@@ -139,13 +159,10 @@ def _with_plain_errors(trace: Callable[[], _Result]) -> _Result:
         raise
     except Exception as failure:
         refused = isinstance(failure, exc.Unsupported | exc.UserError | exc.UncapturedHigherOrderOpError)
-        raised = not refused or getattr(failure, "gb_type", None) in _EXCEPTIONS_OF_THE_PROGRAM
+        raised = not refused or bool(_FAULT_OF_THE_PROGRAM.search(getattr(failure, "gb_type", None) or ""))
         cause = Cause(summarise(str(failure)) or repr(failure), user_line(getattr(failure, "real_stack", None)))
         raise Untraceable(cause, raised=raised) from failure
     raise error  # outside the handler, so that the wrapper is not shown as its context
-
-
-_EXCEPTIONS_OF_THE_PROGRAM = ("Observed exception", "failed to bind arguments when attempting to inline")
 
 
 @contextlib.contextmanager
@@ -158,6 +175,16 @@ def _collector_paused() -> Iterator[None]:
     finally:
         if running:
             gc.enable()
+
+
+@contextlib.contextmanager
+def _random_state_kept() -> Iterator[None]:
+    """Dynamo keeps torch's random state, but Python's only under its frame hook."""
+    state = random.getstate()
+    try:
+        yield
+    finally:
+        random.setstate(state)
 
 
 def _stack_at(code: types.CodeType) -> traceback.StackSummary:

@@ -33,7 +33,7 @@ class SizeHistory:
         torchs, pgo._CODE_STATE = pgo._CODE_STATE, self._frames
         try:
             with (
-                torch.compiler.config.patch(job_id=None),
+                torch.compiler.config.patch(job_id=None),  # type: ignore[attr-defined]
                 torch._dynamo.config.patch(automatic_dynamic_shapes=self.dynamic is not False),
             ):
                 yield
@@ -46,7 +46,7 @@ class SizeHistory:
             # Numbers that are passed in are dynamic too. An attribute such as `eps` is not, until it changes.
             passed = match is not None and not match["rest"]
             return pgo.FrameStateSizeEntry(pgo.auto_dynamic if passed else pgo.auto_unset, size=pgo.auto_dynamic)
-        if self.dynamic and match and not source.endswith("._base"):
+        if self.dynamic and match:
             name = match["name"] or dict(enumerate(self._parameters)).get(int(match["position"]), "")
             return _PartlyDynamic(self.dynamic.get(name, ()))
         return pgo.FrameStateSizeEntry()
@@ -58,6 +58,8 @@ class _Sources(defaultdict[str, pgo.FrameStateSizeEntry]):
         self._history = history
 
     def __missing__(self, source: str) -> pgo.FrameStateSizeEntry:
+        if source.endswith("._base"):  # were it dynamic, the graph would be guarded to take nothing but views
+            return pgo.FrameStateSizeEntry()
         return self.setdefault(source, self._history.first_record(source))
 
 
@@ -68,7 +70,7 @@ class _PartlyDynamic(pgo.FrameStateSizeEntry):
         super().__init__()
         self.dims = dims
 
-    def __ior__(self, other: pgo.FrameStateSizeEntry) -> Any:
+    def __ior__(self, other: Any) -> Any:
         super().__ior__(other)
         if isinstance(sizes := self.size, tuple):
             self.size = tuple(

@@ -145,9 +145,10 @@ class Dispatcher:
             memory.sizes = memory.sizes or dynamo_sizes.SizeHistory(self.dynamic, self.signature.positional)
             with dynamo_call.trace_call(call, self.scope, ledger.compile_graph, memory.sizes) as traced:
                 self._keep(memory, traced)
+            ledger.traced()
 
     def _keep(self, memory: Memory, traced: TracedCall) -> None:
-        executable = memory.ledger.traced()
+        executable = memory.ledger.compiled
         try:
             routine = link(write_entry(traced), traced.call, self.scope, executable.run if executable else None)
         except (Inexpressible, Mismatch) as obstacle:

@@ -51,14 +51,16 @@ class _ClassDispatcher(Dispatcher):
 
         @opaque_to_dynamo
         def compiled_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return dispatch(types.MethodType(eager_call, module), args, kwargs)
+            return dispatch(eager_call.__get__(module), args, kwargs)
 
         return {"__call__": compiled_call, DISPATCHER: self}
 
     @functools.cached_property
     def subclass(self) -> type[nn.Module]:
+        eager_reduce: Any = self.base.__reduce_ex__
+
         def reduce(module: nn.Module, protocol: int) -> Any:
-            build, arguments, *state = self.base.__reduce_ex__(module, max(protocol, 2))  # type: ignore[call-arg]
+            build, arguments, *state = eager_reduce(module, max(protocol, 2))
             if type(module) is subclass and not _is_importable(subclass):
                 build, arguments = _blank_module, (self,)
             return build, arguments, *state
@@ -103,8 +105,7 @@ def _twin_class(base: type[nn.Module]) -> type[nn.Module]:
 
     @opaque_to_dynamo
     def compiled_forward(twin: Any, /, *args: Any, **kwargs: Any) -> Any:
-        eager_forward = types.MethodType(base.forward, twin._lampwork_original)
-        return twin._lampwork_dispatcher.dispatch(eager_forward, args, kwargs)
+        return twin._lampwork_dispatcher.dispatch(base.forward.__get__(twin._lampwork_original), args, kwargs)
 
     def copier(make_copy: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
         return lambda twin, *memo: _twin(make_copy(twin._lampwork_original, *memo), twin._lampwork_dispatcher)

@@ -43,11 +43,12 @@ class Ledger:
         """Whatever else has made calls slower than they could be."""
         self._options = options
         self._subject: tuple[str, Cause | None] = "", None
-        self._compiled: Executable | None = None
+        self.compiled: Executable | None = None
+        """The graph of the trace in hand. Dynamo may yet start over, or give up."""
 
     def admits(self, function: str, graphs: int, objection: Cause | None) -> bool:
         """Whether a function that has this many graphs, none of which applies, may be traced."""
-        self._subject, self._compiled = (function, objection), None
+        self._subject, self.compiled = (function, objection), None
         limit = self._options.recompile_limit
         if graphs < limit:
             return True
@@ -68,19 +69,18 @@ class Ledger:
 
     def compile_graph(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         self.refuse_if_forbidden()
-        self._compiled = compile_graph(graph, example_inputs, self._options)
-        return self._compiled.run
+        self.compiled = compile_graph(graph, example_inputs, self._options)
+        return self.compiled.run
 
-    def traced(self) -> Executable | None:
-        """Takes into use the graph of the admitted trace, if it has one. Dynamo may have started over, or given up."""
-        (_, objection), executable, self._compiled = self._subject, self._compiled, None
+    def traced(self) -> None:
+        """Takes into use the graph of the admitted trace, if it has one."""
+        (_, objection), executable, self.compiled = self._subject, self.compiled, None
         if executable is not None:
             self.executables.append(executable)
             counters.add("traces")
             counters.add("graphs")
             if objection is not None:
                 self.recompiles.append(objection)
-        return executable
 
     def broke(self, cause: Cause) -> None:
         # A break is met again in each frame between it and the top, and the first report says the most.

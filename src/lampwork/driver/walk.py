@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 MISS = object()
 """The result of a walk whose guards did not pass."""
 
+NO_HEADERS = "Python's C headers are not installed"
+
 # The operations that `walk.c` has a short cut for, in the order of its `enum shortcut`.
 _SHORTCUTS = (None, "attr", "vars", "dict_item", "type_is", "is", "equals", "length", "contains", "lacks", "keys_are")
 
@@ -46,7 +48,7 @@ class Walk:
             shortcut = _SHORTCUTS.index(operation) if operation in _SHORTCUTS else 0
             words += (shortcut | is_check << 7 | len(operands) << 8, function, *operands)
         self._code = array("i", words).tobytes()
-        self._blank = (*[None] * (values - 3), *self._constants)
+        self._blank: tuple[Any, ...] = (*[None] * (values - 3), *self._constants)
 
     def __call__(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if native := helper.walk:
@@ -91,7 +93,7 @@ class Helper:
     def build(self, options: Options) -> None:
         folders = sorted({sysconfig.get_path("include"), sysconfig.get_path("platinclude")})
         if not any(Path(folder, "Python.h").exists() for folder in folders):
-            self.obstacle = "Python's C headers are not installed"
+            self.obstacle = NO_HEADERS
             return
         flags = [*(f"-I{folder}" for folder in folders), f"-DLW_PYTHON_{sys.hexversion:x}{sys.abiflags}"]
         try:

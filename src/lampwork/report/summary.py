@@ -36,7 +36,7 @@ class Report:
         if self.arena_bytes:
             headline += f", {self.arena_bytes / 2**20:.2f} MiB for intermediate values"
         uses = [f"{name} ({_counted(count, 'use')})" for name, count in Counter(self.fallback_ops).most_common()]
-        sections = {
+        sections: dict[str, Sequence[object]] = {
             "Operators left to torch": uses,
             "Graph breaks": self.graph_breaks,
             "Recompiles": self.recompiles,
