@@ -1,0 +1,138 @@
+/* Walks a program's stages. */
+#include "program.h"
+
+#include <pthread.h>
+#include <string.h>
+
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#else
+#define ASAN_POISON_MEMORY_REGION(start, bytes) ((void)0)
+#endif
+
+enum {
+    PAGE = 4096,
+    WORK_OF_A_TASK = 1 << 15,
+    TASKS_FOR_A_THREAD = 4,
+    WORK_WORTH_A_TEAM = 1 << 17,
+};
+#define LARGEST_ARENA (INT64_C(1) << 56)
+
+static int64_t round_up(int64_t bytes, int64_t unit) { return (bytes + unit - 1) / unit * unit; }
+
+int64_t lw_task_count(const lw_thread *thread, int64_t rows, int64_t work) {
+    if (rows <= 0) return 0;
+    int64_t tasks_each = work / WORK_OF_A_TASK / thread->count;
+    if (tasks_each > TASKS_FOR_A_THREAD) tasks_each = TASKS_FOR_A_THREAD;
+    int64_t tasks = tasks_each > 0 ? tasks_each * thread->count : work / WORK_OF_A_TASK;
+    return tasks < 1 || thread->count == 1 ? 1 : tasks < rows ? tasks : rows;
+}
+
+/* ---- Memory ---- */
+
+/* The blocks of one call are chained through their first bytes. */
+typedef struct block {
+    struct block *earlier;
+} block;
+
+typedef struct {
+    const lw_host *host;
+    lw_slot *slots;
+    int threads;
+    block *blocks;
+    char *workspace; /* the team's shared memory, each thread's scratch, then the team's counters */
+} frame;
+
+static char *take(frame *frame, int64_t bytes) {
+    block *taken = frame->host->allocate((size_t)bytes + PAGE);
+    if (!taken) return NULL;
+    taken->earlier = frame->blocks;
+    frame->blocks = taken;
+    return (char *)taken + PAGE;
+}
+
+/* The spare line keeps cells of equal size from falling on the same cache sets. */
+static int64_t footprint(int64_t bytes) { return round_up(bytes, LW_CACHE_LINE) + LW_CACHE_LINE; }
+
+static bool place_cells(frame *frame, lw_slot *cells, int count) {
+    int64_t total = 0;
+    for (int i = 0; i < count; i++) {
+        if (cells[i].size < 0 || cells[i].size > LARGEST_ARENA - total) return false;
+        total += footprint(cells[i].size);
+    }
+    char *memory = take(frame, total);
+    for (int i = 0; memory && i < count; i++) {
+        int64_t bytes = cells[i].size;
+        ASAN_POISON_MEMORY_REGION(memory + bytes, footprint(bytes) - bytes);
+        cells[i].pointer = memory;
+        memory += footprint(bytes);
+    }
+    return memory != NULL;
+}
+
+/* ---- Launches ---- */
+
+typedef struct {
+    const frame *frame;
+    const lw_stage *stage;
+    lw_team *team;
+    pthread_t caller;
+    atomic_int helpers;
+} region;
+
+static void walk(void *argument) {
+    region *region = argument;
+    const frame *frame = region->frame;
+    int index = pthread_equal(pthread_self(), region->caller) ? 0 : 1 + atomic_fetch_add(&region->helpers, 1);
+    lw_thread thread = {
+        .index = index,
+        .count = frame->threads,
+        .shared = frame->workspace,
+        .scratch = frame->workspace + LW_SHARED_BYTES + (int64_t)index * LW_SCRATCH_BYTES,
+        .team = region->team,
+    };
+    const lw_launch *launch = lw_this_program.launches + region->stage->first_launch;
+    for (const lw_launch *end = launch + region->stage->launches; launch < end; launch++) {
+        launch->kernel(&thread, &(lw_call){frame->slots, lw_this_program.buffers + launch->first_buffer, launch->check});
+        if (launch->barrier) lw_barrier(&thread);
+        /* A late thread may see a later check's failure, but the others may be waiting for its tasks before that. */
+        if (launch->check && launch->check == __atomic_load_n(&frame->slots[LW_STATUS_SLOT].size, __ATOMIC_RELAXED))
+            return;
+    }
+}
+
+static bool run_launches(frame *frame, const lw_stage *stage) {
+    int64_t buffer_bytes = LW_SHARED_BYTES + (int64_t)frame->threads * LW_SCRATCH_BYTES;
+    int64_t team_bytes = (int64_t)sizeof(lw_team) + frame->threads * (int64_t)sizeof(lw_counter);
+    if (!frame->workspace && !(frame->workspace = take(frame, buffer_bytes + team_bytes))) return false;
+
+    region region = {frame, stage, memset(frame->workspace + buffer_bytes, 0, (size_t)team_bytes), pthread_self(), 0};
+    if (frame->threads > 1 && frame->slots[stage->work].size >= WORK_WORTH_A_TEAM)
+        frame->host->parallel(walk, &region, (unsigned)frame->threads, 0);
+    else
+        walk(&region);
+    return true;
+}
+
+static int run_stage(frame *frame, const lw_stage *stage, void *context) {
+    if (stage->measure) stage->measure(frame->slots);
+    if (stage->cells && !place_cells(frame, frame->slots + stage->first_cell, stage->cells)) return LW_OUT_OF_MEMORY;
+    if (stage->request >= 0 && frame->host->serve(context, stage->request)) return LW_HOST_FAILED;
+    if (stage->launches && !run_launches(frame, stage)) return LW_OUT_OF_MEMORY;
+    return (int)frame->slots[LW_STATUS_SLOT].size;
+}
+
+int lw_run(const lw_host *host, void *context, lw_slot *slots, int threads) {
+    frame frame = {host, slots, threads > 1 ? threads : 1, NULL, NULL};
+    int status = LW_DONE;
+    for (int i = 0; i < lw_this_program.stage_count && status == LW_DONE; i++)
+        status = run_stage(&frame, &lw_this_program.stages[i], context);
+    while (frame.blocks) {
+        block *last = frame.blocks;
+        frame.blocks = last->earlier;
+        host->release(last);
+    }
+    return status;
+}
+
+int lw_interface_version(void) { return LW_INTERFACE_VERSION; }

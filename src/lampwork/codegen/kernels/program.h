@@ -1,0 +1,89 @@
+/* The interface of a compiled program, and the tables that generated code describes one with. */
+#ifndef LW_PROGRAM_H
+#define LW_PROGRAM_H
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#include "team.h"
+
+#define LW_EXPORT __attribute__((visibility("default")))
+
+/* ---- What a caller sees ---- */
+
+enum { LW_INTERFACE_VERSION = 1 };
+
+/* All the state of one call is an array of slots. The caller owns it, zeroes it, and fills in the arguments. */
+typedef union {
+    void *pointer;
+    int64_t size;
+} lw_slot;
+
+/* A program reaches nothing outside itself but this, libc and libm. */
+typedef struct {
+    void *(*allocate)(size_t bytes); /* aligned to a page, or NULL */
+    void (*release)(void *block);
+    /* Runs `work` on the calling thread and on up to `threads - 1` others. This is GOMP_parallel's signature. */
+    void (*parallel)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
+    /* Does one of the program's numbered requests, such as running an operator, and returns 0 if that went well. */
+    int (*serve)(void *context, int32_t request);
+} lw_host;
+
+/* What `lw_run` returns. A positive status is the number of the check that failed. */
+enum { LW_DONE = 0, LW_HOST_FAILED = -1, LW_OUT_OF_MEMORY = -2 };
+
+LW_EXPORT int lw_interface_version(void);
+LW_EXPORT int lw_run(const lw_host *host, void *context, lw_slot *slots, int threads);
+
+/* Fills in a block cache and a thread pool, for hosts that have none of their own. Programs may share them. */
+LW_EXPORT void lw_default_host(lw_host *host);
+
+/* ---- What generated code defines ---- */
+
+enum { LW_STATUS_SLOT = 0 };
+
+/* One launch of a kernel. Equal kernels exist once, and find their buffers through this. */
+typedef struct {
+    lw_slot *slots;
+    const int32_t *buffers;
+    int32_t check;
+} lw_call;
+
+typedef struct {
+    void (*kernel)(lw_thread *thread, const lw_call *call);
+    int32_t first_buffer;
+    int32_t check; /* its number, if the kernel can fail */
+    bool barrier;  /* after it */
+} lw_launch;
+
+/* A stage does what its fields say, in their order. Its launches share one parallel region. */
+typedef struct {
+    void (*measure)(lw_slot *slots); /* works out sizes, or NULL */
+    int32_t first_cell, cells;       /* slots that hold a count of bytes, to be replaced by that much memory */
+    int32_t request;                 /* for the host, or -1 */
+    int32_t first_launch, launches;
+    int32_t work; /* the slot that says roughly how many operations the launches do */
+} lw_stage;
+
+typedef struct {
+    const lw_stage *stages;
+    int32_t stage_count;
+    const lw_launch *launches;
+    const int32_t *buffers;
+} lw_program;
+
+extern const lw_program lw_this_program;
+
+static inline void *lw_buffer(const lw_call *call, int number) { return call->slots[call->buffers[number]].pointer; }
+
+static inline void lw_fail(const lw_call *call) {
+    __atomic_store_n(&call->slots[LW_STATUS_SLOT].size, call->check, __ATOMIC_RELAXED);
+}
+
+/* How many tasks to cut a loop into, given the operations that the whole of it does. */
+int64_t lw_task_count(const lw_thread *thread, int64_t rows, int64_t work);
+
+/* The first row of a task. */
+static inline int64_t lw_task_start(int64_t task, int64_t tasks, int64_t rows) { return rows * task / tasks; }
+
+#endif

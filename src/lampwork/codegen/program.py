@@ -1,0 +1,131 @@
+"""Writes a plan as C, and builds it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lampwork.codegen import functions, syntax
+from lampwork.codegen.syntax import Writer
+from lampwork.codegen.targets import Target
+from lampwork.codegen.toolchain import KERNELS, build_library, prepare_support, usable_cores
+from lampwork.ir.sizes import Expr, Symbol, as_atom, symbols_of
+from lampwork.passes import kernel
+from lampwork.passes.kernel import Kernel, Launch
+from lampwork.passes.planning import Plan, Stage
+
+if TYPE_CHECKING:
+    from lampwork.config import Options
+
+_HEADERS = "".join(f'#include "{name}.h"\n' for name in ("kernels", "program", "scalar", "sort", "vector_math"))
+_ALWAYS_LINKED = ("program", "team", "pool")
+_LINKED_FOR = {
+    kernel.Matmul: ("matmul", "tile"),
+    kernel.Convolution: ("convolution", "matmul", "tile"),
+    kernel.Attention: ("attention", "tile"),
+    kernel.Sort: ("sort",),
+}
+_CHARACTERS_WORTH_A_PROCESS = 6000
+
+
+@dataclass(frozen=True)
+class Source:
+    kernels: tuple[str, ...]
+    tables: str
+    prototypes: str
+    support: tuple[Path, ...]
+
+    @property
+    def text(self) -> str:
+        return "\n".join((_HEADERS, *self.kernels, self.tables))
+
+    def units(self, most: int) -> list[str]:
+        """The same program, in parts that can be compiled at once."""
+        count = min(most, 1 + sum(map(len, self.kernels)) // _CHARACTERS_WORTH_A_PROCESS)
+        parts = [[_HEADERS] for _ in range(count)]
+        for function in sorted(self.kernels, key=len, reverse=True):
+            min(parts, key=lambda part: sum(map(len, part))).append(function)
+        parts[-1] += (self.prototypes, self.tables)
+        return ["\n".join(part) for part in parts]
+
+
+def build(source: Source, target: Target, options: Options) -> Path:
+    return build_library(source.units(usable_cores()), target.flags, options, support=source.support)
+
+
+def prepare(target: Target, options: Options) -> None:
+    """Starts on the hand-written C, which most programs will want."""
+    prepare_support(
+        _support(*_ALWAYS_LINKED, *(name for names in _LINKED_FOR.values() for name in names)), target.flags, options
+    )
+
+
+def _support(*prefixes: str) -> tuple[Path, ...]:
+    return tuple(dict.fromkeys(path for prefix in prefixes for path in sorted(KERNELS.glob(f"{prefix}*.c"))))
+
+
+def write_program(plan: Plan, target: Target) -> Source:
+    atoms = {as_atom(size): slot for size, slot in plan.slots.items() if isinstance(size, Expr)}
+    symbol_slots = {atom: slot for atom, slot in atoms.items() if isinstance(atom, Symbol)}
+    names: dict[Kernel, str] = {}
+    launched: dict[Launch, str] = {}
+    texts = []
+    for launch in plan.launches:
+        name = f"{type(launch.kernel).__name__.lower()}_{len(names)}"
+        launched[launch] = names.setdefault(launch.kernel, name)
+        if launched[launch] is name:
+            function = functions.write_kernel(name, launch.kernel, symbol_slots, target.lanes)
+            texts.append("\n".join([*syntax.comment(launch.origin), function]))
+
+    prototypes = "".join(f"{functions.signature(name)};\n" for name in names.values())
+    linked = sorted({prefix for body in names for prefix in _LINKED_FOR.get(type(body), ())})
+    return Source(tuple(texts), _tables(plan, launched, symbol_slots), prototypes, _support(*_ALWAYS_LINKED, *linked))
+
+
+def _tables(plan: Plan, names: dict[Launch, str], symbol_slots: dict[Symbol, int]) -> str:
+    out = Writer()
+    measured = [_measure(out, f"measure_{n}", stage, plan, symbol_slots) for n, stage in enumerate(plan.stages)]
+
+    with out.block("static const int32_t buffers[] =", ";"):
+        out.line(*(f"{', '.join(str(plan.slots[b]) for b in launch.buffers)}," for launch in names if launch.buffers))
+        out.line("0,")
+    with out.block("static const lw_launch launches[] =", ";"):
+        first_buffer = checks = 0
+        for launch, name in names.items():
+            checks += launch.check is not None
+            barrier = str(launch in plan.barriers).lower()
+            out.line(f"{{{name}, {first_buffer}, {checks if launch.check else 0}, {barrier}}},")
+            first_buffer += len(launch.buffers)
+        out.line("{0},")
+    with out.block("static const lw_stage stages[] =", ";"):
+        first_launch = 0
+        for number, (stage, measure) in enumerate(zip(plan.stages, measured, strict=True)):
+            cells = f"{plan.slots[stage.cells[0]] if stage.cells else 0}, {len(stage.cells)}"
+            launches = f"{first_launch}, {len(stage.launches)}, {plan.slots[stage.work] if stage.launches else 0}"
+            out.line(f"{{{measure}, {cells}, {number if stage.actions else -1}, {launches}}},")
+            first_launch += len(stage.launches)
+    out.line(f"const lw_program lw_this_program = {{stages, {len(plan.stages)}, launches, buffers}};")
+    return out.text()
+
+
+def _measure(out: Writer, name: str, stage: Stage, plan: Plan, symbol_slots: dict[Symbol, int]) -> str:
+    sizes = {plan.slots[size]: size for size in stage.sizes}
+    cells = {plan.slots[cell]: cell.sizes for cell in stage.cells}
+    if not (sizes or cells or stage.reads):
+        return "NULL"
+    with out.block(f"static void {name}(lw_slot *slots)"):
+        for read in stage.reads:
+            source = f"slots[{plan.slot_of(read.operands[0])}].pointer"
+            out.line(f"slots[{symbol_slots[read.symbol]}].size = *(const int64_t *){source};")
+        for symbol in sorted(symbols_of(*sizes.values(), *(size for held in cells.values() for size in held))):
+            out.line(f"const int64_t {symbol.name} = slots[{symbol_slots[symbol]}].size;")
+        out.line(*(f"slots[{slot}].size = {syntax.size(size)};" for slot, size in sizes.items()))
+        for slot, held in cells.items():
+            fixed = max((size for size in held if isinstance(size, int)), default=0)
+            largest = str(fixed)
+            for size in held:
+                largest = largest if isinstance(size, int) else f"lw_max({largest}, {syntax.size(size)})"
+            out.line(f"slots[{slot}].size = {largest};")
+    out.line("")
+    return name

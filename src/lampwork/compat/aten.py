@@ -1,0 +1,135 @@
+"""What torch's operators say about themselves, and the tensors that a running program hands to them."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+Operator: TypeAlias = OpOverload
+
+_BUILT_IN_NAMESPACES = ("aten", "prims", "prim")
+
+
+def find(name: str) -> Operator:
+    """An ATen operator, as in `add.Tensor`. A bare name is the default overload."""
+    packet, _, overload = name.partition(".")
+    operator: Operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    return operator
+
+
+def is_built_in(operator: Operator) -> bool:
+    return operator.namespace in _BUILT_IN_NAMESPACES
+
+
+def is_random(operator: Operator) -> bool:
+    return torch.Tag.nondeterministic_seeded in operator.tags
+
+
+@functools.cache
+def _parameters(operator: Operator) -> list[tuple[str, Any, bool]]:
+    return [
+        (parameter.name, parameter.default_value, bool(parameter.alias_info and parameter.alias_info.is_write))
+        for parameter in operator._schema.arguments
+    ]
+
+
+def bind(operator: Operator, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+    """A value for each parameter, in the schema's order."""
+    rest = _parameters(operator)[len(arguments) :]
+    return [*arguments, *(keywords.get(name, default) for name, default, _ in rest)]
+
+
+def written(operator: Operator, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+    """The arguments that an operator writes to."""
+    bound = bind(operator, arguments, keywords)
+    found = [value for value, (_, _, is_write) in zip(bound, _parameters(operator), strict=True) if is_write]
+    if operator is torch.ops.aten.native_batch_norm.default and bound[5]:
+        found += bound[3:5]  # the running statistics, which its schema is silent about
+    return found
+
+
+@functools.cache
+def functional_twin(operator: Operator) -> Operator | None:
+    """For `add_` or `add.out`, the `add` that takes the same arguments and returns its result."""
+
+    def signature(candidate: Operator) -> list[tuple[str, str]]:
+        return [(one.name, str(one.type)) for one in candidate._schema.arguments if not one.is_out]
+
+    name = operator.overloadpacket.__name__
+    name = name.replace("__i", "__", 1) if name.startswith("__i") else name.removesuffix("_")
+    if operator.namespace != "aten" or not operator._schema.is_mutable or not hasattr(torch.ops.aten, name):
+        return None
+    packet = getattr(torch.ops.aten, name)
+    twins = (getattr(packet, overload) for overload in packet.overloads())
+    return next(
+        (twin for twin in twins if not twin._schema.is_mutable and signature(twin) == signature(operator)), None
+    )
+
+
+def out_names(operator: Operator) -> list[str]:
+    return [parameter.name for parameter in operator._schema.arguments if parameter.is_out]
+
+
+def torch_decomposition(operator: Operator) -> Callable[..., Any]:
+    """Torch's own statement of an operator in simpler ones."""
+    from torch._decomp import decomposition_table
+
+    return decomposition_table[operator]
+
+
+# ---- while a program runs
+
+_CPU = torch.device("cpu")
+
+
+def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+
+
+def window(
+    base: Tensor,
+    dtype: torch.dtype,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    offset: int,
+    conjugate: bool,
+    negative: bool,
+) -> Tensor:
+    """A tensor on the memory of another. The offset counts from that one's first element."""
+    if dtype == base.dtype:
+        view = base.as_strided(shape, strides, base.storage_offset() + offset)
+    else:
+        start = base.storage_offset() * base.itemsize // dtype.itemsize + offset
+        view = torch.empty(0, dtype=dtype, device=_CPU).set_(base.untyped_storage(), start, shape, strides)
+    if conjugate != view.is_conj():
+        view = view.conj()
+    return view._neg_view() if negative != view.is_neg() else view
+
+
+@contextlib.contextmanager
+def as_expanded() -> Iterator[None]:
+    """Runs operators as they stand: autocast has been applied already, and no gradient is wanted."""
+    with torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def note_writes(tensors: Sequence[Tensor]) -> None:
+    """Tells autograd that these have changed, so that it refuses a backward pass that saved them."""
+    torch._C._increment_version([tensor for tensor in tensors if not tensor.is_inference()])
+
+
+@functools.cache
+def parallel_entry() -> int | None:
+    """The address of `GOMP_parallel` in the OpenMP runtime that torch has loaded."""
+    for path in Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"):
+        with contextlib.suppress(OSError, AttributeError):
+            return ctypes.cast(ctypes.CDLL(str(path)).GOMP_parallel, ctypes.c_void_p).value
+    return None

@@ -1,0 +1,67 @@
+"""A graph as a list of ATen calls on plain descriptions of tensors, with nothing of torch's tracing left in it.
+
+Views are not calls. A `Ref` says which storage it looks onto and how, and that is all that a view does.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from lampwork.compat.aten import Operator
+from lampwork.ir.nodes import SourceLine, SymbolSource
+from lampwork.ir.sizes import Shape, Size, Symbol
+
+
+class Unlowerable(Exception):
+    """The graph has something that the IR cannot describe, so all of it must run in torch."""
+
+
+@dataclass(frozen=True, slots=True)
+class Ref:
+    storage: int
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape
+    offset: Size
+    conjugate: bool = False
+    negative: bool = False
+
+    def on(self, storage: int) -> Ref:
+        return Ref(storage, self.dtype, self.shape, self.strides, self.offset, self.conjugate, self.negative)
+
+
+@dataclass(frozen=True)
+class Formula:
+    """A float or truth value that is known only at run time: a function by sympy's name for it, or a symbol."""
+
+    function: str
+    operands: tuple[Formula | Size | float | str, ...]
+
+
+class Call(NamedTuple):
+    operator: Operator | Callable[..., Any]
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    result: Any
+    origin: SourceLine | None = None
+    autocast: torch.dtype | None = None
+
+
+@dataclass
+class Expansion:
+    inputs: dict[int, Ref] = field(default_factory=dict)
+    """By the argument's position. The constants follow the graph's own arguments."""
+    constants: list[torch.Tensor] = field(default_factory=list)
+    symbols: dict[Symbol, SymbolSource] = field(default_factory=dict)
+    derived: dict[Symbol, Formula] = field(default_factory=dict)
+    """Integers that are no polynomial, such as `int(1.5 * n)`."""
+    calls: list[Call] = field(default_factory=list)
+    outputs: tuple[Any, ...] = ()
+    whole_outputs: set[int] = field(default_factory=set)
+    """The outputs that are an argument itself, or a new tensor, and no view of one."""
+    grad_mode: bool | None = None
+    """What the graph leaves grad mode switched to, if it does."""

@@ -1,0 +1,90 @@
+"""The nodes of a graph that are no plain operator: assertions, and operators that take graphs."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor, fx
+from torch._ops import HigherOrderOperator
+
+from lampwork.compat.aten_calls import Unlowerable
+from lampwork.compat.aten_recorder import Recorder
+
+Compile: TypeAlias = Callable[[fx.GraphModule], Callable[..., Sequence[Any]]]
+
+getitem = operator.getitem
+_ASSERTIONS = (torch._check, torch.ops.aten._assert_scalar.default)
+
+
+class Inlined(NamedTuple):
+    graph: fx.GraphModule
+    arguments: Sequence[Any]
+    finish: Callable[[Any], Any] = lambda outputs: outputs
+
+
+def inlined(function: HigherOrderOperator, args: Sequence[Any], keywords: dict[str, Any]) -> Inlined | None:
+    """For an operator that matters only to gradients or to tracing, the graph that it stands for."""
+    match function.name():
+        case "tag_activation_checkpoint" | "wrap":
+            return Inlined(args[0], args[1:])
+        case "invoke_subgraph":
+            return Inlined(args[0], args[2:])
+        case "autograd_function_apply":
+            return Inlined(args[0], args[2:], lambda outputs: outputs[0])
+    return None
+
+
+def run(recorder: Recorder, function: Callable[..., Any], args: Any, keywords: Any, compile_branch: Compile) -> Any:
+    """Calls a node's function on fake tensors, and tells the recorder what it did."""
+    if any(function is assertion for assertion in _ASSERTIONS):
+        message = args[1] if len(args) > 1 and isinstance(args[1], str) else "Expected cond to be True, but got False."
+        return recorder.record(torch.ops.aten._assert_scalar.default, (args[0], message), {}, None)
+    if not isinstance(function, HigherOrderOperator):
+        with recorder.recording():
+            return function(*args, **keywords)
+
+    if function.name() == "cond":
+        predicate, *branches, operands = args
+        control: Callable[..., Any] = Cond(*map(compile_branch, branches))
+        operands = (predicate, *operands)
+    elif function.name() == "while_loop":
+        *graphs, carried, constant = args
+        control = WhileLoop(*map(compile_branch, graphs), carried=len(carried))
+        operands = (*carried, *constant)
+    else:
+        raise Unlowerable(f"it calls {function.name()}")
+    return recorder.record(control, operands, {}, function(*args, **keywords))
+
+
+class Cond(NamedTuple):
+    if_true: Callable[..., Sequence[Any]]
+    if_false: Callable[..., Sequence[Any]]
+
+    def __call__(self, predicate: Tensor | bool, *operands: Any) -> Sequence[Any]:
+        return _owned((self.if_true if predicate else self.if_false)(*operands), operands)
+
+
+class WhileLoop(NamedTuple):
+    condition: Callable[..., Sequence[Any]]
+    body: Callable[..., Sequence[Any]]
+    carried: int
+
+    def __call__(self, *operands: Any) -> Sequence[Any]:
+        state, constant = list(operands[: self.carried]), operands[self.carried :]
+        while self.condition(*state, *constant)[0]:
+            state = list(self.body(*state, *constant))
+        return _owned(state, operands)
+
+
+def _owned(results: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
+    """The program takes each result for new memory, and may write to it."""
+    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    return [
+        result.clone()
+        if isinstance(result, Tensor) and any(torch._C._is_alias_of(result, t) for t in tensors)
+        else result
+        for result in results
+    ]

@@ -1,0 +1,206 @@
+"""Records the ATen operators that a piece of Python calls on fake tensors, broken down until each has a lowering."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from lampwork.compat import aten
+from lampwork.compat.aten import Operator
+from lampwork.compat.aten_calls import Unlowerable
+from lampwork.compat.symbolic import SYMBOLIC
+from lampwork.ir.nodes import leaves, map_leaves
+
+_aten = torch.ops.aten
+_COMPOSITE = DispatchKey.CompositeImplicitAutograd
+_REALLOCATING = (_aten.resize_, _aten.resize_as_, _aten.set_, _aten._resize_output_)
+_FRESH_CONSTANTS = (_aten.lift_fresh.default, _aten.lift_fresh_copy.default)
+_QUESTIONS = (
+    *(_aten.sym_size, _aten.sym_stride, _aten.sym_numel, _aten.sym_storage_offset, _aten.sym_is_contiguous),
+    *(_aten.size, _aten.stride, _aten.numel, _aten.dim, _aten.storage_offset, _aten.is_contiguous, _aten.is_same_size),
+    *(_aten.is_strides_like_format, _aten.is_non_overlapping_and_dense, torch.ops.prim.device, torch.ops.prim.layout),
+    *(_aten.sym_constrain_range, _aten.sym_constrain_range_for_size, _aten._assert_tensor_metadata),
+    _aten._fused_sdp_choice,
+)
+"""Operators whose answer the guards have fixed."""
+
+
+class Rules(Protocol):
+    def has_lowering(self, operator: Operator) -> bool: ...
+
+    def decomposition(self, operator: Operator) -> Callable[..., Any] | None: ...
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """A fake tensor as it was at one moment. Its sizes stay symbolic until torch has named those that depend on data."""
+
+    storage: int
+    dtype: torch.dtype
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    offset: Any
+    conjugate: bool
+    negative: bool
+
+
+def require_plain(tensor: Tensor) -> None:
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise Unlowerable("it has a sparse, nested or quantised tensor")
+    if type(tensor) not in (FakeTensor, Tensor, torch.nn.Parameter):
+        raise Unlowerable(f"it has a tensor of the subclass {type(tensor).__name__}")
+    if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or tensor._is_zerotensor():
+        raise Unlowerable("it uses a transform of torch.func")
+    if tensor.device.type != "cpu":
+        raise Unlowerable(f"it has a tensor on {tensor.device}")
+
+
+def snapshot(tensor: Tensor, storage: int) -> Snapshot:
+    geometry = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
+    return Snapshot(storage, tensor.dtype, *geometry, tensor.is_conj(), tensor.is_neg())
+
+
+class Recorder(TorchDispatchMode):
+    """Storages are numbered from 0: first those of the arguments, then the new ones."""
+
+    def __init__(self, rules: Rules, arguments: Sequence[tuple[Tensor, int]]) -> None:
+        super().__init__()
+        self.rules = rules
+        self.calls: list[tuple[Any, Any, Any, Any]] = []
+        self.constants: dict[int, Tensor] = {}
+        self.storages = len({storage for _, storage in arguments})
+        self.dispatched = False
+        self.changed_a_view = False
+        self._storage_of = {id(tensor): (storage, tensor) for tensor, storage in arguments}  # the tensor keeps its id
+        self._autocast = torch.is_autocast_enabled("cpu")
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with torch._C._AutoDispatchBelowAutograd(), self:  # below autograd, a composite operator arrives whole
+            yield
+
+    def describe(self, tree: Any) -> Any:
+        return map_leaves(lambda leaf: snapshot(leaf, self.storage(leaf)) if isinstance(leaf, Tensor) else leaf, tree)
+
+    def storage(self, tensor: Tensor) -> int:
+        if id(tensor) not in self._storage_of:
+            if isinstance(tensor, FakeTensor):
+                self._adopt(tensor, [known for _, known in self._storage_of.values()], must_alias=True)
+            else:
+                self._adopt(tensor, ())
+                self.constants[self.storage(tensor)] = tensor
+        return self._storage_of[id(tensor)][0]
+
+    def _adopt(self, tensor: Tensor, candidates: Sequence[Tensor], must_alias: bool = False) -> bool:
+        """Finds a tensor's storage among those of some others. Returns whether it needed a new one instead."""
+        if id(tensor) in self._storage_of:
+            return False
+        require_plain(tensor)
+        base = next((other for other in candidates if torch._C._is_alias_of(tensor, other)), None)
+        if base is None and must_alias:
+            raise Unlowerable("a tensor came from outside the graph")
+        self._storage_of[id(tensor)] = (self.storages if base is None else self.storage(base), tensor)
+        self.storages += base is None
+        return base is None
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        operator, keywords = func, kwargs or {}
+        if operator.overloadpacket in _QUESTIONS or operator.namespace == "profiler":
+            return operator(*args, **keywords)
+        if operator.overloadpacket in _REALLOCATING:
+            raise Unlowerable(f"{operator} gives a tensor other memory")
+        self.dispatched = True
+        if operator in _FRESH_CONSTANTS:
+            return self.record(_aten.clone.default, args, {}, operator(*args))
+        result = NotImplemented
+        if decomposition := self.rules.decomposition(operator):
+            result = self._decompose(decomposition, operator, args, keywords)
+        if result is NotImplemented and not self.rules.has_lowering(operator):
+            result = self._break_down(operator, args, keywords)
+        if result is not NotImplemented:
+            return result
+        before = self.describe((args, keywords))
+        return self.record(operator, args, keywords, self._run(operator, args, keywords), before)
+
+    def record(self, operator: Any, args: Any, keywords: Any, result: Any, before: Any = None) -> Any:
+        before = before or self.describe((args, keywords))
+        tensors = [leaf for leaf in leaves((args, keywords)) if isinstance(leaf, FakeTensor)]
+        returned = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
+        fresh = [self._adopt(tensor, tensors + returned[:place]) for place, tensor in enumerate(returned)]
+        if isinstance(operator, Operator):
+            if torch.Tag.inplace_view in operator.tags:
+                self.changed_a_view = True
+                return result
+            is_view = (returned or operator.is_view) and not any(fresh) and not operator._schema.is_mutable
+            if is_view and aten.is_built_in(operator) and not aten.is_random(operator):
+                return result
+            if aten.out_names(operator) and before != self.describe((args, keywords)):
+                raise Unlowerable(f"{operator} resizes its result")
+        self.calls.append((operator, *before, self.describe(result)))
+        return result
+
+    def _run(self, operator: Operator, args: Any, keywords: Any) -> Any:
+        result = operator.decompose(*args, **keywords) if _is_composite(operator) else NotImplemented
+        return operator(*args, **keywords) if result is NotImplemented else result
+
+    def _break_down(self, operator: Operator, args: Any, keywords: Any) -> Any:
+        if in_aten := getattr(operator, "impl_aten", None):  # the primitives that torch's decompositions use
+            return self._decompose(in_aten, operator, args, keywords)
+        if _is_composite(operator):
+            # The operators inside meet autocast, unless it has dealt with this one as a whole.
+            casts_inside = self._autocast and not operator.has_kernel_for_dispatch_key(DispatchKey.AutocastCPU)
+            with self, torch._C._SetExcludeDispatchKeyGuard(DispatchKey.AutocastCPU, not casts_inside):
+                is_symbolic = any(map(_is_symbolic, leaves((args, keywords))))
+                if is_symbolic or not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE):
+                    return operator.decompose(*args, **keywords)
+                return operator._op_dk(_COMPOSITE, *args, **keywords)  # what eager runs
+        twin = aten.functional_twin(operator)
+        if twin and (self.rules.has_lowering(twin) or self.rules.decomposition(twin)):
+            return self._compute_and_copy(twin, operator, args, keywords)
+        return NotImplemented
+
+    def _decompose(self, decomposition: Callable[..., Any], operator: Operator, args: Any, keywords: Any) -> Any:
+        """The results are copied into the operator's own, since a decomposition need not keep its strides."""
+        if any(isinstance(leaf, Tensor) and leaf.is_complex() for leaf in leaves((args, keywords))):
+            return NotImplemented
+        expected = self._run(operator, args, keywords)
+        with self:
+            computed = decomposition(*args, **keywords)
+        if computed is NotImplemented:
+            return NotImplemented
+        for source, result in zip(leaves(computed), leaves(expected), strict=True):
+            if result is not None:
+                self.record(_aten.clone.default, (source,), {}, result)
+        return expected
+
+    def _compute_and_copy(self, twin: Operator, operator: Operator, args: Any, keywords: Any) -> Any:
+        outs = aten.out_names(operator)
+        targets = leaves([keywords[name] for name in outs] if outs else args[0])
+        inputs = {name: value for name, value in keywords.items() if name not in outs}
+        if outs:  # an `out` of another dtype or shape changes what is computed, or is resized
+            results = leaves(self._run(twin, args, inputs))
+            if any((a.dtype, a.shape) != (b.dtype, b.shape) for a, b in zip(results, targets, strict=True)):
+                return NotImplemented
+        result = operator(*args, **keywords)
+        with self:
+            for target, computed in zip(targets, leaves(twin(*args, **inputs)), strict=True):
+                _aten.copy_.default(target, computed)
+        return result
+
+
+def _is_composite(operator: Operator) -> bool:
+    """Whether eager runs it as other operators."""
+    has = operator.has_kernel_for_dispatch_key
+    return has(_COMPOSITE) and not (has(DispatchKey.CPU) or has(DispatchKey.CompositeExplicitAutograd))
+
+
+def _is_symbolic(leaf: Any) -> bool:
+    return isinstance(leaf, SYMBOLIC) or (isinstance(leaf, Tensor) and leaf._has_symbolic_sizes_strides)

@@ -1,0 +1,89 @@
+"""Torch's symbolic numbers, which are sympy expressions, as sizes and formulas."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import sympy
+import torch
+
+from lampwork.compat.aten_calls import Formula
+from lampwork.ir import sizes
+from lampwork.ir.sizes import Size, Symbol
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+_UNKNOWN_SIZE = 64
+"""What a size that depends on data is taken to be, in choices that cannot change a result."""
+
+_SIZE_FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
+    "Add": operator.add,
+    "Mul": operator.mul,
+    "FloorDiv": operator.floordiv,
+    "CleanDiv": operator.floordiv,
+    "Mod": operator.mod,
+    "PythonMod": operator.mod,
+    "Max": sizes.maximum,
+    "Min": sizes.minimum,
+}
+
+
+class Numbers:
+    def __init__(self, shape_env: Any) -> None:
+        self.shape_env = shape_env
+        self.derived: dict[Symbol, Formula] = {}
+        self._sizes: dict[Any, Size] = {}
+
+    def convert(self, number: Any) -> Any:
+        return self._of_expression(number.node.expr) if isinstance(number, SYMBOLIC) else number
+
+    def _of_expression(self, expression: Any) -> Any:
+        if expression in (sympy.true, sympy.false):
+            return bool(expression)
+        if expression.is_Integer:
+            return int(expression)
+        if expression.is_Number:
+            return float(expression)
+        if not getattr(expression, "is_integer", False):
+            return self._formula(expression)
+        if expression not in self._sizes:
+            self._sizes[expression] = self._size(expression)
+        return self._sizes[expression]
+
+    def _formula(self, expression: Any) -> Formula:
+        if expression.is_Symbol:
+            return Formula("Symbol", (expression.name,))
+        return Formula(type(expression).__name__, tuple(map(self._of_expression, expression.args)))
+
+    def _size(self, expression: Any) -> Size:
+        if expression.is_Symbol:
+            return Symbol(expression.name, self._least(expression), self._hint(expression)).expr
+        formula = self._formula(expression)
+        operands = [operand for operand in formula.operands if isinstance(operand, Size)]
+        if len(operands) == len(formula.operands):
+            if formula.function in _SIZE_FUNCTIONS:
+                return functools.reduce(_SIZE_FUNCTIONS[formula.function], operands)
+            if formula.function in ("Pow", "PowByNatural") and isinstance(operands[1], int) and operands[1] >= 0:
+                return sizes.product([operands[0]] * operands[1])
+            if formula.function == "Identity":
+                return operands[0]
+        symbol = Symbol(f"d{len(self.derived)}", self._least(expression), self._hint(expression))
+        self.derived[symbol] = formula
+        return symbol.expr
+
+    def _least(self, expression: Any) -> int | None:
+        lower = self.shape_env.bound_sympy(expression).lower
+        if not lower.is_Integer or lower < 0:
+            return None
+        return int(lower) if self._is_backed(expression) else 0  # the rest of its range is checked once it is read
+
+    def _is_backed(self, expression: Any) -> bool:
+        return bool(expression.free_symbols <= self.shape_env.backed_var_to_val.keys())
+
+    def _hint(self, expression: Any) -> int:
+        return (
+            int(expression.xreplace(self.shape_env.backed_var_to_val)) if self._is_backed(expression) else _UNKNOWN_SIZE
+        )

@@ -1,0 +1,191 @@
+"""Runs a graph in torch, one node at a time. It is slow, and says what the generated C must compute."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lampwork.ir import nodes
+from lampwork.ir.indexing import Index, dense_strides
+from lampwork.ir.nodes import Graph, Node, Value, leaves, map_leaves
+from lampwork.ir.primitives import CONVERSIONS, PRIMITIVES
+from lampwork.ir.sizes import Atom, Axis, Expr, Maximum, Shape, Size, Symbol, as_atom, dot, evaluate
+
+
+def interpret(graph: Graph, arguments: Sequence[Any]) -> tuple[Any, ...]:
+    interpreter = _Interpreter(arguments)
+    for symbol, (position, attribute, dimension) in graph.symbols.items():
+        argument = arguments[position]
+        interpreter.symbols[symbol] = argument if attribute == "value" else getattr(argument, attribute)(dimension)
+    *body, last = graph.nodes
+    assert isinstance(last, nodes.Return)
+    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+        for node in body:
+            interpreter.run(node)
+        return tuple(interpreter.present(last.outputs, last))
+
+
+class _Interpreter:
+    def __init__(self, arguments: Sequence[Any]) -> None:
+        self.arguments = arguments
+        self.symbols: dict[Atom, int] = {}
+        self.tensors: dict[Value, Tensor] = {}
+
+    def size(self, size: Size) -> int:
+        return evaluate(size, self.symbols)
+
+    def sizes(self, shape: Shape) -> list[int]:
+        return [self.size(size) for size in shape]
+
+    def run(self, node: Node) -> None:
+        operands = [self.tensors[operand] for operand in node.operands]
+        self.tensors.update((new, self.tensors[old]) for old, new in node.overwrites)
+        match node:
+            case nodes.Input():
+                length = max(self.size(node.result.shape[0]), 0) if self.arguments[node.position].numel() else 0
+                self.tensors[node.result] = self.arguments[node.position].detach().as_strided((length,), (1,))
+            case nodes.Scatter():
+                self.scatter(node, *operands)
+            case nodes.Check():
+                if not operands[0].all():
+                    raise node.error(node.message)
+            case nodes.ReadSize():
+                self.symbols[node.symbol] = int(operands[0])
+            case nodes.HostCall():
+                self.call(node)
+            case nodes.Attention():
+                for value, tensor in zip(node.results, _attention(node.causal, *operands), strict=True):
+                    self.store(value, tensor)
+            case _:
+                self.store(node.result, self.compute(node, operands))
+
+    def store(self, value: Value, tensor: Tensor) -> None:
+        stored = torch.empty_strided(self.sizes(value.shape), self.sizes(value.strides), dtype=value.dtype)
+        self.tensors[value] = stored.copy_(tensor)
+
+    def compute(self, node: Node, operands: list[Tensor]) -> Tensor:
+        shape, dtype = self.sizes(node.result.shape), node.result.dtype
+        match node:
+            case nodes.Empty():
+                return torch.zeros((), dtype=dtype)
+            case nodes.Constant():
+                return torch.tensor(node.number, dtype=dtype)
+            case nodes.Iota():
+                return self.evaluate(node.formula, _grid(shape))
+            case nodes.Elementwise():
+                extra = (dtype,) if node.primitive in CONVERSIONS else ()
+                return PRIMITIVES[node.primitive].reference(*operands, *extra)
+            case nodes.View() | nodes.Gather():
+                source, *positions = operands
+                return source.reshape(-1)[self.locate(node.index, node.operands[0], shape, positions)]
+            case nodes.Reduce():
+                return _reduce(node.reduction, operands[0].reshape(*shape, math.prod(operands[0].shape[len(shape) :])))
+            case nodes.Scan():
+                return _scan(node.primitive, operands[0])
+            case nodes.Sort():
+                return operands[0].argsort(stable=True, dim=-1, descending=node.descending)
+            case nodes.Matmul():
+                return operands[0].double() @ operands[1].double()
+            case nodes.Convolution():
+                image, weight = (operand.double() for operand in operands)
+                geometry = (self.sizes(node.stride), self.sizes(node.padding), self.sizes(node.dilation))
+                return torch.conv3d(image, weight, None, *geometry, self.size(node.groups))
+        raise NotImplementedError(type(node).__name__)
+
+    def evaluate(self, size: Size, coordinates: Sequence[Tensor]) -> Tensor:
+        def of_atom(atom: Atom) -> Tensor:
+            if isinstance(atom, Axis):
+                return coordinates[atom.number]
+            if isinstance(atom, Symbol):
+                return torch.tensor(self.symbols[atom])
+            first, second = (self.evaluate(operand, coordinates) for operand in atom.operands)
+            return torch.maximum(first, second) if isinstance(atom, Maximum) else first // second.where(second != 0, 1)
+
+        terms = size.terms if isinstance(size, Expr) else (((), size),)
+        return sum((math.prod(map(of_atom, atoms)) * factor for atoms, factor in terms), torch.tensor(0))
+
+    def locate(self, index: Index, indexed: Value, shape: list[int], positions: Sequence[Tensor]) -> Tensor:
+        """The row-major position in `indexed` that each element of `shape` maps to."""
+        coordinates = [*_grid(shape), *positions]
+        for size, limit in zip(index, self.sizes(indexed.shape), strict=True):
+            coordinate = self.evaluate(size, coordinates).expand(shape)
+            assert ((coordinate >= 0) & (coordinate < limit)).all(), f"{size} leaves an axis of size {limit}"
+        return self.evaluate(dot(index, dense_strides(indexed.shape)), coordinates).expand(shape)
+
+    def scatter(self, node: nodes.Scatter, base: Tensor, updates: Tensor, *positions: Tensor) -> None:
+        places = self.locate(node.index, node.operands[0], list(updates.shape), positions).reshape(-1)
+        flat, updates = base.reshape(-1).clone(), updates.reshape(-1)
+        if node.combine is None and len(places.unique()) == len(places):
+            flat[places] = updates
+        else:
+            combine = PRIMITIVES[node.combine].reference if node.combine else lambda _, new: new
+            for place, update in zip(places.tolist(), updates, strict=True):
+                flat[place] = combine(flat[place], update)
+        base.copy_(flat.view(base.shape))
+
+    def present(self, tree: Any, node: Node) -> Any:
+        def convert(leaf: Any) -> Any:
+            if isinstance(leaf, nodes.Window):
+                tensor = self.tensors[node.operands[leaf.operand]]
+                offset = tensor.storage_offset() * tensor.itemsize // leaf.dtype.itemsize + self.size(leaf.offset)
+                geometry = (offset, self.sizes(leaf.shape), self.sizes(leaf.strides))
+                window = torch.empty(0, dtype=leaf.dtype).set_(tensor.untyped_storage(), *geometry)
+                window = window.conj() if leaf.conjugate else window
+                return window._neg_view() if leaf.negative else window
+            if isinstance(leaf, nodes.Item):
+                return self.tensors[node.operands[leaf.operand]].item()
+            return self.size(leaf) if isinstance(leaf, Expr) else leaf
+
+        return map_leaves(convert, tree)
+
+    def call(self, node: nodes.HostCall) -> None:
+        returned = node.function(*self.present(node.arguments, node), **self.present(node.keywords, node))
+        for value, place in zip(node.results[len(node.written) :], node.kept, strict=True):
+            leaf = leaves(returned)[place]
+            tensor = torch.as_tensor(0 if leaf is None else leaf, dtype=value.dtype)
+            for size, actual in zip(value.shape, tensor.shape, strict=False):
+                if (symbol := as_atom(size)) and symbol in node.learns:
+                    self.symbols[symbol] = actual
+            self.store(value, tensor if tensor.dim() == value.rank else tensor.new_zeros(()))
+
+
+def _grid(shape: list[int]) -> list[Tensor]:
+    return [torch.arange(size).view(-1 if size else 0, *[1] * (len(shape) - 1 - n)) for n, size in enumerate(shape)]
+
+
+def _reduce(reduction: nodes.Reduction, rows: Tensor) -> Tensor:
+    if reduction in ("argmax", "argmin"):
+        rows = rows.to(torch.uint8) if rows.dtype == torch.bool else rows
+        return rows.argmax(-1) if reduction == "argmax" else rows.argmin(-1)
+    if reduction in ("maximum", "minimum"):
+        if rows.dtype == torch.bool:
+            return rows.any(-1) if reduction == "maximum" else rows.all(-1)
+        return rows.amax(-1) if reduction == "maximum" else rows.amin(-1)
+    if reduction == "product":
+        return rows.prod(-1)
+    wide = rows.double() if rows.is_floating_point() else rows
+    return (wide * wide if reduction == "sum_of_squares" else wide).sum(-1)
+
+
+def _scan(primitive: str, rows: Tensor) -> Tensor:
+    result = rows.clone()
+    for column in range(1, rows.shape[-1]):
+        result[..., column] = PRIMITIVES[primitive].reference(result[..., column - 1], rows[..., column])
+    return result
+
+
+def _attention(
+    causal: bool, query: Tensor, key: Tensor, value: Tensor, scale: Tensor, mask: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
+    key, value = (operand.double().repeat_interleave(query.shape[1] // key.shape[1], 1) for operand in (key, value))
+    scores = query.double() @ key.mT * scale
+    if mask is not None:
+        scores = scores + (torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask)
+    if causal:
+        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
+    weights = scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0)
+    return (weights @ value).transpose(1, 2), scores.logsumexp(-1).transpose(1, 2)

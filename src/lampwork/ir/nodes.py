@@ -1,0 +1,293 @@
+"""The grammar of the IR.
+
+A graph is a list of nodes in program order. A value is a typed array with no layout, until someone outside the graph
+can see it and it is *pinned* to strides. Nothing broadcasts or promotes by itself.
+
+Memory is written in two places only: `Scatter` and `HostCall` *overwrite* an operand and return its next version.
+No later node may use the old one, so a pass cannot move a read past a write and leave a graph that verifies.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import torch
+
+from lampwork.ir.indexing import Index, dense_strides
+from lampwork.ir.sizes import Shape, Size, Symbol, product
+
+Reduction = Literal["sum", "sum_of_squares", "product", "maximum", "minimum", "argmax", "argmin"]
+
+
+class SourceLine(NamedTuple):
+    file: str
+    line: int
+    text: str
+
+
+@dataclass(eq=False, slots=True)
+class Value:
+    dtype: torch.dtype
+    shape: Shape
+    pinned: Shape | None = None
+    node: Node = field(init=False, repr=False)
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def elements(self) -> Size:
+        return product(self.shape)
+
+    @property
+    def strides(self) -> Shape:
+        """Its layout, should it be stored."""
+        return dense_strides(self.shape) if self.pinned is None else self.pinned
+
+
+@dataclass(eq=False)
+class Node:
+    operands: tuple[Value, ...] = field(default=(), kw_only=True)
+    results: tuple[Value, ...] = field(default=(), kw_only=True)
+    origin: SourceLine | None = field(default=None, kw_only=True)
+
+    @property
+    def result(self) -> Value:
+        return self.results[0]
+
+    @property
+    def overwrites(self) -> tuple[tuple[Value, Value], ...]:
+        """Each operand that this node writes to, with the result that takes over its memory."""
+        return ()
+
+
+# ---- sources
+
+
+@dataclass(eq=False)
+class Input(Node):
+    """The memory of an argument, as one axis from its first element to its last."""
+
+    position: int
+
+
+@dataclass(eq=False)
+class Empty(Node):
+    """Memory that scatters will fill."""
+
+
+@dataclass(eq=False)
+class Constant(Node):
+    number: bool | int | float
+
+
+@dataclass(eq=False)
+class Iota(Node):
+    """`result[i] = formula(i)`, as int64."""
+
+    formula: Size
+
+
+# ---- one element at a time
+
+
+@dataclass(eq=False)
+class Elementwise(Node):
+    """Applies one of `primitives.PRIMITIVES`. An operand has the result's shape, or none."""
+
+    primitive: str
+
+
+@dataclass(eq=False)
+class View(Node):
+    """`result[i] = source[index(i)]`: a reshape, transpose, slice, broadcast, window or flip."""
+
+    index: Index
+
+
+@dataclass(eq=False)
+class Gather(Node):
+    """`result[i] = source[index(i, positions[i]...)]`. The positions are further axes, and are in range."""
+
+    index: Index
+
+
+@dataclass(eq=False)
+class Scatter(Node):
+    """For each `i` in order, `base[index(i, positions[i]...)] = updates[i]`, or `combine` of the old and the new."""
+
+    index: Index
+    combine: str | None = None
+
+    @property
+    def overwrites(self) -> tuple[tuple[Value, Value], ...]:
+        return ((self.operands[0], self.result),)
+
+
+# ---- along the last axes
+
+
+@dataclass(eq=False)
+class Reduce(Node):
+    """Folds away the operand's last axes, as many as the result lacks. NaN wins a comparison, then the first.
+
+    Sums of float32 are kept in float64, which the result may therefore be.
+    """
+
+    reduction: Reduction
+
+
+@dataclass(eq=False)
+class Scan(Node):
+    """`result[..., i] = primitive(result[..., i - 1], operand[..., i])`."""
+
+    primitive: str
+
+
+@dataclass(eq=False)
+class Sort(Node):
+    """The positions that sort the last axis, stably, with NaN as the greatest."""
+
+    descending: bool
+
+
+# ---- tuned kernels; `codegen/kernels/kernels.h` gives their operands' axes
+
+
+@dataclass(eq=False)
+class Matmul(Node):
+    """`[outer, inner, rows, depth]` times `[outer, inner, depth, columns]`, as float32."""
+
+
+@dataclass(eq=False)
+class Convolution(Node):
+    """An input and a weight with three spatial axes, to float32."""
+
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    groups: Size
+
+
+@dataclass(eq=False)
+class Attention(Node):
+    """Query, key, value, a float32 scale and perhaps a mask, to an output and its log-sum-exp."""
+
+    causal: bool
+
+
+# ---- effects
+
+
+@dataclass(eq=False)
+class Check(Node):
+    """Ends the call with an error unless every element is true."""
+
+    error: type[Exception]
+    message: str
+
+
+@dataclass(eq=False)
+class ReadSize(Node):
+    """Gives a symbol the value of an int64 scalar."""
+
+    symbol: Symbol
+
+
+@dataclass(frozen=True)
+class Window:
+    """A torch tensor that looks onto the memory of a pinned operand."""
+
+    operand: int
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape
+    offset: Size
+    conjugate: bool = False
+    negative: bool = False
+    is_whole: bool = False
+    """Whether it is the operand's own tensor, rather than a view of that."""
+
+
+@dataclass(frozen=True)
+class Item:
+    """The Python number in a pinned scalar operand."""
+
+    operand: int
+
+
+@dataclass(eq=False)
+class HostCall(Node):
+    """Calls a Python function, on arguments that hold `Window`s, `Item`s and sizes.
+
+    The results are the next version of each `written` operand, then those leaves of what the function returns that are
+    `kept`. Each symbol that it `learns` is one of their sizes.
+    """
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    keywords: dict[str, Any]
+    written: tuple[int, ...] = ()
+    kept: tuple[int, ...] = ()
+    learns: tuple[Symbol, ...] = ()
+
+    @property
+    def overwrites(self) -> tuple[tuple[Value, Value], ...]:
+        return tuple((self.operands[operand], self.results[n]) for n, operand in enumerate(self.written))
+
+
+@dataclass(eq=False)
+class Return(Node):
+    """The last node. Its outputs are written as the arguments of a `HostCall` are."""
+
+    outputs: tuple[Any, ...]
+
+
+class SymbolSource(NamedTuple):
+    """Where a call gives a symbol's value: an argument that is a number, or one of a tensor's sizes or strides."""
+
+    position: int
+    attribute: Literal["value", "size", "stride"]
+    dimension: int = 0
+
+
+@dataclass
+class Graph:
+    nodes: list[Node]
+    symbols: dict[Symbol, SymbolSource] = field(default_factory=dict)
+    inputs_overlap: bool = False
+    """Whether a write to one input may show in another."""
+
+
+def memory_owners(graph: Graph) -> dict[Value, Value]:
+    """For each later version of a value, the first."""
+    owners: dict[Value, Value] = {}
+    for node in graph.nodes:
+        for old, new in node.overwrites:
+            owners[new] = owners.get(old, old)
+    return owners
+
+
+def source_of(value: Value) -> Value:
+    """What a view looks onto, or else the value itself."""
+    return value.node.operands[0] if isinstance(value.node, View) else value
+
+
+def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
+    """Rebuilds the tuples, lists and dicts of an operator's arguments or results around new leaves."""
+    if isinstance(tree, tuple):
+        return tuple([map_leaves(function, item) for item in tree])
+    if isinstance(tree, list):
+        return [map_leaves(function, item) for item in tree]
+    if isinstance(tree, dict):
+        return {name: map_leaves(function, item) for name, item in tree.items()}
+    return function(tree)
+
+
+def leaves(tree: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, tree)
+    return found

@@ -1,0 +1,19 @@
+"""From ATen calls to the IR. `table.py` says how a rule is written, and there is a file of rules for each family."""
+
+from lampwork.ops import (  # noqa: F401  (importing a family registers its rules)
+    activations,
+    attention,
+    convolution,
+    decompositions,
+    elementwise,
+    factories,
+    gathers,
+    linear,
+    movement,
+    norms,
+    pooling,
+    reductions,
+    resampling,
+    scatters,
+    sorting,
+)

@@ -1,0 +1,124 @@
+"""Scaled dot-product attention, and its gradient."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from lampwork.compat import aten
+from lampwork.compat.aten_calls import Ref
+from lampwork.ir import nodes
+from lampwork.ir.builder import Array, Builder, Operand, broadcast_shapes
+from lampwork.ir.primitives import TUNED
+from lampwork.ir.sizes import Size, product
+from lampwork.ops.linear import matmul
+from lampwork.ops.norms import safe_softmax
+from lampwork.ops.promotion import equals
+from lampwork.ops.reductions import fold
+from lampwork.ops.table import Declined, decomposes, lowers
+
+_ATTENTION = aten.find("scaled_dot_product_attention")
+
+
+def _scale(query: Array, scale: Operand | None) -> Array:
+    b = query.builder
+    factor = 1 / b.cast(query.shape[-1], torch.float64).apply("sqrt") if scale is None else scale
+    return b.cast(factor, query.widen().dtype)
+
+
+def _for_each_head(x: Array, heads: Size) -> Array:
+    group = heads // x.shape[1]
+    return x.builder.view(
+        x, (x.shape[0], heads, *x.shape[2:]), lambda batch, head, *rest: (batch, head // group, *rest)
+    )
+
+
+def _scores(query: Array, key: Array, mask: Array | None, causal: bool, scale: Array) -> Array:
+    b = query.builder
+    scores = matmul(query, b.transpose(_for_each_head(key, query.shape[1]))) * scale
+    if mask is not None:
+        scores = scores + (
+            mask.select(b.cast(0, scores.dtype), -math.inf) if mask.dtype == torch.bool else mask.to(scores.dtype)
+        )
+    return (b.iota(scores.shape[-2:], lambda i, j: i - j) >= 0).select(scores, -math.inf) if causal else scores
+
+
+def attend(
+    query: Array, key: Array, value: Array, mask: Array | None, causal: bool, scale: Array
+) -> tuple[Array, Array]:
+    """On (batch, head, token, dim). Also returns the log-sum-exp, as (batch, head, query)."""
+    b, (batch, heads, queries, _) = query.builder, query.shape
+    if query.dtype not in TUNED:
+        scores = _scores(query, key, mask, causal, scale)
+        largest = fold("maximum", scores, -1)
+        total = largest + fold("sum", (scores - largest).apply("exp"), -1).apply("log")
+        log_sum_exp = b.reshape(largest.eq(-math.inf).select(largest, total), query.shape[:3])
+        return matmul(safe_softmax(scores, -1), _for_each_head(value, heads)), log_sum_exp
+
+    operands = [query, key, value, scale]
+    if mask is not None:
+        mask = mask if mask.dtype in (*TUNED, torch.bool) else mask.to(torch.float32)
+        operands.append(b.broadcast(mask, (batch, heads, queries, key.shape[2])))
+    results = Array(query.dtype, (batch, queries, heads, value.shape[3])), Array(torch.float32, (batch, queries, heads))
+    output, log_sum_exp = b.append(nodes.Attention(causal), operands, *results)
+    return b.transpose(output, 1, 2), b.transpose(log_sum_exp, 1, 2)
+
+
+@lowers("scaled_dot_product_attention")
+def attention(b: Builder, out: Ref, query: Array, key: Array, value: Array, mask: Array | None, *options: Any) -> Array:
+    dropout, causal, scale, grouped = options
+    if not equals(dropout, 0) or not query.dtype.is_floating_point or query.shape[-1] == 0:
+        raise Declined
+    *batch, heads = out.shape[:-2] or (1,)
+
+    def with_four_axes(x: Array, heads: Size) -> Array:
+        return b.reshape(b.broadcast(x, (*batch, heads, *x.shape[-2:])), (product(batch), heads, *x.shape[-2:]))
+
+    key_heads = broadcast_shapes(key.shape[-3:-2], value.shape[-3:-2], (1,))[0]
+    if grouped and key.shape[-3:-2] != value.shape[-3:-2]:
+        raise Declined
+    if mask is not None:
+        mask = with_four_axes(b.broadcast(mask, (*mask.shape[:-2], query.shape[-2], key.shape[-2])), heads)
+    operands = with_four_axes(query, heads), with_four_axes(key, key_heads), with_four_axes(value, key_heads)
+    return b.reshape(attend(*operands, mask, causal, _scale(query, scale))[0], out.shape)
+
+
+@decomposes("scaled_dot_product_attention")
+def attention_with_dropout(*arguments: Any, **keywords: Any) -> Any:
+    """Spelled out as eager does, so that it draws the same numbers."""
+    dropout = aten.bind(_ATTENTION, arguments, keywords)[4]
+    return NotImplemented if equals(dropout, 0) else _ATTENTION.decompose(*arguments, **keywords)
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu")
+def fused_attention(b: Builder, out: Any, query: Array, key: Array, value: Array, *options: Any) -> tuple[Array, Array]:
+    dropout, causal, mask, scale = options
+    if not equals(dropout, 0):
+        raise Declined
+    output, log_sum_exp = attend(query, key, value, mask, causal, _scale(query, scale))
+    return output, log_sum_exp.eq(-math.inf).select(0, log_sum_exp)  # as eager marks a query that sees no key
+
+
+@lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
+def fused_attention_backward(b: Builder, out: Sequence[Ref], *arguments: Any) -> tuple[Array, Array, Array]:
+    grad, query, key, value, output, log_sum_exp, _, causal, mask, scale = arguments
+    heads, scale = query.shape[1], _scale(query, scale)
+    weights = (_scores(query, key, mask, causal, scale) - b.reshape(log_sum_exp, (*query.shape[:3], 1))).apply("exp")
+    to_weights = matmul(grad, b.transpose(_for_each_head(value, heads)))
+    to_scores = weights * (to_weights - fold("sum", grad.widen() * output.widen(), -1)) * scale
+
+    def over_groups(x: Array) -> Array:
+        return (
+            x
+            if heads == key.shape[1]
+            else b.reduce("sum", b.reshape(x, (*key.shape[:2], heads // key.shape[1], *x.shape[2:])), [2])
+        )
+
+    return (
+        matmul(to_scores, _for_each_head(key, heads)),
+        over_groups(matmul(b.transpose(to_scores), query)),
+        over_groups(matmul(b.transpose(weights), grad)),
+    )

@@ -1,0 +1,1 @@
+"""Operators that are best said in other operators."""

@@ -1,0 +1,1 @@
+"""From a graph to a plan. `pipeline.py` lists the passes in order."""

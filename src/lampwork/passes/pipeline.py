@@ -1,0 +1,20 @@
+"""The passes, in order."""
+
+from __future__ import annotations
+
+from lampwork.ir.nodes import Graph
+from lampwork.ir.verifier import verify
+from lampwork.passes.fusion import fuse
+from lampwork.passes.planning import Plan, plan
+from lampwork.passes.simplify import remove_dead_nodes, simplify
+
+REWRITES = (remove_dead_nodes, simplify, remove_dead_nodes)
+
+
+def optimise(graph: Graph) -> Plan:
+    """Rewrites a graph in place, groups its nodes into kernels, and gives them memory."""
+    verify(graph, "lowering")
+    for rewrite in REWRITES:
+        rewrite(graph)
+        verify(graph, rewrite.__name__)
+    return plan(graph, fuse(graph))

@@ -1,0 +1,77 @@
+"""Launches of the hand-written kernels."""
+
+from __future__ import annotations
+
+import torch
+
+from lampwork.ir import nodes
+from lampwork.ir.indexing import as_strides, axes
+from lampwork.ir.nodes import Value
+from lampwork.ir.sizes import Shape, Size, dot, product
+from lampwork.passes import kernel
+from lampwork.passes.kernel import Launch, Loops, Strided
+from lampwork.passes.writes import Writes
+
+_WORK_OF_A_KEY = 200
+_WORK_OF_A_PRODUCT = 2
+
+
+def can_read_through(view: Value) -> bool:
+    """Whether a view is a matter of strides, with neighbours in memory along some axis."""
+    layout = _layout_of_view(view)
+    return layout is not None and (1 in layout[0] or not any(stride != 0 for stride in layout[0][-2:]))
+
+
+def _layout_of_view(view: Value) -> tuple[Shape, Size] | None:
+    assert isinstance(view.node, nodes.View)
+    return as_strides(dot(view.node.index, view.node.operands[0].strides), axes(view.shape))
+
+
+class Operands:
+    """Numbers the buffers of one launch."""
+
+    def __init__(self, in_place: dict[Value, Value], writes: Writes) -> None:
+        self.in_place, self.writes = in_place, writes
+        self.buffers: list[Value] = []
+
+    def buffer(self, value: Value) -> int:
+        if (owner := self.writes.owner(value)) not in self.buffers:
+            self.buffers.append(owner)
+        return self.buffers.index(owner)
+
+    def strided(self, operand: Value) -> Strided:
+        source = self.in_place[operand]
+        layout = (operand.strides, 0) if source is operand else _layout_of_view(operand)
+        assert layout is not None
+        return Strided(self.buffer(source), operand.dtype, operand.shape, *layout)
+
+
+def with_epilogue(
+    node: nodes.Matmul | nodes.Convolution, first: Strided, second: Strided, epilogue: Loops
+) -> tuple[kernel.Matmul | kernel.Convolution, Size]:
+    """The kernel, and the work of its products."""
+    if isinstance(node, nodes.Matmul):
+        return kernel.Matmul(first, second, epilogue), node.result.elements * first.shape[3] * _WORK_OF_A_PRODUCT
+    geometry = (node.result.shape[2:], node.stride, node.padding, node.dilation, node.groups)
+    work = node.result.elements * product(second.shape[1:]) * _WORK_OF_A_PRODUCT
+    return kernel.Convolution(first, second, *geometry, epilogue), work
+
+
+def attention(node: nodes.Attention, operands: Operands, wants_log_sum_exp: bool) -> Launch:
+    query, key, value, scale, *mask = map(operands.strided, node.operands)
+    written = node.results if wants_log_sum_exp else node.results[:1]
+    output, *log_sum_exp = map(operands.buffer, written)
+    fused = kernel.Attention(
+        query, key, value, scale, next(iter(mask), None), node.causal, output, next(iter(log_sum_exp), None)
+    )
+    work = product(query.shape[:3]) * key.shape[2] * (key.shape[3] + value.shape[3]) * _WORK_OF_A_PRODUCT
+    return Launch(fused, tuple(operands.buffers), written, work, node.origin)
+
+
+def sort(node: nodes.Sort, writes: Writes) -> Launch:
+    (keys,) = node.operands
+    spare = Value(torch.int64, (3, *keys.shape))
+    spare.node = node
+    fused = kernel.Sort(keys.dtype, product(keys.shape[:-1]), keys.shape[-1], node.descending)
+    written = (node.result, spare)
+    return Launch(fused, (writes.owner(keys), *written), written, keys.elements * _WORK_OF_A_KEY, node.origin)

@@ -1,0 +1,92 @@
+"""A program's shared library, behind the C interface of `codegen/kernels/program.h`."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from pathlib import Path
+from typing import Protocol
+
+from lampwork.errors import LampworkError
+
+INTERFACE_VERSION = 1
+DONE, HOST_FAILED, OUT_OF_MEMORY = 0, -1, -2
+
+
+class Server(Protocol):
+    """The caller's side of one call."""
+
+    error: BaseException | None
+
+    def serve(self, request: int) -> None: ...
+
+
+_Serve = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_int32)
+
+
+@_Serve
+def _serve(server: Server, request: int) -> int:
+    try:
+        server.serve(request)
+    except BaseException as error:  # it cannot pass through C, so the caller raises it again
+        server.error = error
+        return 1
+    return 0
+
+
+class _Host(ctypes.Structure):
+    _fields_ = (
+        ("allocate", ctypes.c_void_p),
+        ("release", ctypes.c_void_p),
+        ("parallel", ctypes.c_void_p),
+        ("serve", _Serve),
+    )
+
+
+class _SharedHost:
+    """All programs use the block cache and thread pool of the first that was loaded."""
+
+    def __init__(self) -> None:
+        self.table = _Host(serve=_serve)
+        self.own_pool: int | None = None
+        self.forked = False
+        self.lock = threading.Lock()
+
+    def complete(self, library: ctypes.CDLL, parallel: int | None) -> None:
+        with self.lock:
+            if self.own_pool is None:
+                library.lw_default_host(ctypes.byref(self.table))
+                self.own_pool = self.table.parallel
+            if parallel and not self.forked:
+                self.table.parallel = parallel
+
+    def after_fork(self) -> None:
+        """OpenMP would wait for the parent's threads for ever."""
+        self.lock = threading.Lock()
+        self.forked = True
+        self.table.parallel = self.own_pool
+
+
+_host = _SharedHost()
+os.register_at_fork(after_in_child=_host.after_fork)
+
+
+class Library:
+    def __init__(self, path: Path, parallel: int | None = None) -> None:
+        """`parallel` is the address of a `GOMP_parallel` whose threads are running anyway."""
+        try:
+            library = ctypes.CDLL(str(path))
+        except OSError as error:
+            raise LampworkError(f"cannot load the compiled program: {error}") from error
+        if (version := library.lw_interface_version()) != INTERFACE_VERSION:
+            raise LampworkError(f"{path} has interface version {version}, and this Lampwork has {INTERFACE_VERSION}")
+        _host.complete(library, parallel)
+        self._host = ctypes.addressof(_host.table)
+        self._run = library.lw_run
+        self._run.argtypes = (ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
+
+    def run(self, server: Server, slots: int, threads: int) -> int:
+        """Runs the program on the slots at an address, without the GIL, and returns its status."""
+        status: int = self._run(self._host, server, slots, threads)
+        return status
