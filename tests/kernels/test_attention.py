@@ -79,7 +79,7 @@ def test_the_lowest_float_is_not_minus_infinity(kernels, queries):
 
 @few_and_many
 def test_scores_that_keep_growing(kernels, queries):
-    query, key, value = operands(queries, 400, dim=1, value_dim=8)
+    query, _, value = operands(queries, 400, dim=1, value_dim=8)
     check_attention(kernels, query.sign(), torch.arange(400.0).expand(1, 2, 400)[..., None], value, scale=0.5)
 
 

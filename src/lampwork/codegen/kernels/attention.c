@@ -86,23 +86,17 @@ static plan make_plan(const lw_attention_problem *a, int threads) {
     return p;
 }
 
-static int64_t take_digit(int64_t *number, int64_t base) {
-    int64_t digit = *number % base;
-    *number /= base;
-    return digit;
-}
-
 static lw_attention_task describe_task(const lw_attention_problem *a, const plan *p, int64_t number, float *shared) {
-    int64_t group = a->heads / a->key_heads, share = take_digit(&number, p->key_shares);
+    int64_t group = a->heads / a->key_heads, share = lw_take_digit(&number, p->key_shares);
     lw_attention_task task = {.partials = p->key_shares > 1 ? shared + share * p->partial_floats : NULL};
     task.keys = lw_share(a->keys, LW_LANES, share, p->key_shares);
-    task.value_dims = lw_share(a->value_dim, LW_LANES, take_digit(&number, p->value_blocks), p->value_blocks);
-    int64_t query_block = take_digit(&number, p->query_blocks);
+    task.value_dims = lw_share(a->value_dim, LW_LANES, lw_take_digit(&number, p->value_blocks), p->value_blocks);
+    int64_t query_block = lw_take_digit(&number, p->query_blocks);
     /* Causal blocks grow in cost, so alternate them from the two ends: any run of tasks then costs about the same. */
     if (a->causal) query_block = query_block % 2 ? query_block / 2 : p->query_blocks - 1 - query_block / 2;
     task.queries = lw_share(a->queries, LW_LANES, query_block, p->query_blocks);
-    task.heads = lw_share(group, 1, take_digit(&number, p->head_blocks), p->head_blocks);
-    task.key_head = take_digit(&number, a->key_heads);
+    task.heads = lw_share(group, 1, lw_take_digit(&number, p->head_blocks), p->head_blocks);
+    task.key_head = lw_take_digit(&number, a->key_heads);
     task.heads.first += task.key_head * group;
     task.batch = number;
     if (a->causal) task.keys.count = lw_lesser(a->keys, task.queries.first + task.queries.count);

@@ -4,7 +4,7 @@
  */
 #include "attention.h"
 
-enum { KEYS_AT_ONCE = 64 };
+enum { KEYS_AT_ONCE = 512 };
 
 typedef struct {
     lw_vf largest[LW_FEW_QUERIES]; /* equal in every lane */
@@ -52,18 +52,15 @@ void lw_attend_few(const lw_attention_problem *a, const lw_attention_task *task,
     lw_matrix key = lw_matrix_at(&a->key, task->batch, task->key_head);
     lw_matrix value = lw_from(lw_matrix_at(&a->value, task->batch, task->key_head), 0, task->value_dims.first);
     for (int64_t first = task->keys.first, end = first + task->keys.count; first < end; first += KEYS_AT_ONCE) {
-        int64_t count = lw_lesser(end - first, KEYS_AT_ONCE), next = first + count;
-        lw_lookahead ahead = lw_plan_lookahead(lw_from(value, first, 0), count, dims, lw_few_columns_looks(count, rows, a->dim));
+        int64_t count = lw_lesser(end - first, KEYS_AT_ONCE);
         lw_multiply_few_columns(w->scores, 1, KEYS_AT_ONCE, lw_from(key, first, 0), queries,
-                                (lw_step){count, rows, a->dim, false, &ahead});
+                                (lw_step){count, rows, a->dim, false});
         for (int64_t r = 0; r < rows; r++) {
             lw_vf decay = weigh(a, task, w, r, (lw_range){first, count});
             for (int64_t v = 0; v < lw_vectors(dims); v++) *lw_at(values, r, v) *= decay;
         }
-        ahead = lw_plan_lookahead(lw_from(key, next, 0), lw_lesser(end - next, KEYS_AT_ONCE), a->dim,
-                                  lw_few_rows_looks(rows, dims, count));
         lw_multiply_few_rows(values, lw_row_major(w->scores, KEYS_AT_ONCE), lw_from(value, first, 0),
-                             (lw_step){rows, dims, count, true, &ahead});
+                             (lw_step){rows, dims, count, true});
     }
 
     for (int64_t r = 0; r < rows; r++)

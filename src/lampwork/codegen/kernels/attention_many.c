@@ -46,12 +46,12 @@ static lw_matrix as_float32(workspace *w, lw_matrix m, int64_t rows, int64_t col
 static void score(const state *s, lw_range keys, int64_t skipped) {
     int64_t dim = s->problem->dim, columns = s->columns - skipped * LW_LANES, d = 0;
     lw_lookahead ahead = lw_plan_lookahead(lw_from(s->value, keys.first, 0), keys.count, s->value_dims,
-                                           lw_multiply_looks(keys.count, columns, dim));
+                                           keys.count, columns, dim);
     do {
         int64_t dims = lw_lesser(dim - d, LW_MOST_DIMS);
         if (dim > LW_MOST_DIMS) pack_queries(s, (lw_range){d, dims});
         lw_multiply(lw_block_from(s->scores, 0, skipped), as_float32(s->w, lw_from(s->key, keys.first, d), keys.count, dims),
-                    lw_block_from(s->queries, 0, skipped), (lw_step){keys.count, columns, dims, d > 0, &ahead});
+                    lw_block_from(s->queries, 0, skipped), (lw_step){keys.count, columns, dims, d > 0}, &ahead);
     } while ((d += LW_MOST_DIMS) < dim);
 }
 
@@ -96,10 +96,10 @@ static void weigh(const state *s, int64_t keys, int64_t v, bool first) {
 static void add_values(const state *s, lw_range keys, int64_t skipped, bool first) {
     int64_t columns = s->columns - skipped * LW_LANES, next = keys.first + keys.count;
     lw_lookahead ahead = lw_plan_lookahead(lw_from(s->key, next, 0), lw_lesser(s->end_key - next, KEYS_AT_ONCE),
-                                           s->problem->dim, lw_multiply_looks(s->value_dims, columns, keys.count));
+                                           s->problem->dim, s->value_dims, columns, keys.count);
     lw_matrix value = as_float32(s->w, lw_from(s->value, keys.first, 0), keys.count, s->value_dims);
     lw_multiply(lw_block_from(s->values, 0, skipped), lw_transposed(value), lw_block_from(s->scores, 0, skipped),
-                (lw_step){s->value_dims, columns, keys.count, !first, &ahead});
+                (lw_step){s->value_dims, columns, keys.count, !first}, &ahead);
 }
 
 static void finish(const state *s, const lw_attention_task *task) {

@@ -8,9 +8,33 @@ enum { LW_Z, LW_Y, LW_X };
 
 LW_INLINE int64_t lw_volume(const int64_t size[3]) { return size[LW_Z] * size[LW_Y] * size[LW_X]; }
 
+LW_INLINE bool lw_filters_are_contiguous(const lw_convolution_problem *c) {
+    int64_t elements = 1;
+    for (int axis = LW_X; axis >= LW_Z; elements *= c->window[axis--])
+        if (c->window[axis] > 1 && c->weight.strides[2 + axis] != elements) return false;
+    return c->in_channels == c->groups || c->weight.strides[1] == elements;
+}
+
 /* Each form but the last takes the problems that suit it, and says whether it did. */
 bool lw_try_depthwise(lw_thread *thread, const lw_convolution_problem *problem);
 bool lw_try_winograd(lw_thread *thread, const lw_convolution_problem *problem);
 void lw_convolve_patches(lw_thread *thread, const lw_convolution_problem *problem);
+
+/* ---- For the forms that keep a channel in each lane, and so a pixel in each vector ---- */
+
+/* Part of one plane of one image, for at most a vector of channels. */
+typedef struct {
+    int64_t image, z;
+    lw_range channels, rows, columns;
+} lw_patch;
+
+/* Reads a patch of the input, which may reach into the padding. `spare` has as much room as `pixels`. */
+void lw_read_pixels(const lw_convolution_problem *problem, lw_patch patch, lw_vf *pixels, lw_vf *spare);
+
+/* Delivers a patch of the output. `spare` has room for LW_LANES more vectors than `pixels`, and one. */
+void lw_deliver_pixels(const lw_convolution_problem *problem, lw_patch patch, const lw_vf *pixels, lw_vf *spare);
+
+/* Reads the filters of at most a vector of output channels, in the order [input channel][z][y][x]. */
+void lw_read_filters(const lw_convolution_problem *problem, lw_range outputs, lw_range inputs, lw_vf *taps);
 
 #endif

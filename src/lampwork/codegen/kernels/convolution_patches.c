@@ -227,7 +227,7 @@ void lw_convolve_patches(lw_thread *thread, const lw_convolution_problem *c) {
     }
 
     lw_run_product(thread, &(lw_product){
-        c->groups, c->out_channels / c->groups, c->batch * s.positions, s.channels * s.taps, LW_TILE_ROWS, &s,
+        c->groups, c->out_channels / c->groups, c->batch * s.positions, s.channels * s.taps, &s,
         weights_of, gather_weights, no_matrix, copy_patches, deliver_by_image,
     });
 }

@@ -2,10 +2,10 @@
 #include "tile.h"
 
 enum {
-    TURNED_COLUMNS = 48, /* of a tile that is transposed on its way to the epilogue */
     FEW_ROWS = 4,
-    FEW_ROWS_COLUMNS = 4096, /* of the sums, over all rows: they stay in L1 */
-    FEW_ROWS_DEPTH = 4096,
+    FEW_ROWS_SUMS = 4096, /* they stay in L1 */
+    FEW_ROWS_DEPTH = 1024,
+    MIN_FEW_ROWS_COLUMNS = 128, /* of a task: shorter runs are not prefetched */
 };
 
 static lw_matrix operand_matrix(const lw_matmul_problem *m, const lw_operand *operand, int64_t batch) {
@@ -49,6 +49,26 @@ static void deliver_turned(const lw_product *p, const lw_tile *turned, float *sp
     }
 }
 
+/* ---- A few rows times a factor that is contiguous along its rows, which is then not worth packing ---- */
+
+static void multiply_few_rows(lw_thread *thread, const lw_product *p) {
+    int64_t blocks = lw_parts(p->columns, FEW_ROWS_SUMS / p->rows / LW_LANES * LW_LANES);
+    while (p->batches * blocks % thread->count && (blocks + 1) * MIN_FEW_ROWS_COLUMNS <= p->columns) blocks++;
+    float *scratch = thread->scratch;
+    LW_FOR_TASKS(task, thread, p->batches * blocks) {
+        int64_t batch = task / blocks, k = 0;
+        lw_range columns = lw_share(p->columns, LW_LANES, task % blocks, blocks);
+        lw_block sums = lw_row_major(scratch, lw_round_up(columns.count, LW_LANES));
+        lw_block left = lw_row_major(scratch + FEW_ROWS_SUMS, FEW_ROWS_DEPTH);
+        do {
+            lw_step step = {p->rows, columns.count, lw_lesser(p->depth - k, FEW_ROWS_DEPTH), .accumulate = k > 0};
+            lw_copy(left, lw_from(p->left(p, batch), 0, k), p->rows, step.depth);
+            lw_multiply_few_rows(sums, left, lw_from(p->right(p, batch), k, columns.first), step);
+        } while ((k += FEW_ROWS_DEPTH) < p->depth);
+        p->deliver(p, &(lw_tile){sums.data, sums.row_stride, batch, 0, p->rows, columns.first, columns.count}, NULL);
+    }
+}
+
 /* ---- The choice ---- */
 
 /* Roughly, the cycles that a product takes beyond its multiplications. */
@@ -65,10 +85,11 @@ static double overhead(const lw_product *p, bool turned) {
 
 void lw_matmul(lw_thread *thread, const lw_matmul_problem *m) {
     int64_t batches = m->outer * m->inner;
-    if (batches == 0) return;
-    lw_product plain = {batches, m->rows, m->columns, m->depth, LW_TILE_ROWS, m,
+    if (batches == 0 || m->rows == 0 || m->columns == 0) return;
+    lw_product plain = {batches, m->rows, m->columns, m->depth, m,
                         .left = left_of, .right = right_of, .deliver = deliver};
-    lw_product turned = {batches, m->columns, m->rows, m->depth, TURNED_COLUMNS, m,
+    lw_product turned = {batches, m->columns, m->rows, m->depth, m,
                          .left = turned_left_of, .right = turned_right_of, .deliver = deliver_turned};
+    if (m->rows <= FEW_ROWS && m->right.strides[3] == 1 && m->columns >= LW_LANES) return multiply_few_rows(thread, &plain);
     lw_run_product(thread, overhead(&turned, true) < overhead(&plain, false) ? &turned : &plain);
 }

@@ -27,6 +27,13 @@ LW_INLINE lw_range lw_share(int64_t size, int64_t quantum, int64_t part, int64_t
     return (lw_range){first, lw_lesser(quanta * (part + 1) / parts * quantum, size) - first};
 }
 
+/* Splits a task's number into its coordinates, fastest first. */
+LW_INLINE int64_t lw_take_digit(int64_t *number, int64_t base) {
+    int64_t digit = *number % base;
+    *number /= base;
+    return digit;
+}
+
 /* ---- Matrices where they lie ---- */
 
 typedef struct {
@@ -101,8 +108,19 @@ void lw_copy(lw_block to, lw_matrix from, int64_t rows, int64_t columns);
 
 #define LW_ZIP_LOW(i) ((i) / 4 * 4 + (i) % 4 / 2 + (i) % 2 * LW_LANES) /* within each four lanes, which is cheapest */
 #define LW_ZIP_HIGH(i) (LW_ZIP_LOW(i) + 2)
+#define LW_UNZIP_EVEN(i) ((i) / 4 * 4 + (i) % 2 * 2 + (i) % 4 / 2 * LW_LANES)
+#define LW_UNZIP_ODD(i) (LW_UNZIP_EVEN(i) + 1)
 #define LW_EVEN_FOURS(i) ((i) / 4 * 8 + (i) % 4)
 #define LW_ODD_FOURS(i) (LW_EVEN_FOURS(i) + 4)
+
+/* p[0], p[1], p[0], p[1] and so on. */
+LW_INLINE lw_vf lw_splat_pair(const float *p) {
+    double pair;
+    __builtin_memcpy(&pair, p, sizeof pair);
+#define LW_PAIR(i) pair
+    return (lw_vf)(lw_vd){LW_EACH_HALF(LW_PAIR, 0)};
+#undef LW_PAIR
+}
 
 /* Transposes each 4 by 4 square of four vectors. */
 LW_INLINE void lw_transpose_fours(lw_vf v[4]) {
@@ -125,46 +143,34 @@ LW_INLINE void lw_transpose(lw_vf v[LW_LANES]) {
     if (LW_LANES > 8) lw_exchange_fours(v, 8);
 }
 
-/* ---- Prefetching. A multiplication fetches, a few lines at a time, what the next one will read ---- */
+/* ---- Prefetching. A multiplication fetches, a line at a time, what a later one will read ---- */
 
+/* Some walks through memory, all of one length and step. Zeros fetch nothing. */
 typedef struct {
-    const char *line, *run_end;
-    int64_t run_bytes, run_stride, runs;
-    int64_t pace; /* lines for each lw_look_ahead */
+    const char *next, *walk_start;
+    int64_t step, steps_left, steps_per_walk, walk_stride, walks_left;
 } lw_lookahead;
 
-/* Covers a matrix in `calls` calls of lw_look_ahead. */
-lw_lookahead lw_plan_lookahead(lw_matrix m, int64_t rows, int64_t columns, int64_t calls);
-
-LW_INLINE void lw_look_ahead(lw_lookahead *ahead) {
-    for (int64_t i = ahead->pace; i > 0; i--) {
-        __builtin_prefetch(ahead->line, 0, 2);
-        ahead->line += LW_CACHE_LINE;
-        if (__builtin_expect(ahead->line < ahead->run_end, 1)) continue;
-        if (--ahead->runs == 0) {
-            ahead->pace = 0;
-            break;
-        }
-        ahead->run_end += ahead->run_stride;
-        ahead->line = (const char *)((uintptr_t)(ahead->run_end - ahead->run_bytes) & -(uintptr_t)LW_CACHE_LINE);
-    }
-}
+/* Spreads a matrix over the multiplications that make `rows` by `columns` sums of `depth` terms. */
+lw_lookahead lw_plan_lookahead(lw_matrix m, int64_t m_rows, int64_t m_columns, int64_t rows, int64_t columns,
+                               int64_t depth);
 
 /* ---- Multiplications: sums[rows][columns] = or += left[rows][depth] times right[depth][columns] ---- */
 
 typedef struct {
     int64_t rows, columns, depth;
     bool accumulate;
-    lw_lookahead *ahead;
 } lw_step;
 
-enum { LW_DEPTH_PER_LOOK = 8 };
-
 /* The register tile. `left` is float32 on any strides, and `right` is in panels. */
-void lw_multiply(lw_block sums, lw_matrix left, lw_block right, lw_step step);
+void lw_multiply(lw_block sums, lw_matrix left, lw_block right, lw_step step, lw_lookahead *ahead);
 
-LW_INLINE int64_t lw_multiply_looks(int64_t rows, int64_t columns, int64_t depth) {
-    return lw_parts(rows, LW_TILE_ROWS) * lw_parts(lw_vectors(columns), LW_TILE_VECTORS) * (depth / LW_DEPTH_PER_LOOK);
+/* A wider and shorter tile takes the columns that it divides evenly and the usual tile does not. */
+enum { LW_WIDE_VECTORS = LW_TILE_VECTORS + 1, LW_WIDE_ROWS = LW_TILE_ROWS * LW_TILE_VECTORS / LW_WIDE_VECTORS };
+
+LW_INLINE int64_t lw_strip_rows(int64_t columns) {
+    int64_t vectors = lw_vectors(columns);
+    return vectors % LW_TILE_VECTORS && vectors % LW_WIDE_VECTORS == 0 ? LW_WIDE_ROWS : LW_TILE_ROWS;
 }
 
 /* For too few columns to fill a vector: dot products of contiguous rows of `left`, of any floating type, with the rows
@@ -173,27 +179,15 @@ LW_INLINE int64_t lw_multiply_looks(int64_t rows, int64_t columns, int64_t depth
 void lw_multiply_few_columns(float *sums, int64_t row_stride, int64_t column_stride, lw_matrix left, lw_block columns,
                              lw_step step);
 
-enum { LW_DOT_ROWS = 4, LW_DOT_COLUMNS = LW_TILE_ROWS * LW_TILE_VECTORS >= 16 ? 4 : 2 };
-
-LW_INLINE int64_t lw_few_columns_looks(int64_t rows, int64_t columns, int64_t depth) {
-    return lw_parts(rows, LW_DOT_ROWS) * lw_parts(columns, LW_DOT_COLUMNS) * (depth / LW_LANES);
-}
-
 /* For too few rows to repay packing: reads contiguous rows of `right`, of any floating type, where they lie. `left` is
  * row-major. */
 void lw_multiply_few_rows(lw_block sums, lw_block left, lw_matrix right, lw_step step);
-
-LW_INLINE int64_t lw_few_rows_looks(int64_t rows, int64_t columns, int64_t depth) {
-    (void)rows;
-    return depth / 4 * (columns / LW_LANES);
-}
 
 /* ---- A whole product, blocked for the caches and shared among a team ---- */
 
 typedef struct lw_product lw_product;
 struct lw_product {
     int64_t batches, rows, columns, depth;
-    int64_t rows_per_delivery; /* at least, where there are that many */
     const void *problem;
 
     /* A factor that is not a strided matrix has no data, and is copied by the function below its own. */

@@ -4,9 +4,9 @@
 
 /* ---- Few columns ---- */
 
+enum { DOT_ROWS = 4, DOT_COLUMNS = LW_TILE_ROWS * LW_TILE_VECTORS >= 16 ? 4 : 2 };
+
 typedef struct {
-    float *sums;
-    int64_t row_stride, column_stride;
     lw_matrix left;
     lw_block columns;
     lw_step step;
@@ -22,53 +22,54 @@ LW_INLINE lw_vf sum_four(lw_vf v[4]) {
     return sum;
 }
 
-LW_INLINE void dot_tile(lw_type type, const int columns, const dots *d, lw_vf totals[LW_DOT_COLUMNS]) {
+LW_INLINE void dot_tile(lw_type type, const int columns, const dots *d, lw_vf totals[DOT_COLUMNS]) {
     const int64_t whole = d->step.depth / LW_LANES, rest = d->step.depth % LW_LANES;
-    const void *rows[LW_DOT_ROWS];
-    lw_vf sums[LW_DOT_COLUMNS][LW_DOT_ROWS], down[LW_DOT_ROWS] = {0};
-    LW_UNROLL for (int r = 0; r < LW_DOT_ROWS; r++) { /* a missing row repeats the last */
+    const void *rows[DOT_ROWS];
+    lw_vf sums[DOT_COLUMNS][DOT_ROWS], down[DOT_ROWS] = {0};
+    LW_UNROLL for (int r = 0; r < DOT_ROWS; r++) { /* a missing row repeats the last */
         rows[r] = lw_advance(d->left.data, type, lw_lesser(r, d->step.rows - 1) * d->left.row_stride);
         if (rest) down[r] = lw_load_any(lw_advance(rows[r], type, whole * LW_LANES), type, 1, rest);
     }
     const lw_block across = d->columns;
     LW_UNROLL for (int c = 0; c < columns; c++) {
         lw_vf last = rest ? lw_at(across, c, 0)[whole] : (lw_vf){0};
-        LW_UNROLL for (int r = 0; r < LW_DOT_ROWS; r++) sums[c][r] = down[r] * last;
+        LW_UNROLL for (int r = 0; r < DOT_ROWS; r++) sums[c][r] = down[r] * last;
     }
 
-    lw_lookahead ahead = *d->step.ahead;
     for (int64_t k = 0; k < whole; k++) {
-        lw_look_ahead(&ahead);
-        LW_UNROLL for (int r = 0; r < LW_DOT_ROWS; r++)
+        LW_UNROLL for (int r = 0; r < DOT_ROWS; r++)
             down[r] = lw_load(lw_advance(rows[r], type, k * LW_LANES), type, LW_LANES);
         LW_UNROLL for (int c = 0; c < columns; c++)
-            LW_UNROLL for (int r = 0; r < LW_DOT_ROWS; r++) sums[c][r] = lw_fma(down[r], lw_at(across, c, 0)[k], sums[c][r]);
+            LW_UNROLL for (int r = 0; r < DOT_ROWS; r++) sums[c][r] = lw_fma(down[r], lw_at(across, c, 0)[k], sums[c][r]);
     }
-    *d->step.ahead = ahead;
     LW_UNROLL for (int c = 0; c < columns; c++) totals[c] = sum_four(sums[c]);
 }
 
 /* Returns how many columns it took. */
-LW_INLINE int widest_dot_tile(lw_type type, const dots *d, lw_vf totals[LW_DOT_COLUMNS]) {
-    if (d->step.columns >= LW_DOT_COLUMNS) return dot_tile(type, LW_DOT_COLUMNS, d, totals), LW_DOT_COLUMNS;
-    if (LW_DOT_COLUMNS > 2 && d->step.columns >= 2) return dot_tile(type, 2, d, totals), 2;
+LW_INLINE int widest_dot_tile(lw_type type, const dots *d, lw_vf totals[DOT_COLUMNS]) {
+    if (d->step.columns >= DOT_COLUMNS) return dot_tile(type, DOT_COLUMNS, d, totals), DOT_COLUMNS;
+    if (DOT_COLUMNS > 2 && d->step.columns >= 2) return dot_tile(type, 2, d, totals), 2;
     return dot_tile(type, 1, d, totals), 1;
 }
 
+/* A tile's rows are as far apart as they can be. Each is then the next piece of a long stream, which is what the
+ * hardware prefetches best. */
 void lw_multiply_few_columns(float *sums, int64_t row_stride, int64_t column_stride, lw_matrix left, lw_block columns,
                              lw_step step) {
-    dots d = {.left = left, .columns = columns, .step = step};
-    for (int64_t row = 0; row < step.rows; row += LW_DOT_ROWS) {
+    const int64_t spacing = lw_parts(step.rows, DOT_ROWS);
+    dots d = {.step = step};
+    for (int64_t row = 0; row < spacing; row++) {
         d.left = lw_from(left, row, 0);
-        d.step.rows = lw_lesser(step.rows - row, LW_DOT_ROWS);
+        d.left.row_stride *= spacing;
+        for (d.step.rows = DOT_ROWS; row + (d.step.rows - 1) * spacing >= step.rows;) d.step.rows--;
         for (int64_t column = 0, taken; column < step.columns; column += taken) {
             d.columns = lw_block_from(columns, column, 0);
             d.step.columns = step.columns - column;
-            lw_vf totals[LW_DOT_COLUMNS];
+            lw_vf totals[DOT_COLUMNS];
             taken = LW_WITH_TYPE(left.type, widest_dot_tile, &d, totals);
             for (int64_t c = 0; c < taken; c++) {
                 float *sum = sums + row * row_stride + (column + c) * column_stride;
-                for (int64_t r = 0; r < d.step.rows; r++, sum += row_stride)
+                for (int64_t r = 0; r < d.step.rows; r++, sum += spacing * row_stride)
                     *sum = step.accumulate ? *sum + totals[c][r] : totals[c][r];
             }
         }
@@ -79,35 +80,34 @@ void lw_multiply_few_columns(float *sums, int64_t row_stride, int64_t column_str
 
 enum { TERMS = 4 };
 
-/* Adds TERMS rows of `right` to each row of the sums, so that `right` is read along its rows. */
-LW_INLINE void add_rows(lw_type type, lw_block sums, lw_block left, const void *const from[TERMS], lw_step step) {
-    lw_lookahead ahead = *step.ahead;
-    for (int64_t v = 0; v < step.columns / LW_LANES; v++) {
-        lw_look_ahead(&ahead);
-        lw_vf across[TERMS];
+/* Adds to each row of the sums TERMS rows of `right`, which are `spacing` apart for the same reason as above. */
+LW_INLINE void add_rows(lw_type type, lw_block sums, lw_block left, lw_matrix right, lw_step step) {
+    const int64_t spacing = step.depth / TERMS, vectors = step.columns / LW_LANES;
+    for (int64_t first = 0; first < spacing; first++) {
+        const void *from[TERMS];
         LW_UNROLL for (int k = 0; k < TERMS; k++)
-            across[k] = lw_load(lw_advance(from[k], type, v * LW_LANES), type, LW_LANES);
+            from[k] = lw_advance(right.data, type, (first + k * spacing) * right.row_stride);
         for (int64_t r = 0; r < step.rows; r++) {
-            lw_vf sum = *lw_at(sums, r, v);
+            lw_vf factors[TERMS], *row = lw_at(sums, r, 0);
             LW_UNROLL for (int k = 0; k < TERMS; k++)
-                sum = lw_fma(lw_splat(left.data[r * left.row_stride + k]), across[k], sum);
-            *lw_at(sums, r, v) = sum;
+                factors[k] = lw_splat(left.data[r * left.row_stride + first + k * spacing]);
+            for (int64_t v = 0; v < vectors; v++) {
+                lw_vf sum = row[v];
+                LW_UNROLL for (int k = 0; k < TERMS; k++)
+                    sum = lw_fma(factors[k], lw_load(lw_advance(from[k], type, v * LW_LANES), type, LW_LANES), sum);
+                row[v] = sum;
+            }
         }
     }
-    *step.ahead = ahead;
 }
 
 void lw_multiply_few_rows(lw_block sums, lw_block left, lw_matrix right, lw_step step) {
     for (int64_t r = 0; r < step.rows && !step.accumulate; r++)
         for (int64_t v = 0; v < lw_vectors(step.columns); v++) *lw_at(sums, r, v) = (lw_vf){0};
+    LW_WITH_TYPE(right.type, add_rows, sums, left, right, step);
 
-    int64_t grouped = step.depth / TERMS * TERMS;
-    for (int64_t k = 0; k < grouped; k += TERMS) {
-        const void *from[TERMS];
-        LW_UNROLL for (int i = 0; i < TERMS; i++) from[i] = lw_from(right, k + i, 0).data;
-        LW_WITH_TYPE(right.type, add_rows, sums, lw_row_major(left.data + k, left.row_stride), from, step);
-    }
-    int64_t whole = step.columns / LW_LANES;
+    /* What that leaves: the last rows of `right`, and the end of every row. */
+    int64_t grouped = step.depth / TERMS * TERMS, whole = step.columns / LW_LANES;
     for (int64_t k = step.columns % LW_LANES ? 0 : grouped; k < step.depth; k++) {
         for (int64_t v = k < grouped ? whole : 0; v < lw_vectors(step.columns); v++) {
             int64_t n = lw_lesser(step.columns - v * LW_LANES, LW_LANES);

@@ -92,6 +92,16 @@ LW_INLINE lw_vf lw_fma(lw_vf a, lw_vf b, lw_vf c) {
 #endif
 }
 
+/* sum + a * b, in the register that holds the sum. Given the choice, gcc shuffles a tile's sums among registers. */
+LW_INLINE lw_vf lw_accumulate(lw_vf sum, lw_vf a, lw_vf b) {
+#if LW_AVX512 || LW_AVX2
+    __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return lw_fma(a, b, sum);
+#endif
+}
+
 LW_INLINE lw_vf lw_abs(lw_vf x) { return (lw_vf)((lw_vi)x & INT32_MAX); }
 
 /* x, negated where the sign bit of `sign` is set. */

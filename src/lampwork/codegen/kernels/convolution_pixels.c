@@ -1,0 +1,58 @@
+/* Moves images and filters between their own layouts and vectors that hold a channel in each lane. */
+#include "convolution.h"
+
+static lw_range clip(lw_range r, int64_t size) {
+    int64_t first = lw_greater(r.first, 0);
+    return (lw_range){first, lw_greater(lw_lesser(r.first + r.count, size) - first, 0)};
+}
+
+static lw_block vectors_at(lw_vf *first, int64_t step) { return lw_row_major((float *)first, step * LW_LANES); }
+
+void lw_read_pixels(const lw_convolution_problem *c, lw_patch patch, lw_vf *pixels, lw_vf *spare) {
+    const int64_t *strides = c->input.strides, width = patch.columns.count;
+    lw_range rows = clip(patch.rows, c->in_size[LW_Y]), columns = clip(patch.columns, c->in_size[LW_X]);
+    if (patch.z < 0 || patch.z >= c->in_size[LW_Z] || columns.count == 0) rows.count = 0;
+    int64_t offset = patch.image * strides[0] + patch.channels.first * strides[1] + patch.z * strides[2] +
+                     rows.first * strides[3] + columns.first * strides[4];
+    lw_matrix from = {lw_advance(c->input.data, c->input.type, offset), c->input.type, strides[4], strides[1]};
+
+    /* Rows that follow each other are transposed as one, since a short row would waste most of a square. */
+    bool joined = strides[3] == columns.count * strides[4] && strides[1] != 1;
+    if (joined) lw_copy(vectors_at(spare, 1), from, rows.count * columns.count, patch.channels.count);
+
+    lw_vf *unwritten = pixels;
+    for (int64_t y = 0; y < rows.count; y++, from.data = lw_advance(from.data, from.type, strides[3])) {
+        lw_vf *row = pixels + (rows.first + y - patch.rows.first) * width + columns.first - patch.columns.first;
+        while (unwritten < row) *unwritten++ = (lw_vf){0};
+        if (joined) __builtin_memcpy(row, spare + y * columns.count, columns.count * sizeof(lw_vf));
+        else lw_copy(vectors_at(row, 1), from, columns.count, patch.channels.count);
+        unwritten += columns.count;
+    }
+    while (unwritten < pixels + patch.rows.count * width) *unwritten++ = (lw_vf){0};
+}
+
+void lw_deliver_pixels(const lw_convolution_problem *c, lw_patch patch, const lw_vf *pixels, lw_vf *spare) {
+    int64_t count = patch.rows.count * patch.columns.count, width = c->out_size[LW_X], stride = lw_round_up(count, LW_LANES);
+    lw_copy(lw_row_major((float *)spare, stride), lw_transposed(lw_floats((const float *)pixels, LW_LANES)), LW_LANES, count);
+
+    lw_tile tile = {(float *)spare, stride, patch.image, patch.channels.first, patch.channels.count,
+                    (patch.z * c->out_size[LW_Y] + patch.rows.first) * width + patch.columns.first,
+                    patch.columns.count == width ? count : patch.columns.count};
+    for (; count > 0; count -= tile.columns, tile.data += tile.columns, tile.column += width)
+        c->epilogue.apply(c->epilogue.context, &tile);
+}
+
+void lw_read_filters(const lw_convolution_problem *c, lw_range outputs, lw_range inputs, lw_vf *taps) {
+    const int64_t *strides = c->weight.strides, *window = c->window, count = lw_volume(window);
+    lw_matrix from = lw_from((lw_matrix){c->weight.data, c->weight.type, strides[1], strides[0]}, inputs.first, outputs.first);
+    if (lw_filters_are_contiguous(c))
+        return lw_copy(vectors_at(taps, 1), (lw_matrix){from.data, from.type, 1, strides[0]}, inputs.count * count, outputs.count);
+
+    for (int64_t z = 0; z < window[LW_Z]; z++)
+        for (int64_t y = 0; y < window[LW_Y]; y++)
+            for (int64_t x = 0; x < window[LW_X]; x++) {
+                lw_matrix tap = from;
+                tap.data = lw_advance(from.data, from.type, z * strides[2] + y * strides[3] + x * strides[4]);
+                lw_copy(vectors_at(taps++, count), tap, inputs.count, outputs.count);
+            }
+}
