@@ -25,7 +25,7 @@ def each_walk(request, monkeypatch, walk_in_c):
 
     if request.param == "c" and walk_in_c.obstacle == walk.NO_HEADERS:
         pytest.skip(walk.NO_HEADERS)
-    assert request.param == "python" or walk_in_c.walk, walk_in_c.obstacle
+    assert request.param == "python" or walk_in_c.module, walk_in_c.obstacle
     helper = walk.Helper()
-    helper.walk = walk_in_c.walk if request.param == "c" else None
+    helper.module = walk_in_c.module if request.param == "c" else None
     monkeypatch.setattr(walk, "helper", helper)

@@ -275,14 +275,14 @@ def test_without_headers_the_walk_stays_in_python(monkeypatch, tmp_path):
     monkeypatch.setattr(walk.sysconfig, "get_path", lambda name: str(tmp_path))
     helper = walk.Helper()
     helper.build(lw.config.resolve())
-    assert (helper.walk, helper.obstacle) == (None, walk.NO_HEADERS)
+    assert (helper.module, helper.obstacle) == (None, walk.NO_HEADERS)
 
 
 def test_the_helper_is_not_counted_as_a_run_of_the_compiler(tmp_path):
     helper = walk.Helper()
     with lw.counters.expect(cc_runs=0):
         helper.build(lw.config.resolve(cache_dir=tmp_path))
-    assert helper.walk or helper.obstacle == walk.NO_HEADERS
+    assert helper.module or helper.obstacle == walk.NO_HEADERS
 
 
 @pytest.mark.usefixtures("each_walk")

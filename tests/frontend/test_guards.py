@@ -1,7 +1,10 @@
 """Whatever a graph was traced from, a change to it takes effect at the next call, and nothing else recompiles."""
 
+import contextlib
 import enum
 import math
+import random
+import sys
 import types
 
 import pytest
@@ -10,6 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import lampwork as lw
+from lampwork.driver import walk
 
 pytestmark = pytest.mark.usefixtures("each_walk")
 
@@ -19,6 +23,11 @@ GAIN = 2
 
 def helper(x, by=1):
     return x + by
+
+
+def settled(fast, *arguments):
+    """Calls it until the walk in C has come to rely on its witnesses."""
+    return [fast(*arguments) for _ in range(4)][-1]
 
 
 def make_model():
@@ -32,14 +41,25 @@ def make_model():
     class Block(Base):
         pass
 
+    class Aliases:
+        names = {"shift": "real_shift"}
+
+        def __init__(self):
+            self.power, self.other = 1, 2
+
+        def __getattribute__(self, name):
+            return super().__getattribute__(super().__getattribute__("names").get(name, name))
+
     class Model(nn.Module):
         def __init__(self):
             super().__init__()
+            self.aliases = Aliases()
             self.layers = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), Block())
             self.scale, self.config, self.terms = 2.0, types.SimpleNamespace(mode="a"), [1, 2]
 
         def forward(self, x):
             x = helper(self.layers(x)) * self.scale * GAIN + sum(self.terms) + getattr(self, "extra", 0)
+            x = x**self.aliases.power + hasattr(self.aliases, "shift")
             return x if self.config.mode == "a" else -x
 
     return Model().eval()
@@ -76,6 +96,13 @@ CHANGES = {
     "train": lambda m, patch: m.train(),
     "global": lambda m, patch: patch.setitem(globals(), "GAIN", 3),
     "helper": lambda m, patch: patch.setitem(globals(), "helper", lambda x: x - 1),
+    "class attribute": lambda m, patch: setattr(type(m), "extra", 3),
+    "buffer for an attribute": lambda m, patch: m.register_buffer("extra", torch.ones(3)),
+    "class": lambda m, patch: setattr(m.layers[2], "__class__", nn.Sigmoid),
+    "vars": lambda m, patch: setattr(m, "__dict__", {**vars(m), "scale": 3.0}),
+    "behind a look-up": lambda m, patch: setattr(m.aliases, "power", 2),
+    "new behind a look-up": lambda m, patch: setattr(m.aliases, "real_shift", 2),
+    "in a look-up": lambda m, patch: type(m.aliases).names.update(power="other"),
     "default": lambda m, patch: patch.setattr(helper, "__defaults__", (7,)),
 }
 
@@ -85,7 +112,7 @@ CHANGES = {
 def test_a_change_takes_effect_at_the_next_call(change, monkeypatch):
     model = make_model()
     fast = lw.compile(model, fullgraph=True)
-    before = fast(X)
+    before = settled(fast, X)
     CHANGES[change](model, monkeypatch)
     with lw.counters.expect(graphs=0 if change in ("data", "assigned state", "new parameter") else 1):
         after = fast(X)
@@ -95,11 +122,61 @@ def test_a_change_takes_effect_at_the_next_call(change, monkeypatch):
     assert lw.explain(fast).notes == []
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+@torch.no_grad()
+def test_both_walks_agree_while_things_change_and_change_back(inplace):
+    model, other = make_model(), make_model()
+    fast = lw.compile(model, inplace=inplace)
+    fast(X)
+    (routine,) = fast._lampwork_dispatcher.memory.routines
+    swaps = [
+        (model, "scale", 3.0),
+        (model, "unrelated", None),
+        (model, "terms", [1, 2]),
+        (model, "layers", other.layers),
+        (model.layers[1], "eps", float("1e-5")),
+        (model.layers[0], "weight", nn.Parameter(torch.eye(3))),
+        (model.aliases, "power", 2),
+        (type(model.layers[2]).__base__, "activate", negated),
+        (helper, "__defaults__", (7,)),
+    ]
+    generator, hits = random.Random(0), 0
+    for _ in range(100):
+        with contextlib.ExitStack() as undo:
+            for owner, name, value in generator.sample(swaps, generator.randrange(3)):
+                undo.callback(setattr, owner, name, getattr(owner, name, 0))
+                setattr(owner, name, value)
+            for _ in range(generator.randrange(6)):
+                call = (nn.Module.__call__.__get__(model) if inplace else model, (X,), {})
+                result = routine.walk(*call)
+                assert (result is walk.MISS) == (routine.walk.check(*call)[1] is not None)
+                if result is not walk.MISS:
+                    hits += 1
+                    assert_close(result, model.forward(X))
+    assert hits > 50
+
+
+@pytest.mark.parametrize("restless", [False, True])
+@torch.no_grad()
+def test_an_unchanged_model_is_not_walked_again(restless, monkeypatch):
+    if not walk.helper.module or sys.version_info >= (3, 13):
+        pytest.skip("only the walk in C has witnesses, and only where dicts have versions")
+    model = make_model()
+    model.layers.extend(nn.Linear(3, 3) for _ in range(30))
+    fast = lw.compile(model)
+    for count in range(30):
+        if restless:
+            monkeypatch.setitem(globals(), "unrelated", count)
+        fast(X)
+    (routine,) = fast._lampwork_dispatcher.memory.routines
+    assert walk.helper.module.guards_left(routine.walk.program) < len(routine.walk.guards) / 5
+
+
 @torch.no_grad()
 def test_a_removed_hook_goes_back_to_the_first_graph():
     model = make_model()
     fast = lw.compile(model)
-    expected = fast(X)
+    expected = settled(fast, X)
     with nn.modules.module.register_module_forward_hook(lambda module, args, output: output * 2):
         assert_close(fast(X), model(X))
     with lw.counters.expect(graphs=0):
@@ -166,7 +243,7 @@ def test_arguments_that_only_look_alike(function, arguments):
 def test_a_closure_sees_its_variable_change():
     factor = 2
     fast = lw.compile(lambda x: x * factor)
-    assert_close(fast(X), X * 2)
+    assert_close(settled(fast, X), X * 2)
     factor = "two"
     with pytest.raises(TypeError):
         fast(X)

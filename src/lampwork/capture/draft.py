@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import types
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -14,14 +15,13 @@ from lampwork.capture.literals import encode
 from lampwork.compat.tracing import Call, Inexpressible, Path
 
 _DROPPED_IF_UNUSED = {*operations.CONSTANTS, *operations.READS, *operations.BUILDS, "globals"}
-# One spelling for each, so that guards and arguments share their reads. A class's `__dict__` is not a real dict.
-_LOOK_UPS: dict[type, str] = {dict: "dict_item", types.MappingProxyType: "item"}
 
 
 class Draft:
     """Each read among the guards is made at once on the traced call, so its value is at hand, and is written once."""
 
-    def __init__(self, call: Call, scope: dict[str, Any]) -> None:
+    def __init__(self, call: Call, scope: dict[str, Any], traced_code: Iterable[types.CodeType]) -> None:
+        self._traced_code = set(map(id, traced_code))
         self.values: list[Any] = [*call, scope]
         self._guards = [Step(name) for name in (*operations.ARGUMENTS, "globals")]
         self._recipe: list[Step] = []
@@ -39,10 +39,7 @@ class Draft:
 
     def read(self, operation: str, inputs: tuple[int, ...], *literals: Any) -> int:
         """The number of a value as it is before the graph runs."""
-        if operation == "attr" and _is_own_attribute(self.values[inputs[0]], literals[0]):
-            return self.read("dict_item", (self.read("vars", inputs),), *literals)
-        if operation in ("item", "dict_item"):
-            operation = _LOOK_UPS.get(type(self.values[inputs[0]]), operation)
+        operation, inputs = self._quickest(operation, inputs, literals)
         key = (operation, inputs, tuple(map(encode, literals)))
         if (number := self._written.get(key)) is None:
             try:
@@ -79,6 +76,25 @@ class Draft:
         guards = sum(old < len(self._guards) for old in numbers)
         return Entry(tuple(kept[:guards]), tuple(kept[guards:]), numbers[result])
 
+    def has_traced_look_up(self, owner: Any) -> bool:
+        """Whether the attributes of `owner` come through Python code, all of which was traced."""
+        look_up = getattr(type(owner).__getattribute__, "__code__", None)
+        return id(look_up) in self._traced_code and not hasattr(type(owner), "__getattr__")
+
+    def _quickest(self, operation: str, inputs: tuple[int, ...], literals: Any) -> tuple[str, tuple[int, ...]]:
+        """The same read in its quickest spelling. Having only one also lets guards and arguments share it."""
+        if operation not in ("attr", "item", "dict_item"):
+            return operation, inputs
+        owner, origin = self.values[inputs[0]], self._guards[inputs[0]]
+        if operation == "attr":
+            if is_own_attribute(owner, literals[0]):
+                return "dict_item", (self.read("vars", inputs),)
+            return "traced_attr" if self.has_traced_look_up(owner) else "attr", inputs
+        if type(owner) is types.MappingProxyType:
+            of_class = origin.operation == "attr" and origin.literals == ("__dict__",)
+            return ("class_item", origin.inputs + inputs[1:]) if of_class else ("item", inputs)
+        return "dict_item" if type(owner) is dict else operation, inputs
+
     def _add_guard(self, step: Step, value: Any) -> int:
         assert not self._recipe
         number = self._written[step[:3]] = len(self._guards)
@@ -87,12 +103,12 @@ class Draft:
         return number
 
 
-def _is_own_attribute(owner: Any, name: str) -> bool:
-    """Whether the attribute can be taken straight from a module's `__dict__`, which is several times faster."""
+def is_own_attribute(owner: Any, name: str) -> bool:
+    """Whether the attribute comes straight from the `__dict__` of a module, be it torch's kind or Python's."""
     kind = type(owner)
+    is_module = issubclass(kind, torch.nn.Module) and kind.__getattribute__ is object.__getattribute__
     return (
-        issubclass(kind, torch.nn.Module)
-        and kind.__getattribute__ is object.__getattribute__
+        (is_module or kind is types.ModuleType)
         and name in vars(owner)
         and not inspect.isdatadescriptor(getattr(kind, name, None))
     )

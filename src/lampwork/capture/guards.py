@@ -10,11 +10,11 @@ from typing import Any
 
 import torch
 
-from lampwork.capture.draft import Draft
+from lampwork.capture.draft import Draft, is_own_attribute
 from lampwork.capture.fingerprints import fingerprint
 from lampwork.capture.literals import is_literal
 from lampwork.capture.operations import CHECKS
-from lampwork.compat.state import THREADS, TensorFacts, global_settings
+from lampwork.compat.state import MODULE_MEMBERS, THREADS, TensorFacts, global_settings
 from lampwork.compat.tracing import Assumption, Inexpressible, Path
 
 
@@ -40,6 +40,11 @@ def _concerns_arguments(path: Path) -> bool:
     return (
         all(map(_concerns_arguments, path.inputs)) if path.inputs else path.operation in ("args", "kwargs", "literal")
     )
+
+
+def _looks_up_as_a_module(kind: Any) -> bool:
+    look_ups = kind.__getattribute__, getattr(kind, "__getattr__", None)
+    return look_ups == (object.__getattribute__, torch.nn.Module.__getattr__)
 
 
 class Aspects:
@@ -106,7 +111,19 @@ class Aspects:
         self.value(self._draft.read("keys", (step,)))
 
     def attribute(self, step: int, name: str) -> None:
-        self._check("has_attr" if hasattr(self._value(step), name) else "lacks_attr", step, name)
+        owner = self._value(step)
+        present = hasattr(owner, name)
+        if is_own_attribute(owner, name):
+            self.own_attribute(step, name)
+        elif not present and _looks_up_as_a_module(type(owner)) and not hasattr(type(owner), name):
+            # Look where `Module.__getattr__` would, without the cost of its exception.
+            self.type(step)
+            self._check("has_attr", self._draft.read("type", (step,)), name, False)
+            self.own_attribute(step, name)
+            for members in MODULE_MEMBERS:
+                self.member(self._draft.read("attr", (step,), members), name)
+        else:
+            self._check("traced_has_attr" if self._draft.has_traced_look_up(owner) else "has_attr", step, name, present)
 
     def own_attribute(self, step: int, name: str) -> None:
         self.member(self._draft.read("vars", (step,)), name)

@@ -33,6 +33,10 @@ def _contains(container: Any, key: Any) -> bool:
     return dict.__contains__(container, key) if isinstance(container, dict) else key in container
 
 
+def _has_attr(value: Any, name: str, expected: bool) -> bool:
+    return hasattr(value, name) is expected
+
+
 def _call(function: Callable[..., Any], *operands: Any) -> Any:
     *values, names = operands
     positional = len(values) - len(names)
@@ -73,11 +77,13 @@ ARITHMETIC: Operations = {
 
 READS: Operations = {
     "attr": getattr,
+    "traced_attr": getattr,  # through a `__getattribute__` that was traced, so that what it reads is guarded
     "plain_attr": object.__getattribute__,
     "vars": _vars,
     "type": type,
     "item": operator.getitem,
     "dict_item": dict.__getitem__,
+    "class_item": lambda kind, name: vars(kind)[name],
     "list_item": list.__getitem__,
     "key_at": lambda mapping, position: next(itertools.islice(dict.keys(mapping), position, None)),
     "keys": lambda mapping: tuple(mapping.keys()),
@@ -100,8 +106,8 @@ CHECKS: Operations = {
     "keys_are": lambda mapping, keys: _equals(tuple(dict.keys(mapping)), keys),
     "contains": _contains,
     "lacks": lambda container, key: not _contains(container, key),
-    "lacks_attr": lambda value, name: not hasattr(value, name),
-    "has_attr": hasattr,
+    "has_attr": _has_attr,
+    "traced_has_attr": _has_attr,
     "holds": bool,
 }
 """Three more checks get their function from the linker: "settings", "tensor", and "distinct" for several tensors."""

@@ -32,7 +32,7 @@ _BUILDS: dict[type, str] = {
     list: "list",
     set: "set",
     dict: "dict",
-    collections.OrderedDict: "ordered_dict",
+    collections.OrderedDict: "OrderedDict",
 }
 
 

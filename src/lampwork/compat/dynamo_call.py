@@ -50,14 +50,18 @@ def _call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 def trace_call(
     call: Call, scope: dict[str, Any], compiler: dynamo_setup.Compiler, sizes: SizeHistory
 ) -> Iterator[TracedCall]:
-    """Traces `call`, with `scope` for its globals. The trace can be read until the block ends."""
-    # Dynamo wants a function's globals to be its own, or else an imported module's. A script's are neither.
+    """Traces `call`. The trace can be read until the block ends.
+
+    `scope` is the globals of the user's function. Dynamo finds any others by importing their module, which fails for
+    a file that was run without being imported.
+    """
     backend = functools.partial(dynamo_setup.compile_graph, compiler)
-    traced = dynamo_setup.attempt(lambda: TracedCall(call, scope, backend), sizes)
-    try:
-        yield traced
-    finally:
-        traced.release()
+    with dynamo_setup.collector_paused():
+        traced = dynamo_setup.attempt(lambda: TracedCall(call, scope, backend), sizes)
+        try:
+            yield traced
+        finally:
+            traced.release()
 
 
 class TracedCall:
@@ -81,6 +85,8 @@ class TracedCall:
             self._guard_target()
             self._reader = GuardReader(self._output)
         self.bytecode: types.CodeType = self._result.bytecode
+        self.code: list[types.CodeType] = list(self._output.tracing_context.traced_code)
+        """Every function that was traced."""
 
     @property
     def graph_outputs(self) -> int:
@@ -93,9 +99,6 @@ class TracedCall:
             raise Inexpressible("Dynamo wraps this graph in code of its own")
         with self._session():
             return list(self._reader.assumptions())
-
-    def reads_thread_count(self) -> bool:
-        return any("get_num_threads" in code.co_names for code in self._output.tracing_context.traced_code)
 
     def global_path(self, name: str) -> Path:
         """What a global name in the bytecode stands for."""

@@ -24,6 +24,7 @@ from torch._guards import Source
 from torch.fx.experimental import _config
 
 from lampwork.compat.dynamo_sizes import NeedsSpecialSizes, SizeHistory, guard_special_sizes
+from lampwork.compat.dynamo_trims import trimmed
 from lampwork.compat.tracing import Cause, Untraceable, user_line
 from lampwork.errors import LampworkError
 
@@ -69,7 +70,7 @@ def settings() -> Iterator[None]:
 
 def attempt(trace: Callable[[], _Result], sizes: SizeHistory) -> _Result:
     """Runs a trace. It raises `Untraceable`, or whatever the backend raised."""
-    with lock, _collector_paused(), _random_state_kept(), settings(), sizes.in_force():
+    with lock, collector_paused(), _random_state_kept(), settings(), trimmed(), sizes.in_force():
         if sizes.dynamic:
             # First with sizes of 1 symbolic like any other. Valid programs can fail to trace that way.
             try:
@@ -166,7 +167,7 @@ def _with_plain_errors(trace: Callable[[], _Result]) -> _Result:
 
 
 @contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
+def collector_paused() -> Iterator[None]:
     """Tracing makes many objects and little garbage, and each full collection walks all of torch and the model."""
     running = gc.isenabled()
     gc.disable()

@@ -17,6 +17,8 @@ _dispatch_modes = torch._C._len_torch_dispatch_stack
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 THREADS = "num_threads"
+MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
+"""Where a module keeps what the user reads as its attributes."""
 number_as_tensor: Callable[[float], torch.Tensor] = torch._as_tensor_fullprec
 
 

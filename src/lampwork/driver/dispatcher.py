@@ -183,7 +183,7 @@ def _applies(memory: Memory, call: Call) -> bool:
     return (
         memory.exhausted
         or memory.pieces is not None
-        or any(routine.walk.check(*call)[2] is None for routine in memory.routines)
+        or any(routine.walk.check(*call)[1] is None for routine in memory.routines)
         or any(held.accepts(call) for held in memory.held)
     )
 

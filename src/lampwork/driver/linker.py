@@ -15,7 +15,7 @@ from lampwork.capture.fingerprints import fingerprint, is_lasting
 from lampwork.capture.literals import decode, is_immutable
 from lampwork.compat.state import SettingsCheck, TensorFacts, tensors_check
 from lampwork.compat.tracing import Call
-from lampwork.driver.walk import Instruction, Walk
+from lampwork.driver.walk import CHECK, Instruction, Walk
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ class _Linker:
             self._registers[number] = self._free
             self._free += 1
         self._origins.append(number)
-        return Instruction(operation, self._constant(function), operands, is_check)
+        return Instruction(operation, self._constant(function), operands, self._registers.get(number, CHECK))
 
     def _constant(self, value: Any) -> int:
         if id(value) not in self._constant_registers:

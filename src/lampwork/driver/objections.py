@@ -13,11 +13,9 @@ from lampwork.capture import operations
 from lampwork.capture.entry import Step
 from lampwork.capture.fingerprints import fingerprint
 from lampwork.capture.literals import decode
-from lampwork.compat.state import TensorFacts, global_settings
+from lampwork.compat.state import MODULE_MEMBERS, TensorFacts, global_settings
 from lampwork.compat.tracing import Call, Cause
 from lampwork.driver.linker import Routine
-
-_MEMBERS = ("._modules", "._parameters", "._buffers")  # where a module keeps what the user reads as its attributes
 
 
 def objection(routines: Sequence[Routine], call: Call, parameters: Sequence[str]) -> Cause | None:
@@ -29,7 +27,7 @@ def objection(routines: Sequence[Routine], call: Call, parameters: Sequence[str]
 class _Failure:
     def __init__(self, routine: Routine, call: Call, parameters: Sequence[str]) -> None:
         self._routine, self._steps, self._call, self._parameters = routine, routine.entry.guards, call, parameters
-        self._registers, _, self.position = routine.walk.check(*call)
+        self._registers, self.position = routine.walk.check(*call)
 
     def progress(self) -> float:
         return round((self.position or 0) / len(self._routine.walk.guards), 1)
@@ -68,10 +66,9 @@ class _Failure:
                 return f"the length of {name} changed{_from_to(literals[0], len(value))}"
             case "keys_are" if isinstance(value, dict):
                 return f"the keys of {name} changed{_from_to(literals[0], tuple(value))}"
-            case "lacks" | "lacks_attr":
-                return f"{name} now has {literals[0]!r}"
-            case "contains" | "has_attr":
-                return f"{name} no longer has {literals[0]!r}"
+            case "lacks" | "contains" | "has_attr" | "traced_has_attr":
+                had = step.operation == "contains" or literals[1:] == [True]
+                return f"{name} {'no longer' if had else 'now'} has {literals[0]!r}"
             case "holds":
                 return f"{name} no longer holds"
         return f"{name} changed to {reprlib.repr(value)}"
@@ -116,9 +113,9 @@ class _Failure:
                 return self._parameters[position]
             case "dict_item", [str(key)] if root in ("kwargs", "globals", "builtins"):
                 return key
-            case "dict_item", [str(key)] if root == "vars" or inputs[0].endswith(_MEMBERS):
+            case "dict_item", [str(key)] if root == "vars" or inputs[0].rpartition(".")[2] in MODULE_MEMBERS:
                 return f"{inputs[0] if root == 'vars' else inputs[0].rpartition('.')[0]}.{key}"
-            case "attr" | "plain_attr", [name]:
+            case "attr" | "plain_attr" | "traced_attr" | "class_item", [name]:
                 return f"{inputs[0]}.{name}"
             case "item" | "dict_item" | "list_item", _:
                 return f"{inputs[0]}[{', '.join([*inputs[1:], *map(repr, literals)])}]"

@@ -8,8 +8,9 @@ import sys
 import sysconfig
 import threading
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lampwork.codegen.toolchain import build_library
@@ -23,17 +24,21 @@ MISS = object()
 NO_HEADERS = "Python's C headers are not installed"
 
 # The operations that `walk.c` has a short cut for, in the order of its `enum shortcut`.
-_SHORTCUTS = (None, "attr", "vars", "dict_item", "type_is", "is", "equals", "length", "contains", "lacks", "keys_are")
+_SHORTCUTS = (
+    *(None, "attr", "traced_attr", "vars", "type", "item", "dict_item", "class_item"),
+    *("type_is", "is", "equals", "length", "contains", "lacks", "keys_are", "has_attr", "traced_has_attr"),
+)
+CHECK = -1
 
 
 class Instruction(NamedTuple):
-    """A call. Registers 0 to 2 hold the call's arguments, each value is appended, and constants count down from -1."""
+    """A call. Registers 0 to 2 hold the call's arguments, values follow them, and constants count down from -1."""
 
     operation: str
     function: int
     operands: tuple[int, ...]
-    is_check: bool
-    """A check appends nothing, and a false result is a miss."""
+    result: int
+    """A register, or `CHECK`: then a false result is a miss."""
 
 
 class Walk:
@@ -42,51 +47,55 @@ class Walk:
     ) -> None:
         self.guards, self._recipe, self._result = guards, recipe, result
         self._constants = tuple(reversed(constants))
-        values = 3 + sum(not one.is_check for one in (*guards, *recipe))
-        words = [values, len(guards), len(recipe), result]
-        for operation, function, operands, is_check in (*guards, *recipe):
-            shortcut = _SHORTCUTS.index(operation) if operation in _SHORTCUTS else 0
-            words += (shortcut | is_check << 7 | len(operands) << 8, function, *operands)
-        self._code = array("i", words).tobytes()
-        self._blank: tuple[Any, ...] = (*[None] * (values - 3), *self._constants)
+        self._values = sum(one.result != CHECK for one in (*guards, *recipe))
+        self.program: object = None
+        """What `walk.c` has made of the instructions."""
 
     def __call__(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if native := helper.walk:
-            return native(self._code, self._constants, MISS, target, args, kwargs)
-        registers, free, failed = self.check(target, args, kwargs)
+        if native := helper.module:
+            program = self.program or self._load(native)
+            return native.walk(program, self._constants, MISS, target, args, kwargs)
+        registers, failed = self.check(target, args, kwargs)
         if failed is not None:
             return MISS
-        for register, (_, function, operands, _) in enumerate(self._recipe, free):
-            registers[register] = registers[function](*[registers[one] for one in operands])
+        for _, function, operands, result in self._recipe:
+            registers[result] = registers[function](*[registers[one] for one in operands])
         return registers[self._result]
 
-    def check(self, *call: Any) -> tuple[list[Any], int, int | None]:
-        """Walks the guards alone. Returns the registers, the first free one, and the guard that failed, if any."""
-        registers, free = [*call, *self._blank], 3
-        for position, (_, function, operands, is_check) in enumerate(self.guards):
+    def check(self, *call: Any) -> tuple[list[Any], int | None]:
+        """Walks the guards alone. Returns the registers, and the position of the guard that failed, if one did."""
+        registers: list[Any] = [*call, *[None] * self._values, *self._constants]
+        for position, (_, function, operands, result) in enumerate(self.guards):
             try:
                 value = registers[function](*[registers[one] for one in operands])
             except Exception:
-                return registers, free, position
-            if not is_check:
-                registers[free] = value
-                free += 1
+                return registers, position
+            if result != CHECK:
+                registers[result] = value
             elif not value:
-                return registers, free, position
-        return registers, free, None
+                return registers, position
+        return registers, None
+
+    def _load(self, native: ModuleType) -> object:
+        words = [3 + self._values, len(self.guards), len(self.guards) + len(self._recipe), self._result]
+        for operation, function, operands, result in (*self.guards, *self._recipe):
+            shortcut = _SHORTCUTS.index(operation) if operation in _SHORTCUTS else 0
+            words += (shortcut, len(operands), function, result, *operands)
+        self.program = native.load(array("i", words).tobytes())
+        return self.program
 
 
 class Helper:
     """`walk.c`, built once for a process, in the background."""
 
     def __init__(self) -> None:
-        self.walk: Callable[..., Any] | None = None
+        self.module: ModuleType | None = None
         self.obstacle: str | None = None
         """Why it cannot be built, if that is known."""
         self._thread: threading.Thread | None = None
 
     def start(self, options: Options) -> None:
-        if self._thread is None and self.walk is None:
+        if self._thread is None and self.module is None:
             self._thread = threading.Thread(target=self.build, args=(options,), name="lampwork-walk", daemon=True)
             self._thread.start()
 
@@ -100,7 +109,7 @@ class Helper:
             source = Path(__file__).with_suffix(".c").read_text("utf-8")
             library = str(build_library([source], flags, options, counted=False))
             loader = importlib.machinery.ExtensionFileLoader("lampwork_walk", library)
-            self.walk = loader.create_module(importlib.machinery.ModuleSpec(loader.name, loader, origin=library)).walk
+            self.module = loader.create_module(importlib.machinery.ModuleSpec(loader.name, loader, origin=library))
         except Exception as error:  # whatever it is, the walk in Python gives the same results
             self.obstacle = str(error).partition("\n")[0] or repr(error)
 
