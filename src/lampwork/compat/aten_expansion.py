@@ -28,7 +28,7 @@ from lampwork.ir.sizes import Symbol, as_atom
 
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in .*\n?(?P<text>.*)')
 _PLAIN_CONSTANTS = (bool, int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
-_TRANSFORMS = ("functorch", "forward_ad", "torch.autograd.grad")
+_TRANSFORMS = re.compile(r"torch\.(_C\.)?_functorch\.(?!autograd_function)|forward_ad|torch\.autograd\.grad$")
 
 
 def example_of(node: fx.Node) -> Any:
@@ -191,6 +191,7 @@ class _Expander:
         )
 
     def call(self, node: fx.Node, args: Any, keywords: Any) -> Any:
+        check_function(node)
         function = _function_of(node)
         if isinstance(function, HigherOrderOperator) and (inlined := aten_control.inlined(function, args, keywords)):
             return inlined.finish(self.run(inlined.graph, inlined.arguments))
@@ -250,7 +251,10 @@ class _Expander:
         recorder = Recorder(self.rules, [(tensor.fake, storages.index(tensor.ref.storage)) for tensor in tensors])
         shared = recorder.storages
         with shape_env.ignore_fresh_unbacked_symbols() if shape_env else contextlib.nullcontext():
-            result = aten_control.run(recorder, function, args, keywords, self.compile_branch)
+            try:
+                result = aten_control.run(recorder, function, args, keywords, self.compile_branch)
+            except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+                raise Unlowerable(f"{node.name} could not be traced: {str(error).partition(chr(10))[0]}") from error
         described = recorder.describe(result)
         if node.meta.get("unbacked_bindings"):
             rebind_unbacked(shape_env, node, result)  # Dynamo's names carry what it has learned about them
@@ -284,15 +288,17 @@ class _Expander:
         return record
 
 
+def check_function(node: fx.Node) -> None:
+    name = f"{getattr(node.target, '__module__', '')}.{getattr(node.target, '__name__', node.target)}"
+    if node.op == "call_module" or (node.op == "call_function" and _TRANSFORMS.search(name)):
+        raise Unlowerable(f"it calls {name}")
+
+
 def _function_of(node: fx.Node) -> Callable[..., Any]:
     target = node.target
-    if node.op == "call_method":
-        return lambda receiver, *args, **keywords: getattr(receiver, str(target))(*args, **keywords)
-    name = f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', '')}"
-    if node.op != "call_function" or (any(part in name for part in _TRANSFORMS) and "grad_mode" not in name):
-        raise Unlowerable(f"it calls {name if callable(target) else target}")
-    assert callable(target)
-    return target
+    if callable(target):
+        return target
+    return lambda receiver, *args, **keywords: getattr(receiver, target)(*args, **keywords)
 
 
 def _leaves(tree: Any) -> list[Any]:

@@ -59,6 +59,8 @@ class Numbers:
         return Formula(type(expression).__name__, tuple(map(self._of_expression, expression.args)))
 
     def _size(self, expression: Any) -> Size:
+        if self._hint(expression) == 1 and self.shape_env._maybe_evaluate_static(sympy.Eq(expression, 1)):
+            return 1  # a guard says so, and the size may therefore broadcast
         if expression.is_Symbol:
             return Symbol(expression.name, self._least(expression), self._hint(expression)).expr
         formula = self._formula(expression)

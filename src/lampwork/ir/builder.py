@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeAlias, cast
 
 import torch
@@ -11,7 +11,7 @@ from lampwork.ir import nodes
 from lampwork.ir.indexing import LONGEST_INDEX, Index, compose, coordinates, flatten, unflatten
 from lampwork.ir.nodes import Node, Reduction, SourceLine, Value
 from lampwork.ir.primitives import HALVES, PRIMITIVES, convert_number, widened
-from lampwork.ir.sizes import Expr, Shape, Size, complexity
+from lampwork.ir.sizes import Expr, Shape, Size, Symbol, as_atom, complexity
 
 Number: TypeAlias = bool | int | float | Expr
 Operand: TypeAlias = "Array | Number"
@@ -71,8 +71,10 @@ class Array(Value):
 
 
 class Builder:
-    def __init__(self) -> None:
+    def __init__(self, symbols: Iterable[Symbol] = ()) -> None:
         self.nodes: list[Node] = []
+        self.symbols = set(symbols)
+        """Those that have a value so far."""
         self.origin: SourceLine | None = None
 
     def append(self, node: Node, operands: Sequence[Array], *results: Array) -> tuple[Array, ...]:
@@ -224,6 +226,21 @@ class Builder:
 
     def check(self, condition: Array, error: type[Exception], message: str) -> None:
         self.append(nodes.Check(error, message), (condition,))
+
+    def bind(self, size: Size, scalar: Array) -> None:
+        """Gives a new symbol the value of a scalar, or checks that any other size has it."""
+        scalar = scalar.to(torch.int64)
+        if isinstance(symbol := as_atom(size), Symbol) and symbol not in self.symbols:
+            self.append(nodes.ReadSize(symbol), (scalar,))
+            self.symbols.add(symbol)
+        else:
+            self.check(scalar.eq(size), RuntimeError, f"a size that depends on data is not {size}, as it must be")
+
+    def count(self, scalar: Array) -> Size:
+        """A new symbol for a scalar that is not negative."""
+        size = Symbol(f"c{len(self.symbols)}").expr
+        self.bind(size, scalar)
+        return size
 
 
 Position: TypeAlias = tuple[Array, Size]

@@ -26,6 +26,9 @@ class SourceLine(NamedTuple):
     line: int
     text: str
 
+    def __str__(self) -> str:
+        return f"{self.file}:{self.line}: {self.text}"
+
 
 @dataclass(eq=False, slots=True)
 class Value:

@@ -9,6 +9,7 @@ from lampwork.ops import (  # noqa: F401  (importing a family registers its rule
     factories,
     gathers,
     linear,
+    losses,
     movement,
     norms,
     pooling,

@@ -8,9 +8,11 @@ from typing import Any, NamedTuple
 import torch
 
 from lampwork.compat.aten_calls import Ref
+from lampwork.ir import nodes
 from lampwork.ir.builder import Array, Builder, Indexer, Position, broadcast_shapes, replaced
 from lampwork.ir.indexing import unflatten
 from lampwork.ir.sizes import Shape, Size
+from lampwork.ops.movement import stack
 from lampwork.ops.table import Declined, lowers
 
 
@@ -81,6 +83,38 @@ def take(b: Builder, out: Ref, x: Array, positions: Array) -> Array:
     return b.gather(x, out.shape, [position], lambda *at: unflatten(at[-1], x.shape))
 
 
+def true_places(mask: Array) -> list[Array]:
+    """For each axis of a mask, the coordinates of its true elements, in row-major order."""
+    b, flat = mask.builder, mask.builder.reshape(mask.to(torch.bool), (mask.elements,))
+    ones = flat.to(torch.int64)
+    found = b.count(b.reduce("sum", ones, [0]))
+    targets = flat.select(b.emit(nodes.Scan("add"), (ones,), torch.int64, flat.shape) - 1, found)  # the last is a bin
+    places = b.scatter(
+        b.empty(torch.int64, (found + 1,)), b.iota(flat.shape, lambda i: i), lambda _, at: (at,), [(targets, found + 1)]
+    )
+    position = (b.narrow(places, 0, 0, found), mask.elements)
+    return [
+        b.gather(
+            b.iota(mask.shape, lambda *at, axis=axis: at[axis]),
+            (found,),
+            [position],
+            lambda _, at: unflatten(at, mask.shape),
+        )
+        for axis in range(mask.rank)
+    ]
+
+
+@lowers("nonzero")
+def nonzero(b: Builder, out: Ref, x: Array) -> Array:
+    columns = true_places(with_an_axis(x))
+    b.bind(out.shape[0], b.cast(columns[0].shape[0], torch.int64))
+    return (
+        stack(b, out, [b.broadcast(column, out.shape[:1]) for column in columns], 1)
+        if x.rank
+        else b.empty(out.dtype, out.shape)
+    )
+
+
 class Subscript(NamedTuple):
     """What `x[i, :, j]` walks over, and where each step leads."""
 
@@ -92,17 +126,22 @@ class Subscript(NamedTuple):
 def subscript(shape: Shape, indices: Sequence[Array | None]) -> Subscript:
     """The indices broadcast together. Their axes take the place of those that they index, or come first if those are apart."""
     given = {dimension: index for dimension, index in enumerate(indices) if index is not None}
-    if not given or any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+    if is_mask := any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        (first, mask), *others = given.items()
+        if others or not mask.rank:
+            raise Declined  # whether they broadcast would depend on the data
+        given = dict(enumerate(true_places(mask), first))
+    if not given:
         raise Declined
     block = broadcast_shapes(*(index.shape for index in given.values()))
     first = min(given) if max(given) - min(given) == len(given) - 1 else 0
-    others = [size for dimension, size in enumerate(shape) if dimension not in given]
-    walked = (*others[:first], *block, *others[first:])
+    whole = [size for dimension, size in enumerate(shape) if dimension not in given]
+    walked = (*whole[:first], *block, *whole[first:])
 
     positions = []
     for dimension, index in given.items():
         size = shape[dimension]
-        if 0 not in walked:
+        if 0 not in walked and not is_mask:
             index, _ = checked(index, size, IndexError, out_of_bounds(dimension, size), wraps=True)
         positions.append((spread(index.builder.broadcast(index, block), walked, first), size))
 
@@ -115,4 +154,19 @@ def subscript(shape: Shape, indices: Sequence[Array | None]) -> Subscript:
 
 @lowers("index.Tensor", "_unsafe_index.Tensor")
 def index(b: Builder, out: Ref, x: Array, indices: Sequence[Array | None]) -> Array:
-    return b.gather(x, *subscript(x.shape, indices))
+    result = b.gather(x, *subscript(x.shape, indices))
+    require_shape(result, out.shape)
+    return result
+
+
+@lowers("masked_select")
+def masked_select(b: Builder, out: Ref, x: Array, mask: Array) -> Array:
+    shape = broadcast_shapes(x.shape, mask.shape, (1,))
+    return index(b, out, b.broadcast(x, shape), [b.broadcast(mask, shape)])
+
+
+def require_shape(x: Array, shape: Shape) -> None:
+    """For a shape that a mask's count is part of, which no guard can have compared."""
+    for counted, size in zip(x.shape, shape, strict=True):
+        if counted != size:
+            x.builder.bind(size, x.builder.cast(counted, torch.int64))

@@ -29,7 +29,7 @@ class Lowered:
     graph: Graph
     fallbacks: list[tuple[str, SourceLine | None]] = field(default_factory=list)
     """The built-in operators that were left to torch, random draws aside."""
-    written: list[int] = field(default_factory=list)
+    written: set[int] = field(default_factory=set)
     """The positions of the arguments that it writes to."""
 
 
@@ -40,18 +40,18 @@ def lower(expansion: Expansion, inputs_overlap: bool = False) -> Lowered:
     lowering.finish(expansion)
     graph = Graph(lowering.builder.nodes, dict(expansion.symbols), inputs_overlap)
     roots = {position: lowering.memory.root(ref) for position, ref in expansion.inputs.items()}
-    written = [position for position, root in roots.items() if not isinstance(root.node, nodes.Input)]
+    written = {position for position, root in roots.items() if not isinstance(root.node, nodes.Input)}
     return Lowered(graph, lowering.fallbacks, written)
 
 
 class _Lowering:
     def __init__(self, expansion: Expansion) -> None:
-        self.builder = Builder()
+        self.builder = Builder(expansion.symbols)
         self.memory = Memory(self.builder)
-        self.numbers = Numbers(self.builder, set(expansion.symbols), expansion.derived)
+        self.numbers = Numbers(self.builder, expansion.derived)
         self.fallbacks: list[tuple[str, SourceLine | None]] = []
         for position, ref in expansion.inputs.items():
-            if unknown := symbols_of(*ref.shape, *ref.strides) - self.numbers.known:
+            if unknown := symbols_of(*ref.shape, *ref.strides) - self.builder.symbols:
                 raise Unlowerable(f"no argument gives the size {unknown.pop()}")
             self.memory.add_argument(position, ref)
 
@@ -174,10 +174,10 @@ class _Lowering:
 
     def learn(self, sizes: list[Size]) -> tuple[Symbol, ...]:
         """The symbols that a host call's results give values to."""
-        unknown = symbols_of(*sizes) - self.numbers.known
+        unknown = symbols_of(*sizes) - self.builder.symbols
         if not unknown <= set(map(as_atom, sizes)):
             raise Unlowerable("a size that depends on data appears only inside a formula")
-        self.numbers.known |= unknown
+        self.builder.symbols |= unknown
         return tuple(sorted(unknown))
 
     def finish(self, expansion: Expansion) -> None:

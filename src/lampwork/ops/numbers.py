@@ -8,10 +8,9 @@ from typing import Any
 import torch
 
 from lampwork.compat.aten_calls import Formula, Unlowerable
-from lampwork.ir import nodes
 from lampwork.ir.builder import Array, Builder
 from lampwork.ir.primitives import PRIMITIVES
-from lampwork.ir.sizes import Expr, Symbol, as_atom, symbols_of
+from lampwork.ir.sizes import Expr, Symbol, symbols_of
 from lampwork.ops.elementwise import floor_divide, remainder
 
 _FOLDS = {"Add": "add", "Mul": "mul", "Max": "maximum", "Min": "minimum", "And": "and", "Or": "or"}
@@ -23,8 +22,8 @@ _TO_INTEGERS = {"TruncToInt": "trunc", "FloorToInt": "floor", "CeilToInt": "ceil
 
 
 class Numbers:
-    def __init__(self, builder: Builder, known: set[Symbol], derived: dict[Symbol, Formula]) -> None:
-        self.builder, self.known, self.derived = builder, known, derived
+    def __init__(self, builder: Builder, derived: dict[Symbol, Formula]) -> None:
+        self.builder, self.derived = builder, derived
         self.floats: dict[Any, Array] = {}
 
     def bind(self, number: Any, value: Array) -> None:
@@ -34,25 +33,14 @@ class Numbers:
             return
         if isinstance(number, Formula):  # a truth value, which torch writes as `symbol == 1`
             number = next((operand for operand in number.operands if isinstance(operand, Expr)), None)
-        if isinstance(number, bool) or not isinstance(number, int | Expr):
-            return
-        value = value.to(torch.int64)
-        if isinstance(symbol := as_atom(number), Symbol) and symbol not in self.known:
-            self.read(symbol, value)
-        else:
-            self.builder.check(
-                value.eq(number), RuntimeError, f"a number read from a tensor was asserted to be {number}"
-            )
-
-    def read(self, symbol: Symbol, value: Array) -> None:
-        self.builder.append(nodes.ReadSize(symbol), (value,))
-        self.known.add(symbol)
+        if isinstance(number, int | Expr) and not isinstance(number, bool):
+            self.builder.bind(number, value)
 
     def derive(self, *sizes: Any) -> None:
         """Works out the derived symbols in some sizes, where that has not been done yet."""
-        for symbol in sorted(symbols_of(*sizes) - self.known):
-            if symbol in self.derived and symbol not in self.known:
-                self.read(symbol, self.value(self.derived[symbol]).to(torch.int64))
+        for symbol in sorted(symbols_of(*sizes)):
+            if symbol in self.derived and symbol not in self.builder.symbols:
+                self.builder.bind(symbol.expr, self.value(self.derived[symbol]))
 
     def value(self, number: Any) -> Array:
         """As bool, int64 or float64."""

@@ -15,7 +15,7 @@ from lampwork.ir.indexing import unflatten
 from lampwork.ir.primitives import HALVES
 from lampwork.ir.sizes import Shape, Size
 from lampwork.ops.elementwise import floor_divide, require_representable
-from lampwork.ops.gathers import checked, out_of_bounds, spread, subscript, with_an_axis
+from lampwork.ops.gathers import checked, out_of_bounds, require_shape, spread, subscript, with_an_axis
 from lampwork.ops.memory import Target
 from lampwork.ops.promotion import equals
 from lampwork.ops.table import Declined, lowers, updates
@@ -168,7 +168,13 @@ def index_put(
         target.write(spread(given[0][1], target.shape, given[0][0]).select(new, old))
         return
     walked, positions, indexer = subscript(target.shape, indices)
-    values = b.broadcast(b.reshape(values, values.shape[max(values.rank - len(walked), 0) :]), walked)
+    values = b.reshape(values, values.shape[max(values.rank - len(walked), 0) :])
+    if any(index.dtype in (torch.bool, torch.uint8) for _, index in given):
+        last = walked[len(walked) - values.rank :]
+        require_shape(
+            values, tuple(1 if size == 1 else wanted for size, wanted in zip(values.shape, last, strict=True))
+        )
+    values = b.broadcast(values, walked)
     target.scatter(values, indexer, positions, "add" if accumulate else None)
 
 

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from lampwork.backends.native.program import symbol_reader
 from lampwork.compat import aten
 from lampwork.compat.aten_calls import Expansion
 from lampwork.ir import nodes
+from lampwork.ir.sizes import Atom, evaluate
 from lampwork.ops.lowering import Lowered
 
 Run: TypeAlias = Callable[..., Sequence[Any]]
@@ -29,6 +31,43 @@ def guarded(run: Run, expansion: Expansion, lowered: Lowered, build_for_overlap:
     return run
 
 
+def conforming(run: Run, expansion: Expansion) -> Run:
+    """For a graph whose arguments no guard has seen: copies each that is not laid out as it was when traced."""
+    readers = {symbol: symbol_reader(source) for symbol, source in expansion.symbols.items()}
+    arguments_end = max(expansion.inputs, default=-1) + 1 - len(expansion.constants)
+    layouts = {position: ref.strides for position, ref in expansion.inputs.items() if position < arguments_end}
+
+    def call(*given: Any) -> Sequence[Any]:
+        arguments = list(given)
+        values: dict[Atom, int] = {symbol: read(given) for symbol, read in readers.items()}
+        for position, layout in layouts.items():
+            tensor = given[position]
+            strides = tuple(evaluate(stride, values) for stride in layout) if values else layout
+            if tensor.stride() != strides:
+                arguments[position] = _laid_out(tensor, strides)
+        return run(*arguments)
+
+    return call
+
+
+def _laid_out(tensor: Tensor, strides: Any) -> Tensor:
+    axes = list(zip(tensor.shape, tensor.stride(), strides, strict=True))
+    if all(size == 1 or actual == wanted for size, actual, wanted in axes):
+        return tensor
+    copy = aten.allocate(tensor.shape, strides, tensor.dtype)
+    distinct = tuple(slice(None if wanted else 1) for _, _, wanted in axes)
+    copy[distinct].copy_(tensor.detach()[distinct])
+    return copy
+
+
+def avoiding_overlap(run: Run, written: set[int], otherwise: Run) -> Run:
+    def call(*arguments: Any) -> Sequence[Any]:
+        tensors = [position for position, argument in enumerate(arguments) if isinstance(argument, Tensor)]
+        return (otherwise if _overlaps(arguments, tensors, written) else run)(*arguments)
+
+    return call if written else run
+
+
 def _with_constants(run: Run, constants: tuple[Tensor, ...]) -> Run:
     return lambda *arguments: run(*arguments, *constants)
 
@@ -42,14 +81,12 @@ def _leaving_grad_mode(run: Run, enabled: bool) -> Run:
     return call
 
 
-def _writing(run: Run, written: list[int], tensors: list[int], for_overlap: Callable[[], Run]) -> Run:
+def _writing(run: Run, written: set[int], tensors: list[int], for_overlap: Callable[[], Run]) -> Run:
     """No guard says whether an argument that is written overlaps another, so each call looks."""
-    is_written = set(written)
 
     def call(*arguments: Any) -> Sequence[Any]:
         aten.note_writes([arguments[position] for position in written])
-        ranges = sorted((*_byte_range(arguments[position]), position in is_written) for position in tensors)
-        return (for_overlap() if _any_write_overlaps(ranges) else run)(*arguments)
+        return (for_overlap() if _overlaps(arguments, tensors, written) else run)(*arguments)
 
     return call
 
@@ -62,10 +99,11 @@ def _byte_range(tensor: Tensor) -> tuple[int, int]:
     return start, start + (last + 1) * tensor.itemsize
 
 
-def _any_write_overlaps(ranges: list[tuple[int, int, bool]]) -> bool:
-    reached = written = 0
-    for start, end, is_written in ranges:
-        if start < end and start < (reached if is_written else written):
+def _overlaps(arguments: Sequence[Any], tensors: list[int], written: Collection[int]) -> bool:
+    end_of_any = end_of_written = 0
+    for start, end, position in sorted((*_byte_range(arguments[position]), position) for position in tensors):
+        if start < end and start < (end_of_any if position in written else end_of_written):
             return True
-        reached, written = max(reached, end), max(written, end) if is_written else written
+        end_of_any = max(end_of_any, end)
+        end_of_written = max(end_of_written, end) if position in written else end_of_written
     return False

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -10,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 from torch import fx
 
 from lampwork.backends.base import Executable
-from lampwork.backends.native.calls import guarded
+from lampwork.backends.native import calls
+from lampwork.backends.native.calls import Run
 from lampwork.backends.native.program import Program
 from lampwork.codegen import program as c_program
 from lampwork.codegen.targets import choose_target
@@ -18,7 +18,6 @@ from lampwork.compat import aten, autograd
 from lampwork.compat.aten_calls import Expansion, Unlowerable
 from lampwork.compat.aten_expansion import expand
 from lampwork.errors import UnsupportedError
-from lampwork.ir.nodes import SourceLine
 from lampwork.ir.printer import format_graph
 from lampwork.ops.lowering import Lowered, lower
 from lampwork.ops.table import TABLE
@@ -38,51 +37,70 @@ def warm_up(options: Options) -> None:
 
 
 def compile_native(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Executable:
-    if autograd.needs_gradients(graph):
-        return _in_torch(graph, "it needs gradients", options)
-    return _compile(graph, options)
-
-
-def _compile(graph: fx.GraphModule, options: Options) -> Executable:
+    compiler = _Compiler(options)
+    if not autograd.needs_gradients(graph):
+        return compiler.describe(compiler.compile(graph))
     try:
-        expansion = expand(graph, TABLE, lambda branch: _compile(branch, options).run)
-        lowered = lower(expansion)
+        run, written = autograd.differentiable(graph, example_inputs, compiler.compile_unguarded)
     except Unlowerable as reason:
-        return _in_torch(graph, str(reason), options)
-    _account_for(lowered.fallbacks, options)
-    executable = _build(lowered, options)
-    overlapping = functools.partial(_build_for_overlap, expansion, options)
-    run = guarded(executable.run, expansion, lowered, overlapping)
-    return Executable(run, executable.kernels, executable.fallback_ops, executable.source, executable.arena_bytes)
+        return compiler.describe(compiler.leave_to_torch(graph, reason))
+    # AOTAutograd has made the writes functional, which is wrong if another argument would have seen them.
+    return compiler.describe(calls.avoiding_overlap(run, written, otherwise=graph.forward))
 
 
-def _build(lowered: Lowered, options: Options) -> Executable:
-    target = choose_target(options.cpu_target)
-    plan = optimise(lowered.graph)
-    if _log.isEnabledFor(logging.DEBUG):
-        _log.debug("IR:\n%s", format_graph(lowered.graph))
-    source = c_program.write_program(plan, target)
-    library = Library(c_program.build(source, target, options), aten.parallel_entry()) if plan.stages else None
-    fallback_ops = tuple(name for name, _ in lowered.fallbacks)
-    return Executable(Program(plan, library), len(plan.launches), fallback_ops, source.text, plan.arena_bytes)
+class _Compiler:
+    """Compiles a graph, and those inside it: branches, loop bodies and the backward pass."""
 
+    def __init__(self, options: Options) -> None:
+        self.options, self.target = options, choose_target(options.cpu_target)
+        self.kernels = self.arena_bytes = 0
+        self.fallback_ops: list[str] = []
+        self.sources: list[str] = []
 
-def _build_for_overlap(expansion: Expansion, options: Options) -> Callable[..., Sequence[Any]]:
-    return _build(lower(expansion, inputs_overlap=True), options).run
+    def describe(self, run: Run) -> Executable:
+        return Executable(run, self.kernels, tuple(self.fallback_ops), "\n".join(self.sources), self.arena_bytes)
 
+    def compile(self, graph: fx.GraphModule, is_guarded: bool = True) -> Run:
+        try:
+            expansion = expand(graph, TABLE, self.compile_unguarded)
+            lowered = lower(expansion)
+        except Unlowerable as reason:
+            return self.leave_to_torch(graph, reason)
+        for name, origin in lowered.fallbacks:
+            self.refuse_if_strict(f"{name} would run in torch" + (f" ({origin})" if origin else ""))
+        self.count_fallbacks([name for name, _ in lowered.fallbacks])
+        run = calls.guarded(self.build(lowered), expansion, lowered, self.builder_for_overlap(expansion))
+        return run if is_guarded else calls.conforming(run, expansion)
 
-def _account_for(fallbacks: Sequence[tuple[str, SourceLine | None]], options: Options) -> None:
-    if fallbacks and options.strict:
-        name, origin = fallbacks[0]
-        where = f" ({origin.file}:{origin.line}: {origin.text})" if origin else ""
-        raise UnsupportedError(f"strict=True, but {name} would run in torch{where}")
-    counters.add("fallback_ops", len(fallbacks))
+    def compile_unguarded(self, graph: fx.GraphModule) -> Run:
+        return self.compile(graph, is_guarded=False)
 
+    def builder_for_overlap(self, expansion: Expansion) -> Callable[[], Run]:
+        return lambda: self.build(lower(expansion, inputs_overlap=True))
 
-def _in_torch(graph: fx.GraphModule, reason: str, options: Options) -> Executable:
-    if options.strict:
-        raise UnsupportedError(f"strict=True, but a whole graph would run in torch, because {reason}")
-    _log.info("a graph runs in torch, because %s", reason)
-    calls = [node.target for node in graph.graph.nodes if node.op.startswith("call_")]
-    counters.add("fallback_ops", len(calls))
-    return Executable(graph.forward, fallback_ops=tuple(getattr(call, "__name__", str(call)) for call in calls))
+    def build(self, lowered: Lowered) -> Run:
+        plan = optimise(lowered.graph)
+        if _log.isEnabledFor(logging.DEBUG):
+            _log.debug("IR:\n%s", format_graph(lowered.graph))
+        self.kernels += len(plan.launches)
+        self.arena_bytes += plan.arena_bytes
+        if not plan.stages:
+            return Program(plan, None)
+        source = c_program.write_program(plan, self.target)
+        self.sources.append(source.text)
+        return Program(plan, Library(c_program.build(source, self.target, self.options), aten.parallel_entry()))
+
+    def leave_to_torch(self, graph: fx.GraphModule, reason: Unlowerable) -> Run:
+        self.refuse_if_strict(f"a whole graph would run in torch, because {reason}")
+        _log.info("a graph runs in torch, because %s", reason)
+        targets = [node.target for node in graph.graph.nodes if node.op.startswith("call_")]
+        self.count_fallbacks([getattr(target, "__name__", str(target)) for target in targets])
+        return graph.forward
+
+    def refuse_if_strict(self, what: str) -> None:
+        if self.options.strict:
+            raise UnsupportedError(f"strict=True, but {what}")
+
+    def count_fallbacks(self, names: list[str]) -> None:
+        self.fallback_ops += names
+        counters.add("fallback_ops", len(names))

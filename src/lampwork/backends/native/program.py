@@ -53,7 +53,7 @@ class Program:
         binder = _Binder(plan)
         self._library = built
         self._positions = [node.position for node in plan.inputs]
-        self._symbols = [_symbol_reader(source) for source in plan.graph.symbols.values()]
+        self._symbols = [symbol_reader(source) for source in plan.graph.symbols.values()]
         self._pack = struct.Struct(f"{_SLOT_BYTES}x{len(self._positions) + len(self._symbols)}q").pack_into
         self._blank = bytes(plan.slot_count * _SLOT_BYTES)
         self._prologue = [binder.deed(action) for action in plan.prologue]
@@ -93,7 +93,7 @@ class Program:
         return kind(message)
 
 
-def _symbol_reader(source: nodes.SymbolSource) -> Callable[[Sequence[Any]], int]:
+def symbol_reader(source: nodes.SymbolSource) -> Callable[[Sequence[Any]], int]:
     position, attribute, dimension = source
     if attribute == "value":
         return lambda arguments: arguments[position]
