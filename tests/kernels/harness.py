@@ -39,7 +39,7 @@ class Result(Structure):
 
 
 class Epilogue(Structure):
-    _fields_ = [("apply", c_void_p), ("context", POINTER(Result))]
+    _fields_ = [("apply", c_void_p), ("context", POINTER(Result)), ("touched", Operand * 2)]
 
 
 class Matmul(Structure):
@@ -119,7 +119,8 @@ class Kernels:
 
     def _epilogue(self, output, deliveries, rows, columns):
         result = Result(output.data_ptr(), None if deliveries is None else deliveries.data_ptr(), rows, columns)
-        return Epilogue(ctypes.cast(self.library.store_tile, c_void_p), ctypes.pointer(result))
+        touched = Operand(output.data_ptr(), TYPES[output.dtype], (rows * columns, columns, 1))
+        return Epilogue(ctypes.cast(self.library.store_tile, c_void_p), ctypes.pointer(result), (touched,))
 
     def describe_matmul(self, left, right, output, deliveries=None):
         left, right = (tensor.expand(*(1, 1, *output.shape)[-4:-2], *tensor.shape[-2:]) for tensor in (left, right))

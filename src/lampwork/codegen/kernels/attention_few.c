@@ -12,6 +12,7 @@ typedef struct {
     float scores[LW_FEW_QUERIES * KEYS_AT_ONCE], mask[KEYS_AT_ONCE];
     float queries[LW_FEW_QUERIES * LW_MOST_DIMS], values[LW_FEW_QUERIES * LW_MOST_DIMS];
 } workspace;
+_Static_assert(sizeof(workspace) <= LW_ATTENTION_SCRATCH_BYTES, "the workspace must fit in a thread's scratch");
 
 /* Turns one row of scores into weights, and returns the factor by which earlier weights shrink. */
 static lw_vf weigh(const lw_attention_problem *a, const lw_attention_task *task, workspace *w, int64_t row, lw_range keys) {
@@ -49,8 +50,8 @@ void lw_attend_few(const lw_attention_problem *a, const lw_attention_task *task,
         w->largest[r] = lw_splat(-LW_INFINITY), w->total[r] = (lw_vf){0};
     }
 
-    lw_matrix key = lw_matrix_at(&a->key, task->batch, task->key_head);
-    lw_matrix value = lw_from(lw_matrix_at(&a->value, task->batch, task->key_head), 0, task->value_dims.first);
+    lw_matrix key = task->key;
+    lw_matrix value = lw_from(task->value, 0, task->value_dims.first);
     for (int64_t first = task->keys.first, end = first + task->keys.count; first < end; first += KEYS_AT_ONCE) {
         int64_t count = lw_lesser(end - first, KEYS_AT_ONCE);
         lw_multiply_few_columns(w->scores, 1, KEYS_AT_ONCE, lw_from(key, first, 0), queries,
@@ -63,7 +64,9 @@ void lw_attend_few(const lw_attention_problem *a, const lw_attention_task *task,
                              (lw_step){rows, dims, count, true});
     }
 
-    for (int64_t r = 0; r < rows; r++)
-        lw_finish_query(a, task, task->heads.first + r / a->queries, r % a->queries,
-                        (lw_attended){w->largest[r][0], lw_sum_lanes(w->total[r]), (float *)lw_at(values, r, 0)});
+    for (int64_t r = 0; r < rows; r++) {
+        lw_attended attended = {task->heads.first + r / a->queries, {r % a->queries, 1}, w->largest[r],
+                                lw_splat(lw_sum_lanes(w->total[r])), lw_block_from(values, r, 0)};
+        lw_finish_queries(a, task, &attended);
+    }
 }

@@ -9,7 +9,7 @@
 #include "attention.h"
 
 enum {
-    KEYS_AT_ONCE = LW_TILE_ROWS % 4 ? 72 : 64, /* whole strips, and the scores stay in L1 */
+    KEYS_AT_ONCE = 96, /* whole strips, and the scores stay in L1 */
     MOST_VECTORS = LW_MANY_QUERIES / LW_LANES,
 };
 
@@ -19,7 +19,7 @@ typedef struct {
     float queries[(LW_MOST_DIMS + 1) * LW_MANY_QUERIES], values[(LW_MOST_DIMS + 1) * LW_MANY_QUERIES];
     float rows[KEYS_AT_ONCE * LW_MOST_DIMS]; /* widened keys or values, and at last the results */
 } workspace;
-_Static_assert(sizeof(workspace) <= LW_SCRATCH_BYTES, "the workspace must fit in a thread's scratch");
+_Static_assert(sizeof(workspace) <= LW_ATTENTION_SCRATCH_BYTES, "the workspace must fit in a thread's scratch");
 
 typedef struct {
     const lw_attention_problem *problem;
@@ -31,8 +31,9 @@ typedef struct {
 
 static void pack_queries(const state *s, lw_range dims) {
     lw_copy(s->queries, lw_transposed(lw_from(s->query, 0, dims.first)), dims.count, s->columns);
+    const float scale = s->problem->scale;
     for (int64_t v = 0; v < lw_vectors(s->columns); v++)
-        for (int64_t d = 0; d < dims.count; d++) *lw_at(s->queries, d, v) *= s->problem->scale;
+        for (lw_vf *q = lw_at(s->queries, 0, v), *end = q + dims.count; q < end; q++) *q *= scale;
 }
 
 static lw_matrix as_float32(workspace *w, lw_matrix m, int64_t rows, int64_t columns) {
@@ -45,8 +46,9 @@ static lw_matrix as_float32(workspace *w, lw_matrix m, int64_t rows, int64_t col
 /* Here and below, the vectors before `skipped` hold queries that see none of the keys. */
 static void score(const state *s, lw_range keys, int64_t skipped) {
     int64_t dim = s->problem->dim, columns = s->columns - skipped * LW_LANES, d = 0;
-    lw_lookahead ahead = lw_plan_lookahead(lw_from(s->value, keys.first, 0), keys.count, s->value_dims,
-                                           keys.count, columns, dim);
+    lw_lookahead ahead;
+    lw_region values = {lw_from(s->value, keys.first, 0), keys.count, s->value_dims};
+    lw_plan_lookahead(&ahead, &values, 1, keys.count, columns, dim);
     do {
         int64_t dims = lw_lesser(dim - d, LW_MOST_DIMS);
         if (dim > LW_MOST_DIMS) pack_queries(s, (lw_range){d, dims});
@@ -61,9 +63,10 @@ static void add_mask(const state *s, lw_range keys, int64_t skipped) {
     lw_block added = same_for_all ? lw_row_major(s->w->mask, 0) : lw_panels(s->w->mask, KEYS_AT_ONCE);
     if (same_for_all) lw_copy(added, mask, 1, keys.count);
     else lw_copy(added, lw_transposed(mask), keys.count, s->columns);
-    for (int64_t v = skipped; v < lw_vectors(s->columns); v++)
-        for (int64_t k = 0; k < keys.count; k++)
-            *lw_at(s->scores, k, v) += same_for_all ? lw_splat(added.data[k]) : *lw_at(added, k, v);
+    for (int64_t v = skipped; v < lw_vectors(s->columns); v++) {
+        lw_vf *scores = lw_at(s->scores, 0, v);
+        for (int64_t k = 0; k < keys.count; k++) scores[k] += same_for_all ? lw_splat(added.data[k]) : lw_at(added, 0, v)[k];
+    }
 }
 
 static void hide_later_keys(const state *s, lw_range keys, int64_t skipped) {
@@ -84,7 +87,11 @@ static void weigh(const state *s, int64_t keys, int64_t v, bool first) {
     s->w->largest[v] = lw_at_least(lw_at_least(largest[0], largest[1]), lw_at_least(largest[2], largest[3]));
 
     lw_vf offset = lw_score_offset(s->w->largest[v]), total = {0};
-    for (k = 0; k < keys; k++) total += scores[k] = lw_softmax_weight(scores[k] - offset);
+    for (k = 0; k + 4 <= keys; k += 4) {
+        LW_UNROLL for (int i = 0; i < 4; i++) scores[k + i] = lw_softmax_weight(scores[k + i] - offset);
+        total += (scores[k] + scores[k + 1]) + (scores[k + 2] + scores[k + 3]);
+    }
+    for (; k < keys; k++) total += scores[k] = lw_softmax_weight(scores[k] - offset);
 
     lw_vf decay = lw_softmax_weight(before - offset);
     s->w->total[v] = lw_fma(s->w->total[v], decay, total);
@@ -95,22 +102,20 @@ static void weigh(const state *s, int64_t keys, int64_t v, bool first) {
 
 static void add_values(const state *s, lw_range keys, int64_t skipped, bool first) {
     int64_t columns = s->columns - skipped * LW_LANES, next = keys.first + keys.count;
-    lw_lookahead ahead = lw_plan_lookahead(lw_from(s->key, next, 0), lw_lesser(s->end_key - next, KEYS_AT_ONCE),
-                                           s->problem->dim, s->value_dims, columns, keys.count);
+    lw_lookahead ahead;
+    lw_region next_keys = {lw_from(s->key, next, 0), lw_lesser(s->end_key - next, KEYS_AT_ONCE), s->problem->dim};
+    lw_plan_lookahead(&ahead, &next_keys, 1, s->value_dims, columns, keys.count);
     lw_matrix value = as_float32(s->w, lw_from(s->value, keys.first, 0), keys.count, s->value_dims);
     lw_multiply(lw_block_from(s->values, 0, skipped), lw_transposed(value), lw_block_from(s->scores, 0, skipped),
                 (lw_step){s->value_dims, columns, keys.count, !first}, &ahead);
 }
 
 static void finish(const state *s, const lw_attention_task *task) {
-    int64_t stride = lw_round_up(s->value_dims, LW_LANES);
+    lw_block rows = lw_row_major(s->w->rows, lw_round_up(s->value_dims, LW_LANES));
     for (int64_t v = 0; v < lw_vectors(s->columns); v++) {
-        int64_t lanes = lw_lesser(s->columns - v * LW_LANES, LW_LANES);
-        lw_matrix values = lw_floats((float *)lw_at(s->values, 0, v), LW_LANES);
-        lw_copy(lw_row_major(s->w->rows, stride), lw_transposed(values), LW_LANES, s->value_dims);
-        for (int64_t i = 0; i < lanes; i++)
-            lw_finish_query(s->problem, task, task->heads.first, s->first_query + v * LW_LANES + i,
-                            (lw_attended){s->w->largest[v][i], s->w->total[v][i], s->w->rows + i * stride});
+        lw_range queries = {s->first_query + v * LW_LANES, lw_lesser(s->columns - v * LW_LANES, LW_LANES)};
+        lw_copy(rows, lw_transposed(lw_floats((float *)lw_at(s->values, 0, v), LW_LANES)), LW_LANES, s->value_dims);
+        lw_finish_queries(s->problem, task, &(lw_attended){task->heads.first, queries, s->w->largest[v], s->w->total[v], rows});
     }
 }
 
@@ -119,8 +124,8 @@ void lw_attend_many(const lw_attention_problem *a, const lw_attention_task *task
     const state s = {
         a, w,
         .query = lw_from(lw_matrix_at(&a->query, task->batch, task->heads.first), task->queries.first, 0),
-        .key = lw_matrix_at(&a->key, task->batch, task->key_head),
-        .value = lw_from(lw_matrix_at(&a->value, task->batch, task->key_head), 0, task->value_dims.first),
+        .key = task->key,
+        .value = lw_from(task->value, 0, task->value_dims.first),
         .mask = lw_from(lw_matrix_at(&a->mask, task->batch, task->heads.first), task->queries.first, 0),
         .queries = lw_panels(w->queries, lw_lesser(a->dim, LW_MOST_DIMS)),
         .scores = lw_panels(w->scores, KEYS_AT_ONCE),

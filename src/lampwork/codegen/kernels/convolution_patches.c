@@ -59,68 +59,78 @@ static void gather_weights(const lw_product *p, int64_t group, lw_range rows, lw
 
 /* ---- Patches ---- */
 
-/* Lanes of one vector that hold neighbouring outputs of one row. */
+/* Columns of a block that are neighbouring outputs of one row. */
 typedef struct {
-    int64_t vector, first_lane, lanes;
+    lw_range columns;
     int64_t image_offset;
-    int64_t corner[3]; /* of the first lane's window */
+    int64_t corner[3]; /* of the first column's window */
 } segment;
 
-/* One tap of one segment, through some channels. Lane i reads `offset + i * step` if it is live. */
+/* One tap of one segment, through some channels. Column i of the block reads `offset + i * step` if it is live. */
 typedef struct {
     int64_t offset, step, channel_stride, channels;
-    lw_range live;
-    float *to;
-    int64_t to_stride;
-    bool merges; /* an earlier segment has written the vectors */
+    lw_range columns, live;
+    lw_block to; /* its rows are the channels */
 } run;
 
+/* Stores the live lanes of one vector of a run. The lanes before the run belong to an earlier one. */
+LW_INLINE void put(lw_vf *to, lw_vf v, lw_vi live, bool merges) {
+    *to = (lw_vf)(merges ? ((lw_vi)v & live) | (lw_vi)*to : (lw_vi)v & live);
+}
+
+LW_INLINE lw_vi live_lanes(const run *r, int64_t column) {
+    return lw_first_lanes(r->live.first + r->live.count - column) & ~lw_first_lanes(r->live.first - column);
+}
+
 /* Reads whole vectors, and discards what the live lanes do not need. */
-LW_INLINE void copy_run_whole(lw_type type, const int step, const void *input, run r) {
-    lw_vi live = lw_first_lanes(r.live.first + r.live.count) & ~lw_first_lanes(r.live.first);
-    const void *from = lw_advance(input, type, r.offset);
-    for (int64_t i = 0; i < r.channels; i++, from = lw_advance(from, type, r.channel_stride), r.to += r.to_stride) {
+LW_INLINE void copy_whole(lw_type type, const int step, const void *input, const run *r, int64_t column) {
+    const lw_vi live = live_lanes(r, column);
+    const bool merges = column < r->columns.first;
+    const int64_t from_stride = r->channel_stride, to_stride = r->to.row_stride / LW_LANES;
+    const void *from = lw_advance(input, type, r->offset + column * step);
+    lw_vf *to = lw_at(r->to, 0, column / LW_LANES);
+    for (int64_t i = r->channels; i > 0; i--, from = lw_advance(from, type, from_stride), to += to_stride) {
         lw_vf v = lw_load(from, type, LW_LANES);
         if (step == 2) v = LW_SHUFFLE(v, lw_load(lw_advance(from, type, LW_LANES), type, LW_LANES), LW_EVEN_LANE);
-        lw_vi kept = (lw_vi)v & live;
-        *(lw_vi *)r.to = r.merges ? kept | *(lw_vi *)r.to : kept;
+        put(to, v, live, merges);
     }
 }
 
-static void copy_run_carefully(const lw_operand *input, run r) {
-    lw_vf staged[LW_LANES + 1];
-    for (int64_t first = 0; first < r.channels; first += LW_LANES) {
-        int64_t channels = lw_lesser(r.channels - first, LW_LANES);
-        lw_matrix from = {lw_advance(input->data, input->type, r.offset), input->type, r.channel_stride, r.step};
-        staged[0] = (lw_vf){0};
-        lw_copy(lw_row_major((float *)(staged + 1), LW_LANES), lw_from(from, first, r.live.first), channels, r.live.count);
-        lw_vi live = ~lw_first_lanes(r.live.first);
-        for (int64_t i = 0; i < channels; i++, r.to += r.to_stride) {
-            lw_vi kept = (lw_vi)lw_load_f32((float *)(staged + 1 + i) - r.live.first, LW_LANES) & live;
-            *(lw_vi *)r.to = r.merges ? kept | *(lw_vi *)r.to : kept;
-        }
-    }
+/* Reads the live lanes alone: for other steps, and for the two ends of the input. */
+static void copy_carefully(const lw_operand *input, const run *r, int64_t column) {
+    lw_vf staged[1 + CHANNELS_AT_ONCE] = {0};
+    int64_t first = lw_greater(r->live.first, column), end = lw_lesser(r->live.first + r->live.count, column + LW_LANES);
+    lw_matrix from = {lw_advance(input->data, input->type, r->offset), input->type, r->channel_stride, r->step};
+    if (first < end) lw_copy(lw_row_major((float *)(staged + 1), LW_LANES), lw_from(from, 0, first), r->channels, end - first);
+    for (int64_t i = 0, shift = first < end ? first - column : 0; i < r->channels; i++)
+        put(lw_at(r->to, i, column / LW_LANES), lw_load_f32((float *)(staged + 1 + i) - shift, LW_LANES),
+            live_lanes(r, column), column < r->columns.first);
 }
 
-LW_INLINE void copy_run(const patches *s, run r) {
+LW_INLINE void copy_run(const patches *s, const run *r) {
     const lw_operand *input = &s->problem->input;
-    if (r.live.count <= 0) {
-        for (int64_t i = 0; i < r.channels && !r.merges; i++) *(lw_vf *)(r.to + i * r.to_stride) = (lw_vf){0};
+    int64_t column = r->columns.first / LW_LANES * LW_LANES, end = r->columns.first + r->columns.count;
+    if (r->live.count <= 0) {
+        for (int64_t v = lw_vectors(r->columns.first); v < lw_vectors(end); v++)
+            for (int64_t i = 0; i < r->channels; i++) *lw_at(r->to, i, v) = (lw_vf){0};
         return;
     }
-    int64_t last = r.offset + (r.channels - 1) * r.channel_stride;
-    bool inside = lw_lesser(r.offset, last) >= s->lowest && lw_greater(r.offset, last) + r.step * LW_LANES - 1 <= s->highest;
-    if (inside && r.step == 1) LW_WITH_TYPE(input->type, copy_run_whole, 1, input->data, r);
-    else if (inside && r.step == 2) LW_WITH_TYPE(input->type, copy_run_whole, 2, input->data, r);
-    else copy_run_carefully(input, r);
+    int64_t last = r->offset + (r->channels - 1) * r->channel_stride;
+    bool inside = lw_lesser(r->offset, last) + r->step * column >= s->lowest &&
+                  lw_greater(r->offset, last) + r->step * lw_vectors(end) * LW_LANES - 1 <= s->highest;
+    for (; column < end; column += LW_LANES) {
+        if (inside && r->step == 1) LW_WITH_TYPE(input->type, copy_whole, 1, input->data, r, column);
+        else if (inside && r->step == 2) LW_WITH_TYPE(input->type, copy_whole, 2, input->data, r, column);
+        else copy_carefully(input, r, column);
+    }
 }
 
-/* The lanes of a segment whose input, starting from x, is not padding. */
-LW_INLINE lw_range live_lanes(const lw_convolution_problem *c, const segment *g, int64_t x) {
-    int64_t stride = c->stride[LW_X], first = 0, end = g->lanes;
+/* The columns of a segment whose input, starting from x, is not padding. */
+LW_INLINE lw_range live_columns(const lw_convolution_problem *c, const segment *g, int64_t x) {
+    int64_t stride = c->stride[LW_X], first = 0, end = g->columns.count;
     while (first < end && x + first * stride < 0) first++;
     while (first < end && x + (end - 1) * stride >= c->in_size[LW_X]) end--;
-    return (lw_range){g->first_lane + first, end - first};
+    return (lw_range){g->columns.first + first, end - first};
 }
 
 /* A block of the depth may start and end part of the way through a channel's taps, or a tap's channels. */
@@ -139,11 +149,11 @@ LW_INLINE lw_range channels_of_tap(const patches *s, const depth_block *d, int64
 static void copy_segment(const patches *s, const segment *g, const depth_block *d, lw_range some_channels, lw_block to) {
     const lw_convolution_problem *c = s->problem;
     const int64_t *strides = c->input.strides;
-    run r = {.step = c->stride[LW_X] * strides[4], .channel_stride = strides[1],
-             .to_stride = s->channel_step * LW_LANES, .merges = g->first_lane > 0};
+    run r = {.step = c->stride[LW_X] * strides[4], .channel_stride = strides[1], .columns = g->columns,
+             .to = {NULL, s->channel_step * LW_LANES, to.vector_stride}};
     for (int64_t i = 0; i < c->window[LW_X]; i++) {
         int64_t x = g->corner[LW_X] + i * c->dilation[LW_X], tap = i;
-        lw_range live = live_lanes(c, g, x);
+        lw_range live = live_columns(c, g, x);
         for (int64_t k = 0; k < c->window[LW_Z]; k++) {
             for (int64_t j = 0; j < c->window[LW_Y]; j++, tap += c->window[LW_X]) {
                 lw_range channels = channels_of_tap(s, d, tap, some_channels);
@@ -153,9 +163,9 @@ static void copy_segment(const patches *s, const segment *g, const depth_block *
                 r.live = inside ? live : (lw_range){0};
                 r.channels = channels.count;
                 r.offset = g->image_offset + channels.first * strides[1] + z * strides[2] + y * strides[3] +
-                           x * strides[4] - g->first_lane * r.step;
-                r.to = (float *)lw_at(to, channels.first * s->channel_step + tap * s->tap_step - d->depth.first, g->vector);
-                copy_run(s, r);
+                           x * strides[4] - g->columns.first * r.step;
+                r.to.data = (float *)lw_at(to, channels.first * s->channel_step + tap * s->tap_step - d->depth.first, 0);
+                copy_run(s, &r);
             }
         }
     }
@@ -167,15 +177,15 @@ static int64_t list_segments(const patches *s, int64_t group, lw_range columns, 
     int64_t line = columns.first / c->out_size[LW_X], x = columns.first % c->out_size[LW_X], count = 0;
     int64_t y = line % c->out_size[LW_Y], z = line / c->out_size[LW_Y] % c->out_size[LW_Z];
     int64_t image = columns.first / s->positions;
-    for (int64_t column = 0, lanes; column < columns.count; column += lanes) {
-        lanes = lw_lesser(lw_lesser(LW_LANES - column % LW_LANES, columns.count - column), c->out_size[LW_X] - x);
+    for (int64_t column = 0, length; column < columns.count; column += length) {
+        length = lw_lesser(columns.count - column, c->out_size[LW_X] - x);
         segments[count++] = (segment){
-            column / LW_LANES, column % LW_LANES, lanes,
+            {column, length},
             image * c->input.strides[0] + group * s->channels * c->input.strides[1],
             {z * c->stride[LW_Z] - c->padding[LW_Z], y * c->stride[LW_Y] - c->padding[LW_Y],
              x * c->stride[LW_X] - c->padding[LW_X]},
         };
-        if ((x += lanes) == c->out_size[LW_X]) x = 0, y++;
+        if ((x += length) == c->out_size[LW_X]) x = 0, y++;
         if (y == c->out_size[LW_Y]) y = 0, z++;
         if (z == c->out_size[LW_Z]) z = 0, image++;
     }
@@ -194,6 +204,22 @@ static void copy_patches(const lw_product *p, int64_t group, lw_range depth, lw_
             copy_segment(s, segments + i, &d, (lw_range){first, lw_lesser(last - first, CHANNELS_AT_ONCE)}, to);
 }
 
+/* The stretch of each channel from the first column's window to the last one's, as far as it is in one image. */
+static lw_region source(const lw_product *p, int64_t group, lw_range depth, lw_range columns) {
+    const patches *s = p->problem;
+    const lw_convolution_problem *c = s->problem;
+    const int64_t *strides = c->input.strides;
+    if (s->tap_step > 1 || c->in_size[LW_Z] > 1) return (lw_region){0};
+    int64_t first = columns.first % s->positions, last = lw_lesser(first + columns.count, s->positions) - 1;
+    int64_t width = c->out_size[LW_X], pitch = c->in_size[LW_X];
+    first = first / width * c->stride[LW_Y] * pitch + first % width * c->stride[LW_X];
+    last = (last / width * c->stride[LW_Y] + (c->window[LW_Y] - 1) * c->dilation[LW_Y]) * pitch + last % width * c->stride[LW_X];
+    lw_matrix planes = {lw_advance(c->input.data, c->input.type, columns.first / s->positions * strides[0]), c->input.type,
+                        strides[1], strides[4]};
+    return (lw_region){lw_from(planes, group * s->channels + depth.first / s->taps, first - c->padding[LW_Y] * pitch),
+                       lw_parts(depth.count, s->taps), last - first + 1};
+}
+
 static lw_matrix no_matrix(const lw_product *p, int64_t group) {
     (void)p, (void)group;
     return (lw_matrix){0};
@@ -201,11 +227,24 @@ static lw_matrix no_matrix(const lw_product *p, int64_t group) {
 
 /* ---- Results ---- */
 
+/* The part of a tile of sums that is in its first image. */
+static lw_tile first_image(const lw_product *p, const lw_tile *sums) {
+    const patches *s = p->problem;
+    int64_t column = sums->column % s->positions;
+    return (lw_tile){sums->data, sums->stride, sums->column / s->positions, sums->batch * p->rows + sums->row, sums->rows,
+                     column, lw_lesser(sums->columns, s->positions - column)};
+}
+
+static lw_region target(const lw_product *p, const lw_tile *sums, int which) {
+    const patches *s = p->problem;
+    lw_tile tile = first_image(p, sums);
+    return lw_touched(&s->problem->epilogue, which, &tile);
+}
+
 static void deliver_by_image(const lw_product *p, const lw_tile *sums, float *spare) {
     const patches *s = p->problem;
     (void)spare;
-    lw_tile tile = {sums->data, sums->stride, sums->column / s->positions, sums->batch * p->rows + sums->row, sums->rows,
-                    .column = sums->column % s->positions};
+    lw_tile tile = first_image(p, sums);
     for (int64_t remaining = sums->columns; remaining > 0; remaining -= tile.columns) {
         tile.columns = lw_lesser(remaining, s->positions - tile.column);
         s->problem->epilogue.apply(s->problem->epilogue.context, &tile);
@@ -228,6 +267,6 @@ void lw_convolve_patches(lw_thread *thread, const lw_convolution_problem *c) {
 
     lw_run_product(thread, &(lw_product){
         c->groups, c->out_channels / c->groups, c->batch * s.positions, s.channels * s.taps, &s,
-        weights_of, gather_weights, no_matrix, copy_patches, deliver_by_image,
+        weights_of, gather_weights, no_matrix, copy_patches, source, target, deliver_by_image,
     });
 }

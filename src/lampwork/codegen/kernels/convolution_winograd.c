@@ -126,15 +126,14 @@ static void transform_filters(const task *t, lw_range outputs, lw_range inputs) 
     }
 }
 
-/* The filters that come after those of `outputs` and `inputs`, if they are worth prefetching. */
-static lw_lookahead plan_next_filters(const task *t, lw_range outputs, lw_range inputs) {
+/* The filters that are transformed after those of `outputs` and `inputs`. */
+static lw_region next_filters(const task *t, lw_range outputs, lw_range inputs) {
     const lw_operand *weight = &t->problem->weight;
     int64_t output = outputs.first + outputs.count, input = inputs.first, end = t->outputs.first + t->outputs.count;
     if (output == end) output = t->outputs.first, input += inputs.count;
-    if (!lw_filters_are_contiguous(t->problem)) return (lw_lookahead){0};
-    lw_matrix next = lw_from((lw_matrix){weight->data, weight->type, weight->strides[0], 1}, output, input * TAPS);
-    return lw_plan_lookahead(next, lw_lesser(end - output, outputs.count), lw_lesser(t->inputs - input, inputs.count) * TAPS,
-                             POINTS * t->tiles, outputs.count, inputs.count);
+    if (!lw_filters_are_contiguous(t->problem)) return (lw_region){0};
+    return (lw_region){lw_from((lw_matrix){weight->data, weight->type, weight->strides[0], 1}, output, input * TAPS),
+                       lw_lesser(end - output, outputs.count), lw_lesser(t->inputs - input, inputs.count) * TAPS};
 }
 
 static void multiply(const task *t, lw_range inputs) {
@@ -142,7 +141,9 @@ static void multiply(const task *t, lw_range inputs) {
     for (int64_t v = 0; v < lw_vectors(t->outputs.count); v += width) {
         lw_range outputs = {t->outputs.first + v * LW_LANES, lw_lesser(t->outputs.count - v * LW_LANES, width * LW_LANES)};
         transform_filters(t, outputs, inputs);
-        lw_lookahead ahead = plan_next_filters(t, outputs, inputs);
+        lw_lookahead ahead;
+        lw_region next = next_filters(t, outputs, inputs);
+        lw_plan_lookahead(&ahead, &next, 1, POINTS * t->tiles, outputs.count, inputs.count);
         for (int point = 0; point < POINTS; point++) {
             lw_block sums = {(float *)(t->w->sums + (v * POINTS + point) * t->sum_pitch), LW_LANES,
                              POINTS * t->sum_pitch * LW_LANES};

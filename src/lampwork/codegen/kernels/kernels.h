@@ -27,6 +27,9 @@ typedef struct {
 typedef struct {
     void (*apply)(const void *context, const lw_tile *tile);
     const void *context;
+    /* Optional: what `apply` writes and reads at a tile's own [batch][row][column], the output first. The kernel
+     * prefetches it while it computes the tile. These are only hints, and no data means none. */
+    lw_operand touched[2];
 } lw_epilogue;
 
 /* left[outer][inner][rows][depth] times right[outer][inner][depth][columns]. A tile's batch counts both axes. */

@@ -26,6 +26,15 @@ static lw_matrix right_of(const lw_product *p, int64_t batch) {
     return operand_matrix(m, &m->right, batch);
 }
 
+static lw_region source(const lw_product *p, int64_t batch, lw_range depth, lw_range columns) {
+    return (lw_region){lw_from(p->right(p, batch), depth.first, columns.first), depth.count, columns.count};
+}
+
+static lw_region target(const lw_product *p, const lw_tile *tile, int which) {
+    const lw_matmul_problem *m = p->problem;
+    return lw_touched(&m->epilogue, which, tile);
+}
+
 static void deliver(const lw_product *p, const lw_tile *tile, float *spare) {
     const lw_matmul_problem *m = p->problem;
     (void)spare;
@@ -37,8 +46,18 @@ static void deliver(const lw_product *p, const lw_tile *tile, float *spare) {
 static lw_matrix turned_left_of(const lw_product *p, int64_t batch) { return lw_transposed(right_of(p, batch)); }
 static lw_matrix turned_right_of(const lw_product *p, int64_t batch) { return lw_transposed(left_of(p, batch)); }
 
+static lw_tile turn(const lw_tile *t) {
+    return (lw_tile){.batch = t->batch, .row = t->column, .rows = t->columns, .column = t->row, .columns = t->rows};
+}
+
+static lw_region turned_target(const lw_product *p, const lw_tile *turned, int which) {
+    lw_tile tile = turn(turned);
+    return target(p, &tile, which);
+}
+
 static void deliver_turned(const lw_product *p, const lw_tile *turned, float *spare) {
-    lw_tile tile = {spare, lw_round_up(turned->rows, LW_LANES), turned->batch, .column = turned->row, .columns = turned->rows};
+    lw_tile tile = turn(turned);
+    tile.data = spare, tile.stride = lw_round_up(tile.columns, LW_LANES);
     int64_t most = (LW_SPARE_FLOATS - LW_LANES) / tile.stride / LW_LANES * LW_LANES;
     for (int64_t r = 0; r < turned->columns; r += most) {
         tile.row = turned->column + r;
@@ -87,9 +106,9 @@ void lw_matmul(lw_thread *thread, const lw_matmul_problem *m) {
     int64_t batches = m->outer * m->inner;
     if (batches == 0 || m->rows == 0 || m->columns == 0) return;
     lw_product plain = {batches, m->rows, m->columns, m->depth, m,
-                        .left = left_of, .right = right_of, .deliver = deliver};
+                        .left = left_of, .right = right_of, .source = source, .target = target, .deliver = deliver};
     lw_product turned = {batches, m->columns, m->rows, m->depth, m,
-                         .left = turned_left_of, .right = turned_right_of, .deliver = deliver_turned};
+                         .left = turned_left_of, .right = turned_right_of, .source = source, .target = turned_target, .deliver = deliver_turned};
     if (m->rows <= FEW_ROWS && m->right.strides[3] == 1 && m->columns >= LW_LANES) return multiply_few_rows(thread, &plain);
     lw_run_product(thread, overhead(&turned, true) < overhead(&plain, false) ? &turned : &plain);
 }

@@ -145,15 +145,28 @@ LW_INLINE void lw_transpose(lw_vf v[LW_LANES]) {
 
 /* ---- Prefetching. A multiplication fetches, a line at a time, what a later one will read ---- */
 
-/* Some walks through memory, all of one length and step. Zeros fetch nothing. */
 typedef struct {
-    const char *next, *walk_start;
-    int64_t step, steps_left, steps_per_walk, walk_stride, walks_left;
+    lw_matrix matrix;
+    int64_t rows, columns;
+} lw_region;
+
+/* Some straight walks through memory, all of one length. Each step fetches two lines. */
+typedef struct {
+    const char *start;
+    int64_t step, second_line, steps, stride, count;
+} lw_walks;
+
+enum { LW_MOST_REGIONS = 4, LW_DEPTH_PER_PREFETCH = 4 };
+
+typedef struct {
+    lw_walks regions[LW_MOST_REGIONS];
+    int count, current;
+    int64_t steps_taken; /* on the current walk */
 } lw_lookahead;
 
-/* Spreads a matrix over the multiplications that make `rows` by `columns` sums of `depth` terms. */
-lw_lookahead lw_plan_lookahead(lw_matrix m, int64_t m_rows, int64_t m_columns, int64_t rows, int64_t columns,
-                               int64_t depth);
+/* Spreads the regions, in order, over the multiplications that make `rows` by `columns` sums of `depth` terms. */
+void lw_plan_lookahead(lw_lookahead *ahead, const lw_region *regions, int count, int64_t rows, int64_t columns,
+                       int64_t depth);
 
 /* ---- Multiplications: sums[rows][columns] = or += left[rows][depth] times right[depth][columns] ---- */
 
@@ -162,7 +175,7 @@ typedef struct {
     bool accumulate;
 } lw_step;
 
-/* The register tile. `left` is float32 on any strides, and `right` is in panels. */
+/* The register tile. `left` is float32 on any strides, and `right` is in panels. `ahead` may be NULL. */
 void lw_multiply(lw_block sums, lw_matrix left, lw_block right, lw_step step, lw_lookahead *ahead);
 
 /* A wider and shorter tile takes the columns that it divides evenly and the usual tile does not. */
@@ -183,6 +196,14 @@ void lw_multiply_few_columns(float *sums, int64_t row_stride, int64_t column_str
  * row-major. */
 void lw_multiply_few_rows(lw_block sums, lw_block left, lw_matrix right, lw_step step);
 
+/* What the epilogue touches for a tile of its result. */
+LW_INLINE lw_region lw_touched(const lw_epilogue *epilogue, int which, const lw_tile *tile) {
+    const lw_operand *t = epilogue->touched + which;
+    if (!t->data) return (lw_region){0};
+    lw_matrix m = {lw_advance(t->data, t->type, tile->batch * t->strides[0]), t->type, t->strides[1], t->strides[2]};
+    return (lw_region){lw_from(m, tile->row, tile->column), tile->rows, tile->columns};
+}
+
 /* ---- A whole product, blocked for the caches and shared among a team ---- */
 
 typedef struct lw_product lw_product;
@@ -195,6 +216,10 @@ struct lw_product {
     void (*copy_left)(const lw_product *, int64_t batch, lw_range rows, lw_range depth, lw_block to);
     lw_matrix (*right)(const lw_product *, int64_t batch);
     void (*copy_right)(const lw_product *, int64_t batch, lw_range depth, lw_range columns, lw_block to);
+
+    /* The memory that packing a block reads, and that delivering a tile touches. These only guide prefetching. */
+    lw_region (*source)(const lw_product *, int64_t batch, lw_range depth, lw_range columns);
+    lw_region (*target)(const lw_product *, const lw_tile *tile, int which);
 
     /* Takes finished sums. `spare` has room for LW_SPARE_FLOATS. */
     void (*deliver)(const lw_product *, const lw_tile *tile, float *spare);

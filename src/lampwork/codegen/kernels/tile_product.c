@@ -7,11 +7,14 @@
 #include "tile.h"
 
 enum {
-    PACKED_FLOATS = LW_L2_BYTES / sizeof(float) * 13 / 16,
+    PACKED_FLOATS = LW_L2_BYTES / sizeof(float) * 5 / 8,
     SUM_FLOATS = LW_L2_BYTES / sizeof(float) / 4,
+    SMALL_LEFT_FLOATS = LW_L2_BYTES / sizeof(float) / 8, /* it stays in L2, and needs no prefetching */
     STRIP_FLOATS = 80 << 10,
     MOST_DEPTH = 4096,
     MOST_GROUP_DEPTH = 1024, /* where a whole group of the left factor is copied */
+    FEW_ROWS = 128,
+    SHALLOW_DEPTH = 128,
     MOST_COLUMNS = LW_MOST_PACKED_COLUMNS - LW_LANES,
     LEAST_COLUMNS = 48, /* with fewer, the left factor cannot arrive from memory as fast as it is used */
     MOST_STRAGGLERS = LW_LANES / 2,
@@ -77,12 +80,14 @@ static plan make_plan(const lw_product *p, int threads) {
     /* A block has the whole depth if that leaves it wide enough. */
     int64_t vectors = lw_greater(lw_vectors(p->columns - plan.stragglers), 1);
     int64_t fitting = lw_lesser(PACKED_FLOATS / lw_greater(p->depth, 1), MOST_COLUMNS) / LW_LANES;
-    bool deep = fitting < lw_lesser(vectors, LEAST_COLUMNS / LW_LANES + 1);
+    bool deep = fitting < lw_lesser(vectors, lw_greater(LEAST_COLUMNS / LW_LANES, LW_WIDE_VECTORS));
     int64_t width = plan_columns(&plan, p, vectors, deep ? MOST_COLUMNS / LW_LANES : fitting, threads) * LW_LANES;
     plan.feed = choose_feed(left, width / LW_LANES);
 
     int64_t depth = plan.feed == COPIED_GROUPS ? MOST_GROUP_DEPTH : MOST_DEPTH;
-    if (p->depth * width > PACKED_FLOATS) depth = lw_lesser(depth, PACKED_FLOATS * 2 / 3 / width / LW_LANES * LW_LANES);
+    if (p->depth * width > PACKED_FLOATS) depth = lw_lesser(depth, PACKED_FLOATS * 3 / 4 / width / LW_LANES * LW_LANES);
+    /* With few rows the time goes to reading the right factor, and only a shallow block can be prefetched whole. */
+    if (p->rows <= FEW_ROWS && p->right(p, 0).column_stride == 1 && p->depth * p->columns > PACKED_FLOATS) depth = SHALLOW_DEPTH;
     plan.depth_blocks = lw_greater(lw_parts(p->depth, depth), 1);
 
     int64_t blocks = p->batches * plan.column_blocks;
@@ -138,26 +143,53 @@ static void multiply(const packing *b, lw_matrix left, int64_t rows, lw_block su
  * next strip takes the row after each. */
 static void multiply_row_streams(const packing *b, lw_matrix left, int64_t rows, lw_block sums) {
     int64_t spacing = rows / LW_TILE_ROWS, rest = spacing * LW_TILE_ROWS;
-    lw_lookahead nothing = {0};
     for (int64_t r = 0; r < spacing; r++) {
         lw_matrix spaced = lw_from(left, r, 0);
         spaced.row_stride *= spacing;
-        multiply(b, spaced, LW_TILE_ROWS, lw_row_major((float *)lw_at(sums, r, 0), spacing * sums.row_stride), &nothing);
+        multiply(b, spaced, LW_TILE_ROWS, lw_row_major((float *)lw_at(sums, r, 0), spacing * sums.row_stride), NULL);
     }
-    if (rest < rows) multiply(b, lw_from(left, rest, 0), rows - rest, lw_block_from(sums, rest, 0), &nothing);
+    if (rest < rows) multiply(b, lw_from(left, rest, 0), rows - rest, lw_block_from(sums, rest, 0), NULL);
+}
+
+/* While a group is multiplied it fetches the left factor's next rows, what its delivery will touch, and its share of
+ * the next block to pack. */
+static void plan_prefetches(const lw_product *p, feed feed, const packing *b, lw_matrix left, const lw_tile *group,
+                            lw_lookahead *ahead) {
+    lw_region regions[LW_MOST_REGIONS];
+    int count = 0;
+    int64_t depth = b->depth.count, end = b->depth.first + depth;
+    if (left.data && p->rows * p->depth > SMALL_LEFT_FLOATS) {
+        int64_t lead = feed == COPIED_GROUPS ? group->rows : lw_strip_rows(b->paneled);
+        regions[count++] = (lw_region){lw_from(left, lead, 0), lw_lesser(group->rows, p->rows - group->row - lead), depth};
+    }
+    for (int which = 0; which < 2 && end == p->depth; which++) regions[count++] = p->target(p, group, which);
+
+    lw_range next_depth = {end, lw_lesser(depth, p->depth - end)}, next_columns = b->columns;
+    if (end == p->depth) {
+        next_depth = (lw_range){0, depth};
+        next_columns.first += next_columns.count;
+        next_columns.count = lw_lesser(next_columns.count, p->columns - next_columns.first);
+    }
+    if (next_columns.count > 0 && depth * b->paneled <= PACKED_FLOATS / 2) {
+        lw_range share = {next_depth.first + next_depth.count * group->row / p->rows,
+                          lw_parts(next_depth.count * group->rows, p->rows)};
+        regions[count++] = p->source(p, b->batch, share, next_columns);
+    }
+    lw_plan_lookahead(ahead, regions, count, group->rows, b->paneled, depth);
 }
 
 static void multiply_group(const lw_product *p, feed feed, workspace *w, const packing *b, lw_matrix left,
-                           lw_range rows, lw_block sums) {
-    int64_t depth = b->depth.count, strip = feed == COPIED_GROUPS ? rows.count : lw_strip_rows(b->paneled);
-    lw_lookahead ahead = {0};
-    if (left.data) {
-        left = lw_from(left, rows.first, b->depth.first);
-        if (!b->paneled) return multiply(b, left, rows.count, sums, &ahead);
-        if (feed == ROW_STREAMS) return multiply_row_streams(b, left, rows.count, sums);
-        int64_t later_rows = lw_lesser(rows.count, p->rows - rows.first - strip);
-        ahead = lw_plan_lookahead(lw_from(left, strip, 0), later_rows, depth, rows.count, b->paneled, depth);
-    }
+                           const lw_tile *group) {
+    lw_range rows = {group->row, group->rows};
+    lw_block sums = lw_row_major((float *)group->data, group->stride);
+    int64_t depth = b->depth.count, strip = lw_strip_rows(b->paneled);
+    if (left.data) left = lw_from(left, rows.first, b->depth.first);
+    if (left.data && !b->paneled) return multiply(b, left, rows.count, sums, NULL);
+    if (feed == ROW_STREAMS) return multiply_row_streams(b, left, rows.count, sums);
+
+    lw_lookahead ahead;
+    plan_prefetches(p, feed, b, left, group, &ahead);
+    if (feed == STRIPS && !b->stragglers) return multiply(b, left, rows.count, sums, &ahead);
     if (feed == COPIED_GROUPS) {
         int64_t stride = lw_round_up(rows.count, LW_LANES);
         lw_copy(lw_row_major(w->strip, stride), lw_transposed(left), depth, rows.count);
@@ -183,8 +215,8 @@ static void run_task(const lw_product *p, const plan *plan, workspace *w, packin
         for (int64_t first = rows.first, count; first < end; first += count) {
             count = end - first < GROUP_ROWS * 3 / 2 ? end - first : GROUP_ROWS;
             float *sums = w->sums + (plan->depth_blocks > 1 ? first - rows.first : 0) * stride;
-            multiply_group(p, plan->feed, w, b, left, (lw_range){first, count}, lw_row_major(sums, stride));
             lw_tile tile = {sums, stride, b->batch, first, count, b->columns.first, b->columns.count};
+            multiply_group(p, plan->feed, w, b, left, &tile);
             if (d == plan->depth_blocks - 1) p->deliver(p, &tile, w->spare);
         }
     }

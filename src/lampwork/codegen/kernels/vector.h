@@ -39,7 +39,11 @@
 #define LW_LANE(i) (i)
 #define LW_EVEN_LANE(i) (2 * (i))
 #define LW_INLINE static inline __attribute__((always_inline))
+#if defined(__clang__) /* given a count, it would unroll a loop before inlining makes the bounds constant */
+#define LW_UNROLL _Pragma("clang loop unroll(full)")
+#else
 #define LW_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 typedef float lw_vf __attribute__((vector_size(4 * LW_LANES)));
 typedef int32_t lw_vi __attribute__((vector_size(4 * LW_LANES))); /* as a mask, each lane is 0 or -1 */
@@ -100,6 +104,15 @@ LW_INLINE lw_vf lw_accumulate(lw_vf sum, lw_vf a, lw_vf b) {
 #else
     return lw_fma(a, b, sum);
 #endif
+}
+
+/* A zero that costs no arithmetic unit. Given several, gcc would clear one register and copy it. */
+LW_INLINE lw_vf lw_fresh_zero(void) {
+    lw_vf zero = {0};
+#if LW_AVX512 || LW_AVX2
+    __asm__ volatile("vxorps %x0, %x0, %x0" : "=v"(zero));
+#endif
+    return zero;
 }
 
 LW_INLINE lw_vf lw_abs(lw_vf x) { return (lw_vf)((lw_vi)x & INT32_MAX); }

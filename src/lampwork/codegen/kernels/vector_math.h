@@ -40,6 +40,24 @@ LW_INLINE lw_vf lw_exp_negative(lw_vf x) {
     return (lw_vf)(~vanishes & (lw_vi)lw_exp_in_range((lw_vf)(~vanishes & (lw_vi)x)));
 }
 
+/* exp(x) for x <= 0 or NaN, with an error of 1e-7 of exp(0) rather than of itself, which is all that a softmax needs.
+ * Results that would be denormal are zero. */
+LW_INLINE lw_vf lw_softmax_weight(lw_vf x) {
+#if LW_AVX512
+    lw_vf power = x * 1.44269502f, fraction;
+    __asm__("vreduceps $9, %1, %0" : "=v"(fraction) : "v"(power)); /* power - floor(power) */
+    lw_vf y = LW_POLYNOMIAL(fraction, 1, 0.693151295f, 0.240164444f, 0.0557999127f, 0.00901702885f, 0.00186713052f);
+    uint16_t normal = __builtin_ia32_cmpps512_mask(power, lw_splat(-126), 5 /* not less */, 0xffff, 4);
+    return __builtin_ia32_scalefps512_mask(y, power, (lw_vf){0}, normal, 4);
+#else
+    const lw_vf log2_e = lw_splat(1.44269502f), rounder = lw_splat(LW_ROUNDER + 127);
+    x = lw_at_least(x, lw_splat(-88)); /* where the exponent's field is zero, and so is the number that it makes */
+    lw_vf exponent = lw_fma(x, log2_e, rounder), fraction = lw_fma(x, log2_e, rounder - exponent);
+    return LW_POLYNOMIAL(fraction, 1, 0.693147004f, 0.240222424f, 0.0555073358f, 0.00967151299f, 0.00132647273f) *
+           (lw_vf)((lw_vu)exponent << 23);
+#endif
+}
+
 LW_INLINE lw_vf lw_exp(lw_vf x) { return lw_exp_in_range(lw_at_most(lw_at_least(x, lw_splat(-104)), lw_splat(89))); }
 
 LW_INLINE lw_vf lw_sigmoid(lw_vf x) {
