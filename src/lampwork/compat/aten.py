@@ -94,6 +94,11 @@ def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -
     return torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
 
 
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its values are not simply what its memory holds."""
+    return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
+
+
 def window(
     base: Tensor,
     dtype: torch.dtype,

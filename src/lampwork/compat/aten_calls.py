@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lampwork.compat.aten import Operator
-from lampwork.ir.nodes import SourceLine, SymbolSource
+from lampwork.ir.nodes import SourceLine, SymbolSource, leaves
 from lampwork.ir.sizes import Shape, Size, Symbol
 
 
@@ -50,12 +50,22 @@ class Call(NamedTuple):
     origin: SourceLine | None = None
     autocast: torch.dtype | None = None
 
+    @property
+    def sizes(self) -> list[Size]:
+        return sizes_in((self.arguments, self.keywords, self.result))
+
+
+def sizes_in(tree: Any) -> list[Size]:
+    parts = ((*x.shape, *x.strides, x.offset) if isinstance(x, Ref) else (x,) for x in leaves(tree))
+    return [size for part in parts for size in part if isinstance(size, Size)]
+
 
 @dataclass
 class Expansion:
+    arguments: int
     inputs: dict[int, Ref] = field(default_factory=dict)
-    """By the argument's position. The constants follow the graph's own arguments."""
-    constants: list[torch.Tensor] = field(default_factory=list)
+    """The arguments that are tensors, by position."""
+    constants: dict[Ref, torch.Tensor] = field(default_factory=dict)
     symbols: dict[Symbol, SymbolSource] = field(default_factory=dict)
     derived: dict[Symbol, Formula] = field(default_factory=dict)
     """Integers that are no polynomial, such as `int(1.5 * n)`."""
@@ -65,3 +75,8 @@ class Expansion:
     """The outputs that are an argument itself, or a new tensor, and no view of one."""
     grad_mode: bool | None = None
     """What the graph leaves grad mode switched to, if it does."""
+
+    @property
+    def all_inputs(self) -> dict[int, Ref]:
+        """A program takes the constants as further arguments."""
+        return self.inputs | dict(enumerate(self.constants, self.arguments))

@@ -2,39 +2,25 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, fx
 from torch._ops import HigherOrderOperator
+from torch.utils._python_dispatch import _pop_mode_temporarily
 
 from lampwork.compat.aten_calls import Unlowerable
 from lampwork.compat.aten_recorder import Recorder
 
 Compile: TypeAlias = Callable[[fx.GraphModule], Callable[..., Sequence[Any]]]
 
-getitem = operator.getitem
 _ASSERTIONS = (torch._check, torch.ops.aten._assert_scalar.default)
 
 
-class Inlined(NamedTuple):
-    graph: fx.GraphModule
-    arguments: Sequence[Any]
-    finish: Callable[[Any], Any] = lambda outputs: outputs
-
-
-def inlined(function: HigherOrderOperator, args: Sequence[Any], keywords: dict[str, Any]) -> Inlined | None:
-    """For an operator that matters only to gradients or to tracing, the graph that it stands for."""
-    match function.name():
-        case "tag_activation_checkpoint" | "wrap":
-            return Inlined(args[0], args[1:])
-        case "invoke_subgraph":
-            return Inlined(args[0], args[2:])
-        case "autograd_function_apply":
-            return Inlined(args[0], args[2:], lambda outputs: outputs[0])
-    return None
+def name_of(function: Callable[..., Any]) -> str | None:
+    """The name of an operator that takes graphs."""
+    return function.name() if isinstance(function, HigherOrderOperator) else None
 
 
 def run(recorder: Recorder, function: Callable[..., Any], args: Any, keywords: Any, compile_branch: Compile) -> Any:
@@ -43,9 +29,12 @@ def run(recorder: Recorder, function: Callable[..., Any], args: Any, keywords: A
         message = args[1] if len(args) > 1 and isinstance(args[1], str) else "Expected cond to be True, but got False."
         return recorder.record(torch.ops.aten._assert_scalar.default, (args[0], message), {}, None)
     if not isinstance(function, HigherOrderOperator):
-        with recorder.recording():
-            return function(*args, **keywords)
+        return function(*args, **keywords)
+    with _pop_mode_temporarily():
+        return _run_control(recorder, function, args, compile_branch)
 
+
+def _run_control(recorder: Recorder, function: HigherOrderOperator, args: Any, compile_branch: Compile) -> Any:
     if function.name() == "cond":
         predicate, *branches, operands = args
         control: Callable[..., Any] = Cond(*map(compile_branch, branches))
@@ -56,7 +45,7 @@ def run(recorder: Recorder, function: Callable[..., Any], args: Any, keywords: A
         operands = (*carried, *constant)
     else:
         raise Unlowerable(f"it calls {function.name()}")
-    return recorder.record(control, operands, {}, function(*args, **keywords))
+    return recorder.record(control, operands, {}, function(*args))
 
 
 class Cond(NamedTuple):

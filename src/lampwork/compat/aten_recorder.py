@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -16,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lampwork.compat import aten
 from lampwork.compat.aten import Operator
 from lampwork.compat.aten_calls import Unlowerable
-from lampwork.compat.aten_layouts import as_eager_lays_out
+from lampwork.compat.aten_repairs import as_eager_lays_out
 from lampwork.compat.symbolic import SYMBOLIC
 from lampwork.ir.nodes import leaves, map_leaves
 
@@ -80,37 +79,36 @@ class Recorder(TorchDispatchMode):
         self.storages = len({storage for _, storage in arguments})
         self.dispatched = False
         self.changed_a_view = False
+        self.first_seen: dict[int, Snapshot] = {}
         self._storage_of = {id(tensor): (storage, tensor) for tensor, storage in arguments}  # the tensor keeps its id
+        self._by_memory = {_memory(tensor): storage for tensor, storage in arguments}
         self._autocast = torch.is_autocast_enabled("cpu")
-
-    @contextlib.contextmanager
-    def recording(self) -> Iterator[None]:
-        with torch._C._AutoDispatchBelowAutograd(), self:  # below autograd, a composite operator arrives whole
-            yield
 
     def describe(self, tree: Any) -> Any:
         return map_leaves(lambda leaf: snapshot(leaf, self.storage(leaf)) if isinstance(leaf, Tensor) else leaf, tree)
 
     def storage(self, tensor: Tensor) -> int:
-        if id(tensor) not in self._storage_of:
-            if isinstance(tensor, FakeTensor):
-                self._adopt(tensor, [known for _, known in self._storage_of.values()], must_alias=True)
-            else:
-                self._adopt(tensor, ())
-                self.constants[self.storage(tensor)] = tensor
-        return self._storage_of[id(tensor)][0]
-
-    def _adopt(self, tensor: Tensor, candidates: Sequence[Tensor], must_alias: bool = False) -> bool:
-        """Finds a tensor's storage among those of some others. Returns whether it needed a new one instead."""
         if id(tensor) in self._storage_of:
-            return False
-        require_plain(tensor)
-        base = next((other for other in candidates if torch._C._is_alias_of(tensor, other)), None)
-        if base is None and must_alias:
+            return self._storage_of[id(tensor)][0]
+        if _memory(tensor) in self._by_memory:
+            return self._by_memory[_memory(tensor)]
+        if isinstance(tensor, FakeTensor):
             raise Unlowerable("a tensor came from outside the graph")
-        self._storage_of[id(tensor)] = (self.storages if base is None else self.storage(base), tensor)
-        self.storages += base is None
-        return base is None
+        self.constants[self.introduce(tensor)] = tensor
+        return self.storage(tensor)
+
+    def introduce(self, tensor: Tensor, bases: Sequence[Tensor] = ()) -> int:
+        """Numbers a tensor's storage. Fakes of different storages may share memory, so its likely bases go first."""
+        if id(tensor) not in self._storage_of:
+            require_plain(tensor)
+            base = next((other for other in bases if _memory(other) == _memory(tensor)), None)
+            storage = self.storages if base is None else self.storage(base)
+            self._storage_of[id(tensor)] = (storage, tensor)
+            if base is None:
+                self._by_memory[_memory(tensor)] = storage
+                self.first_seen[storage] = snapshot(tensor, storage)
+                self.storages += 1
+        return self.storage(tensor)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator, keywords = func, kwargs or {}
@@ -135,12 +133,14 @@ class Recorder(TorchDispatchMode):
         before = before or self.describe((args, keywords))
         tensors = [leaf for leaf in leaves((args, keywords)) if isinstance(leaf, FakeTensor)]
         returned = [leaf for leaf in leaves(result) if isinstance(leaf, Tensor)]
-        fresh = [self._adopt(tensor, tensors + returned[:place]) for place, tensor in enumerate(returned)]
+        known = self.storages
+        for place, tensor in enumerate(returned):
+            self.introduce(tensor, tensors + returned[:place])
         if isinstance(operator, Operator):
             if torch.Tag.inplace_view in operator.tags:
                 self.changed_a_view = True
                 return result
-            is_view = (returned or operator.is_view) and not any(fresh) and not operator._schema.is_mutable
+            is_view = (returned or operator.is_view) and self.storages == known and not operator._schema.is_mutable
             if is_view and aten.is_built_in(operator) and not aten.is_random(operator):
                 return result
             if aten.out_names(operator) and before != self.describe((args, keywords)):
@@ -195,6 +195,10 @@ class Recorder(TorchDispatchMode):
             for target, computed in zip(targets, leaves(twin(*args, **inputs)), strict=True):
                 _aten.copy_.default(target, computed)
         return result
+
+
+def _memory(tensor: Tensor) -> int:
+    return int(torch._C._storage_address(tensor))
 
 
 def _is_composite(operator: Operator) -> bool:

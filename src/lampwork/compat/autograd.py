@@ -1,116 +1,288 @@
-"""Gradients, by way of AOTAutograd: it gives a forward and a backward graph, and ties them into torch's autograd."""
+"""The forward and backward calls of a graph, as eager's own autograd makes them.
+
+The graph runs on fake tensors that require gradients, with a recorder listening below autograd, and then autograd runs
+backward on them. Views and writes need no rewriting, since the lowering takes them as they are. Whichever storages the
+backward calls read without making them are what the forward pass must save.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._C import DispatchKey
-from torch._guards import TracingContext
+from torch._C._autograd import CreationMeta, _get_creation_meta
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils.checkpoint import checkpoint
 
-from lampwork.compat import aten
-from lampwork.compat.aten_calls import Unlowerable
-from lampwork.compat.aten_control import Compile
-from lampwork.compat.aten_expansion import check_function, example_of
-from lampwork.compat.aten_recorder import require_plain
-from lampwork.ir.nodes import leaves
-
-_SETTINGS = {
-    "donated_buffer": False,  # it would forbid `retain_graph`
-    "enable_autograd_cache": False,
-    "backward_pass_autocast": "off",
-}
-_RESIZES = {
-    **{f"upsample_nearest{rank}d": rank for rank in (1, 2, 3)},
-    **{f"_upsample_nearest_exact{rank}d": rank for rank in (1, 2, 3)},
-    "upsample_linear1d": 1,
-    "upsample_bilinear2d": 2,
-    "upsample_bicubic2d": 2,
-    "upsample_trilinear3d": 3,
-}
+from lampwork.compat import aten, aten_control
+from lampwork.compat.aten_calls import Call, Expansion, Formula, Ref, Unlowerable
+from lampwork.compat.aten_recorder import Recorder, Rules, snapshot
+from lampwork.compat.aten_repairs import eager_composites
+from lampwork.compat.aten_walk import Walk, autocast_dtype, example_of, source_line
+from lampwork.compat.dynamo_setup import lock
+from lampwork.ir.nodes import SourceLine, SymbolSource, leaves, map_leaves
+from lampwork.ir.sizes import Symbol, symbols_of
 
 
-def needs_gradients(graph: fx.GraphModule) -> bool:
-    """Whether anything that the graph computes is part of an autograd graph."""
-    computed = (leaf for node in graph.graph.nodes if node.op.startswith("call_") for leaf in leaves(example_of(node)))
-    if any(isinstance(leaf, Tensor) and leaf.grad_fn is not None for leaf in computed):
-        return True
-    # An input that is written gains a history, though the write may return nothing.
-    inputs = map(example_of, graph.graph.find_nodes(op="placeholder"))
-    return (
-        any(isinstance(x, Tensor) and x.grad_fn is not None and x._version > 0 for x in inputs)
-        and torch.is_grad_enabled()
+def needs_gradients(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> bool:
+    if not (torch.is_grad_enabled() or graph.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)):
+        return False
+    computed = (leaf for node in graph.graph.nodes for leaf in leaves(example_of(node)))
+    return any(isinstance(x, Tensor) and x.requires_grad for x in (*example_inputs, *computed))
+
+
+class Route(NamedTuple):
+    """Where an output gets its history from."""
+
+    source: Literal["argument", "carrier"]
+    number: int
+    is_view: bool = False
+
+
+@dataclass
+class Differentiated:
+    forward: Expansion
+    """Its outputs are the graph's, the carriers, the saved tensors, and then the sizes that backward needs."""
+    routes: list[Route | None]
+    carriers: int
+    """How many tensors stand for the graph in autograd, each with a gradient of its own."""
+    saved: list[Ref]
+    differentiable: list[int]
+    """The arguments that take a gradient."""
+    rewritten: dict[int, int]
+    """For each argument that a write has given a new history, its carrier."""
+    backward: Callable[[tuple[bool, ...]], Expansion]
+    """Takes which carriers have a gradient. Its arguments are the saved tensors, the sizes, and those gradients."""
+
+
+def differentiate(
+    graph: fx.GraphModule, example_inputs: Sequence[Any], rules: Rules, compile_branch: aten_control.Compile
+) -> Differentiated:
+    return _Differentiator(graph, rules, compile_branch).trace(graph, example_inputs)
+
+
+class _Writable(torch.autograd.Function):
+    """The same memory, as a tensor that is no leaf and no view, so that the graph may write to it."""
+
+    @staticmethod
+    def forward(context: Any, leaf: Tensor) -> Tensor:
+        context.set_materialize_grads(False)
+        return leaf.detach()
+
+    @staticmethod
+    def backward(context: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+        return grad
+
+
+class _Differentiator(Walk):
+    def __init__(self, graph: fx.GraphModule, rules: Rules, compile_branch: aten_control.Compile) -> None:
+        super().__init__(graph, rules, compile_branch)
+        self.recorder = Recorder(rules, ())
+        self.notes: list[tuple[SourceLine | None, torch.dtype | None]] = []
+        """The source line and the autocast of each recorded call."""
+        self.leaves: dict[int, Tensor] = {}
+        self.carriers: list[Tensor] = []
+        self.saved: list[Ref] = []
+        self.symbols: list[Symbol] = []
+        self.forward_storages = 0
+        self.backward_calls = functools.cache(self._trace_backward)
+
+    @contextlib.contextmanager
+    def faking(self) -> Iterator[None]:
+        with lock, eager_composites(), super().faking():
+            yield
+
+    def trace(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Differentiated:
+        with self.faking():
+            arguments = [self.argument(*each) for each in enumerate(zip(self.examples, example_inputs, strict=True))]
+            histories = [getattr(argument, "grad_fn", None) for argument in arguments]
+            with self.recorder:
+                outputs = self.run(graph, arguments)
+            if any(self.describe(arguments[position]) != ref for position, ref in self.expansion.inputs.items()):
+                raise Unlowerable("it changes the shape of an argument in place")
+            changed = (n for n in self.expansion.inputs if arguments[n].grad_fn is not histories[n])
+            rewritten = {position: self.carrier(arguments[position]) for position in changed}
+            routes = [self.route(output, outputs, arguments) for output in outputs]
+            results = self.describe([*outputs, *self.carriers])
+
+        forward = self.expansion
+        forward.calls, forward.constants = self.take_calls(), self.constants()
+        self.forward_storages = self.recorder.storages
+        self.choose_saved()
+        forward.outputs = (*results, *self.saved, *(symbol.expr for symbol in self.symbols))
+        forward.whole_outputs = set(range(len(forward.outputs)))
+        return Differentiated(
+            forward, routes, len(self.carriers), self.saved, list(self.leaves), rewritten, self.backward
+        )
+
+    # ---- forward
+
+    def argument(self, position: int, examples: tuple[Any, Any]) -> Any:
+        example, real = examples
+        if not isinstance(example, Tensor):
+            self.note_argument(position, example, 0)
+            return example
+        self.note_argument(position, example, self.recorder.storages)
+        fake = example if getattr(example, "item_memo", None) is not None else _own_memory(example)
+        self.recorder.introduce(fake)
+        if not real.requires_grad:
+            return fake
+        self.leaves[position] = fake.requires_grad_()
+        with torch.enable_grad():
+            return _Writable.apply(fake)
+
+    def constant(self, tensor: Tensor, fake: Tensor) -> Tensor:
+        self.recorder.constants.setdefault(self.recorder.introduce(fake), tensor)
+        return fake
+
+    def call(self, node: fx.Node, function: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> Any:
+        match aten_control.name_of(function):
+            case "tag_activation_checkpoint":
+                result = self.checkpoint(args[0], args[1:])
+            case "wrap":
+                result = self.run(args[0], args[1:])
+            case "invoke_subgraph":
+                result = self.run(args[0], args[2:])
+            case "autograd_function_apply":
+                result = function(*args, **keywords)
+            case str(name) if torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in leaves(args)):
+                raise Unlowerable(f"it needs a gradient through {name}")
+            case _:
+                result = self.invoke(self.recorder, node, function, args, keywords)
+        if any(isinstance(x, Tensor) and x.is_leaf and x.requires_grad and not x._is_view() for x in leaves(result)):
+            raise Unlowerable("it makes a tensor that requires gradients")
+        self.note(source_line(node))
+        return result
+
+    def note(self, origin: SourceLine | None) -> None:
+        self.notes += [(origin, autocast_dtype())] * (len(self.recorder.calls) - len(self.notes))
+
+    def checkpoint(self, region: fx.GraphModule, arguments: Sequence[Any]) -> Any:
+        """The backward pass runs the region again, on the same random numbers."""
+        state = self.random_state()
+
+        @contextlib.contextmanager
+        def same_draws() -> Iterator[None]:
+            now = self.random_state()
+            self.recorder.record(torch.set_rng_state, (state,), {}, None)
+            try:
+                yield
+            finally:
+                self.recorder.record(torch.set_rng_state, (now,), {}, None)
+
+        return checkpoint(
+            lambda *inputs: self.run(region, inputs),
+            *arguments,
+            use_reentrant=False,
+            preserve_rng_state=False,
+            determinism_check="none",
+            context_fn=lambda: (contextlib.nullcontext(), same_draws()),
+        )
+
+    def random_state(self) -> Any:
+        with _disable_current_modes():
+            real = torch.get_rng_state()
+            with self.fake_mode:
+                fake = torch.empty(real.shape, dtype=real.dtype)
+        return self.recorder.record(torch.get_rng_state, (), {}, fake)
+
+    def carrier(self, tensor: Tensor) -> int:
+        if not any(tensor is carrier for carrier in self.carriers):
+            self.carriers.append(tensor)
+        return next(number for number, carrier in enumerate(self.carriers) if carrier is tensor)
+
+    def route(self, output: Any, outputs: Sequence[Any], arguments: Sequence[Any]) -> Route | None:
+        """A view that shares memory with another result is remade from its base, so that autograd knows of that."""
+        if not isinstance(output, Tensor):
+            return None
+        is_plain_view = output._is_view() and _get_creation_meta(output) != CreationMeta.IN_CUSTOM_FUNCTION
+        base = output._base if is_plain_view and output._base.dtype == output.dtype else output
+        position = next((n for n, argument in enumerate(arguments) if argument is base), None)
+        if position is not None and (output is base or output.grad_fn is not None):
+            return Route("argument", position, output is not base)
+        if output.grad_fn is None:
+            return None
+        is_shared = sum(other is base or getattr(other, "_base", None) is base for other in outputs) > 1
+        return Route("carrier", self.carrier(base if is_shared else output), is_shared and output is not base)
+
+    def describe(self, tree: Any) -> Any:
+        return map_leaves(self.convert, self.recorder.describe(tree))
+
+    def take_calls(self) -> list[Call]:
+        self.note(None)
+        recorded = zip(self.recorder.calls, self.notes, strict=True)
+        calls = [Call(name, *map_leaves(self.convert, parts), *note) for (name, *parts), note in recorded]
+        self.recorder.calls, self.notes = [], []
+        return calls
+
+    def constants(self) -> dict[Ref, Tensor]:
+        return {self.convert(snapshot(tensor, storage)): tensor for storage, tensor in self.recorder.constants.items()}
+
+    # ---- backward
+
+    def choose_saved(self) -> None:
+        """Traces backward now, while guards can still be added. An output may lack a derivative and never be asked."""
+        count, traces = len(self.carriers), []
+        try:
+            traces = [self.backward_calls((True,) * count)] if count else []
+        except Exception:
+            for number in range(count):
+                with contextlib.suppress(Exception):  # it is raised again if this gradient is ever wanted
+                    traces.append(self.backward_calls(tuple(n == number for n in range(count))))
+        parts = leaves([(call.arguments, call.keywords) for _, calls, _ in traces for call in calls])
+        read = {part.storage for part in (*parts, *leaves([grads for *_, grads in traces])) if isinstance(part, Ref)}
+        read = {storage for storage in read if storage < self.forward_storages} - self.recorder.constants.keys()
+        self.saved = [self.convert(self.recorder.first_seen[storage]) for storage in sorted(read)]
+        sizes = [size for call in self.expansion.calls for size in call.sizes] if self.is_symbolic else []
+        self.symbols = sorted(symbols_of(*sizes) | self.expansion.symbols.keys())
+
+    def _trace_backward(self, present: tuple[bool, ...]) -> tuple[list[Ref], list[Call], list[Ref | None]]:
+        carriers = [carrier for carrier, is_present in zip(self.carriers, present, strict=True) if is_present]
+        self.recorder.calls, self.notes = [], []
+        with self.faking(), torch.autocast("cpu", enabled=False), torch.autograd.set_multithreading_enabled(False):
+            tangents = [torch.empty_like(carrier) for carrier in carriers]
+            for tangent in tangents:
+                self.recorder.introduce(tangent)
+            with self.recorder:
+                grads = torch.autograd.grad(carriers, list(self.leaves.values()), tangents, True, allow_unused=True)
+            described = self.describe(tangents), self.take_calls(), self.describe(list(grads))
+        # Floats that were read from tensors are read again, where they are needed.
+        if any(isinstance(part, Formula) for call in described[1] for part in leaves((call.arguments, call.keywords))):
+            described[1][:0] = [call for call in self.expansion.calls if isinstance(call.result, Formula)]
+        return described
+
+    def backward(self, present: tuple[bool, ...]) -> Expansion:
+        tangents, calls, grads = self.backward_calls(present)
+        first_tangent = len(self.saved) + len(self.symbols)
+        return Expansion(
+            first_tangent + len(tangents),
+            inputs=dict(enumerate(self.saved)) | dict(enumerate(tangents, first_tangent)),
+            constants=self.constants(),
+            symbols={symbol: SymbolSource(n, "value") for n, symbol in enumerate(self.symbols, len(self.saved))},
+            derived=self.numbers.derived,
+            calls=calls,
+            outputs=tuple(grads),
+            whole_outputs=set(range(len(grads))),
+        )
+
+
+def _own_memory(example: Tensor) -> Tensor:
+    """Arguments may share a storage while they are traced, but each is memory of its own to the program."""
+    end = example.storage_offset() + sum(
+        size * stride for size, stride in zip(example.shape, example.stride(), strict=True)
     )
-
-
-def differentiable(
-    graph: fx.GraphModule, example_inputs: Sequence[Any], compile_graph: Compile
-) -> tuple[Callable[..., Sequence[Any]], set[int]]:
-    """A function whose outputs have gradients, and the positions of the arguments that it writes to.
-
-    The backward graph is compiled when it is first needed.
-    """
-    from torch._dynamo.backends.common import aot_autograd
-    from torch._functorch import config
-
-    for node in graph.graph.nodes:
-        check_function(node)
-        for leaf in leaves(example_of(node)):
-            if isinstance(leaf, Tensor):
-                require_plain(leaf)
-    written: set[int] = set()
-
-    def compile_backward(part: fx.GraphModule, _: Sequence[Any]) -> Callable[[list[Any]], Sequence[Any]]:
-        run = compile_graph(part)
-
-        def call(arguments: list[Any]) -> Sequence[Any]:
-            return run(*arguments)
-
-        call._boxed_call = True  # type: ignore[attr-defined]
-        return call
-
-    def compile_forward(part: fx.GraphModule, inputs: Sequence[Any]) -> Callable[[list[Any]], Sequence[Any]]:
-        facts = TracingContext.get().fw_metadata
-        assert facts is not None
-        if len(facts.input_info) != len(example_inputs):
-            raise Unlowerable("arguments that overlap are written to, and need gradients")
-        written.update(position for position, one in enumerate(facts.input_info) if one.mutates_data)
-        return compile_backward(part, inputs)
-
-    backend = aot_autograd(
-        fw_compiler=compile_forward, bw_compiler=compile_backward, keep_inference_input_mutations=True
-    )
-    with config.patch(_SETTINGS), _resizes_kept_whole():
-        return backend(graph, list(example_inputs)), written
-
-
-@contextlib.contextmanager
-def _resizes_kept_whole() -> Iterator[None]:
-    """While tracing, torch would spell them as indexing, and wrongly where one side keeps its length."""
-    kept = {}
-    for name, rank in _RESIZES.items():
-        plain, by_scales = aten.find(name), aten.find(f"{name}.vec")
-        for operator in (plain, by_scales):
-            kept[operator] = dict(operator.py_kernels)
-            for key in (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd):
-                operator.py_kernels.pop(key, None)
-            operator._dispatch_cache.clear()
-        by_scales.py_kernels[DispatchKey.CompositeImplicitAutograd] = functools.partial(_resize, plain, rank)
-    try:
-        yield
-    finally:
-        for operator, kernels in kept.items():
-            operator.py_kernels.clear()
-            operator.py_kernels.update(kernels)
-            operator._dispatch_cache.clear()
-
-
-def _resize(plain: aten.Operator, rank: int, image: Tensor, size: Sequence[int] | None, *options: Any) -> Any:
-    from torch._decomp.decompositions import upsample_compute_output_size
-
-    *flags, scales = options
-    return plain(image, upsample_compute_output_size(image.shape, size, scales), *flags, *(scales or [None] * rank))
+    memory = torch.empty(end + 1, dtype=example.dtype, device=example.device)
+    return aten.window(
+        memory,
+        example.dtype,
+        example.shape,
+        example.stride(),
+        example.storage_offset(),
+        example.is_conj(),
+        example.is_neg(),
+    ).detach()

@@ -10,7 +10,7 @@ import torch
 
 from lampwork.compat import aten
 from lampwork.compat.aten import Operator
-from lampwork.compat.aten_calls import Call, Expansion, Formula, Ref, Unlowerable
+from lampwork.compat.aten_calls import Call, Expansion, Formula, Ref, Unlowerable, sizes_in
 from lampwork.ir import nodes
 from lampwork.ir.builder import Array, Builder
 from lampwork.ir.indexing import dense_order, dense_strides
@@ -39,7 +39,7 @@ def lower(expansion: Expansion, inputs_overlap: bool = False) -> Lowered:
         lowering.add(call)
     lowering.finish(expansion)
     graph = Graph(lowering.builder.nodes, dict(expansion.symbols), inputs_overlap)
-    roots = {position: lowering.memory.root(ref) for position, ref in expansion.inputs.items()}
+    roots = {position: lowering.memory.root(ref) for position, ref in expansion.all_inputs.items()}
     written = {position for position, root in roots.items() if not isinstance(root.node, nodes.Input)}
     return Lowered(graph, lowering.fallbacks, written)
 
@@ -50,7 +50,7 @@ class _Lowering:
         self.memory = Memory(self.builder)
         self.numbers = Numbers(self.builder, expansion.derived)
         self.fallbacks: list[tuple[str, SourceLine | None]] = []
-        for position, ref in expansion.inputs.items():
+        for position, ref in expansion.all_inputs.items():
             if unknown := symbols_of(*ref.shape, *ref.strides) - self.builder.symbols:
                 raise Unlowerable(f"no argument gives the size {unknown.pop()}")
             self.memory.add_argument(position, ref)
@@ -59,7 +59,7 @@ class _Lowering:
         self.builder.origin = call.origin
         parts = leaves((call.arguments, call.keywords, call.result))
         if self.numbers.derived:
-            self.numbers.derive(*_sizes_in(parts))
+            self.numbers.derive(*call.sizes)
         if isinstance(call.operator, Operator) and all(map(self.is_plain, parts)):
             try:
                 self.apply_rule(call, call.operator)
@@ -182,7 +182,7 @@ class _Lowering:
 
     def finish(self, expansion: Expansion) -> None:
         self.builder.origin = None
-        self.numbers.derive(*_sizes_in(leaves(expansion.outputs)))
+        self.numbers.derive(*sizes_in(expansion.outputs))
         operands: dict[Value, int] = {}
         outputs = [
             self.present(output, operands, place in expansion.whole_outputs)
@@ -196,11 +196,3 @@ def _receptacle(result: Ref | Expr | Formula) -> Array:
         is_dense = result.offset == 0 and dense_order(result.shape, result.strides) is not None
         return Array(result.dtype, result.shape, result.strides if is_dense else dense_strides(result.shape))
     return Array(torch.float64 if isinstance(result, Formula) and result.function == "Symbol" else torch.int64, (), ())
-
-
-def _sizes_in(parts: list[Any]) -> list[Size]:
-    return [
-        size
-        for part in parts
-        for size in ((*part.shape, *part.strides, part.offset) if isinstance(part, Ref) else [part])
-    ]

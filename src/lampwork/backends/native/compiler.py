@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import fx
@@ -11,12 +12,14 @@ from torch import fx
 from lampwork.backends.base import Executable
 from lampwork.backends.native import calls
 from lampwork.backends.native.calls import Run
+from lampwork.backends.native.gradients import Differentiable
 from lampwork.backends.native.program import Program
 from lampwork.codegen import program as c_program
 from lampwork.codegen.targets import choose_target
-from lampwork.compat import aten, autograd
+from lampwork.compat import aten
 from lampwork.compat.aten_calls import Expansion, Unlowerable
 from lampwork.compat.aten_expansion import expand
+from lampwork.compat.autograd import differentiate, needs_gradients
 from lampwork.errors import UnsupportedError
 from lampwork.ir.printer import format_graph
 from lampwork.ops.lowering import Lowered, lower
@@ -38,14 +41,12 @@ def warm_up(options: Options) -> None:
 
 def compile_native(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Executable:
     compiler = _Compiler(options)
-    if not autograd.needs_gradients(graph):
-        return compiler.describe(compiler.compile(graph))
     try:
-        run, written = autograd.differentiable(graph, example_inputs, compiler.compile_unguarded)
+        if needs_gradients(graph, example_inputs):
+            return compiler.describe(compiler.for_training(graph, example_inputs))
+        return compiler.describe(compiler.for_inference(graph))
     except Unlowerable as reason:
         return compiler.describe(compiler.leave_to_torch(graph, reason))
-    # AOTAutograd has made the writes functional, which is wrong if another argument would have seen them.
-    return compiler.describe(calls.avoiding_overlap(run, written, otherwise=graph.forward))
 
 
 class _Compiler:
@@ -60,23 +61,38 @@ class _Compiler:
     def describe(self, run: Run) -> Executable:
         return Executable(run, self.kernels, tuple(self.fallback_ops), "\n".join(self.sources), self.arena_bytes)
 
-    def compile(self, graph: fx.GraphModule, is_guarded: bool = True) -> Run:
-        try:
-            expansion = expand(graph, TABLE, self.compile_unguarded)
-            lowered = lower(expansion)
-        except Unlowerable as reason:
-            return self.leave_to_torch(graph, reason)
+    def for_inference(self, graph: fx.GraphModule) -> Run:
+        expansion = expand(graph, TABLE, self.for_branch)
+        return calls.leaving_grad_mode(self.compile(expansion)[0], expansion.grad_mode)
+
+    def for_branch(self, graph: fx.GraphModule) -> Run:
+        expansion = expand(graph, TABLE, self.for_branch)
+        return calls.conforming(self.compile(expansion)[0], expansion, expansion.inputs)
+
+    def for_training(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Run:
+        traced = differentiate(graph, example_inputs, TABLE, self.for_branch)
+
+        @functools.cache
+        def backward(present: tuple[bool, ...]) -> Run:
+            expansion = traced.backward(present)
+            gradients = range(expansion.arguments - sum(present), expansion.arguments)
+            try:
+                return calls.conforming(self.compile(expansion)[0], expansion, gradients)
+            except Unlowerable as reason:
+                raise UnsupportedError(f"the backward pass cannot be compiled, because {reason}") from reason
+
+        forward, written = self.compile(traced.forward)
+        run = Differentiable(traced, forward, backward, written, graph.forward)
+        return calls.leaving_grad_mode(run, traced.forward.grad_mode)
+
+    def compile(self, expansion: Expansion) -> tuple[Run, set[int]]:
+        """Also returns the positions of the arguments that are written to."""
+        lowered = lower(expansion)
         for name, origin in lowered.fallbacks:
             self.refuse_if_strict(f"{name} would run in torch" + (f" ({origin})" if origin else ""))
         self.count_fallbacks([name for name, _ in lowered.fallbacks])
-        run = calls.guarded(self.build(lowered), expansion, lowered, self.builder_for_overlap(expansion))
-        return run if is_guarded else calls.conforming(run, expansion)
-
-    def compile_unguarded(self, graph: fx.GraphModule) -> Run:
-        return self.compile(graph, is_guarded=False)
-
-    def builder_for_overlap(self, expansion: Expansion) -> Callable[[], Run]:
-        return lambda: self.build(lower(expansion, inputs_overlap=True))
+        run = calls.guarded(self.build(lowered), expansion, lowered, lambda: self.build(lower(expansion, True)))
+        return run, lowered.written
 
     def build(self, lowered: Lowered) -> Run:
         plan = optimise(lowered.graph)

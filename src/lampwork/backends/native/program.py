@@ -188,8 +188,7 @@ class _Binder:
                 raise LampworkError(
                     f"{function} returned {tensor.dtype}{list(tensor.shape)}, but its fake kernel says {dtype}{sizes}"
                 )
-            is_plain = not (tensor.is_conj() or tensor.is_neg())
-            if leaf is None or not is_plain or list(tensor.stride()) != steps:
+            if leaf is None or aten.is_lazy(tensor) or list(tensor.stride()) != steps:
                 tensor = aten.allocate(sizes, steps, dtype).copy_(tensor)
             frame.hold(slot, tensor)
 

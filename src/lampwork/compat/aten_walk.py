@@ -1,0 +1,151 @@
+"""Runs an FX graph on fake tensors. Expansion and differentiation are both such a walk."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import tracing
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv, rebind_unbacked
+
+from lampwork.compat import aten_control
+from lampwork.compat.aten_calls import Expansion, Ref, Unlowerable
+from lampwork.compat.aten_recorder import Recorder, Rules, Snapshot, require_plain, snapshot
+from lampwork.compat.symbolic import SYMBOLIC, Numbers
+from lampwork.ir.nodes import SourceLine, SymbolSource, leaves
+from lampwork.ir.sizes import Symbol, as_atom
+
+PLAIN_CONSTANTS = (bool, int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
+
+_FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in .*\n?(?P<text>.*)')
+_TRANSFORMS = re.compile(r"torch\.(_C\.)?_functorch\.(?!autograd_function)|forward_ad|torch\.autograd\.grad$")
+
+
+def example_of(node: fx.Node) -> Any:
+    return node.meta["example_value"] if "example_value" in node.meta else node.meta.get("val")
+
+
+def autocast_dtype() -> torch.dtype | None:
+    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+
+
+def source_line(node: fx.Node) -> SourceLine | None:
+    trace = node.meta.get("stack_trace") or ""
+    frame = _FRAME.search(trace, max(trace.rfind('File "'), 0))
+    return SourceLine(frame["file"], int(frame["line"]), frame["text"].strip()) if frame else None
+
+
+class Walk:
+    def __init__(self, graph: fx.GraphModule, rules: Rules, compile_branch: aten_control.Compile) -> None:
+        self.rules, self.compile_branch = rules, compile_branch
+        self.examples = [example_of(node) for node in graph.graph.find_nodes(op="placeholder")]
+        self.fake_mode = _fake_mode(graph)
+        self.numbers = Numbers(self.fake_mode.shape_env)
+        self.expansion = Expansion(len(self.examples), derived=self.numbers.derived)
+        # Torch's Python kernels handle symbolic sizes. Without any, its C++ ones say just what eager does.
+        self.is_symbolic = bool(self.fake_mode.shape_env and self.fake_mode.shape_env.var_to_range)
+
+    @contextlib.contextmanager
+    def faking(self) -> Iterator[None]:
+        """A graph's nodes may switch grad mode and autocast, and this switches them back."""
+        grad_mode, autocast, dtype = torch.is_grad_enabled(), autocast_dtype(), torch.get_autocast_dtype("cpu")
+        with contextlib.ExitStack() as stack:
+            stack.callback(torch.set_autocast_dtype, "cpu", dtype)
+            for context in (torch._C._PreserveDispatchKeyGuard(), torch.set_grad_enabled(grad_mode), tracing(None)):
+                stack.enter_context(context)
+            if shape_env := self.fake_mode.shape_env:
+                stack.enter_context(shape_env.ignore_fresh_unbacked_symbols())
+            if self.is_symbolic:
+                stack.enter_context(enable_python_dispatcher())
+            stack.enter_context(self.fake_mode)
+            yield
+            if autocast_dtype() != autocast:
+                raise Unlowerable("it leaves autocast changed")
+            if torch.is_grad_enabled() != grad_mode:
+                self.expansion.grad_mode = not grad_mode
+
+    def convert(self, leaf: Any) -> Any:
+        if not isinstance(leaf, Snapshot):
+            return self.numbers.convert(leaf)
+        shape, strides = (tuple(map(self.numbers.convert, sizes)) for sizes in (leaf.shape, leaf.strides))
+        offset = self.numbers.convert(leaf.offset)
+        return Ref(leaf.storage, leaf.dtype, shape, strides, offset, leaf.conjugate, leaf.negative)
+
+    def note_argument(self, position: int, example: Any, storage: int) -> None:
+        sources = []
+        if isinstance(example, Tensor):
+            require_plain(example)
+            ref = self.expansion.inputs[position] = self.convert(snapshot(example, storage))
+            sources += [(size, SymbolSource(position, "size", n)) for n, size in enumerate(ref.shape)]
+            sources += [(stride, SymbolSource(position, "stride", n)) for n, stride in enumerate(ref.strides)]
+        elif isinstance(example, torch.SymInt):
+            sources.append((self.convert(example), SymbolSource(position, "value")))
+        elif not isinstance(example, (*PLAIN_CONSTANTS, float)):
+            raise Unlowerable(f"it takes a {type(example).__name__}")
+        for size, source in sources:
+            if isinstance(symbol := as_atom(size), Symbol):
+                self.expansion.symbols.setdefault(symbol, source)
+
+    def run(self, graph: fx.GraphModule, arguments: Sequence[Any]) -> Any:
+        values: dict[fx.Node, Any] = dict(zip(graph.graph.find_nodes(op="placeholder"), arguments, strict=True))
+        for node in graph.graph.nodes:
+            if node.op == "get_attr":
+                values[node] = self._attribute(graph, str(node.target))
+            elif node.op != "placeholder":
+                args, keywords = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+                if node.op == "output":
+                    return args[0]
+                values[node] = self.call(node, _function_of(node), args, dict(keywords))
+        raise AssertionError("a graph has an output node")
+
+    def _attribute(self, graph: fx.GraphModule, path: str) -> Any:
+        value: Any = graph
+        for name in path.split("."):
+            value = getattr(value, name)
+        if not isinstance(value, Tensor):
+            return value
+        require_plain(value)
+        if isinstance(value, FakeTensor) or value.requires_grad:
+            raise Unlowerable("it holds a tensor that is no plain constant")
+        return self.constant(value, self.fake_mode.from_tensor(value, static_shapes=True))
+
+    def constant(self, tensor: Tensor, fake: Tensor) -> Any:
+        raise NotImplementedError
+
+    def call(self, node: fx.Node, function: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    def invoke(self, recorder: Recorder, node: fx.Node, function: Callable[..., Any], args: Any, keywords: Any) -> Any:
+        """Calls a node's function on fake tensors, while a recorder listens."""
+        try:
+            result = aten_control.run(recorder, function, args, keywords, self.compile_branch)
+        except (RuntimeError, TypeError, ValueError, AssertionError) as error:
+            reason = str(error).partition("\n")[0]
+            raise Unlowerable(f"{node.name} could not be traced: {reason}") from error
+        if node.meta.get("unbacked_bindings"):
+            rebind_unbacked(self.fake_mode.shape_env, node, result)  # Dynamo's names carry what it has learned
+        return result
+
+
+def _fake_mode(graph: fx.GraphModule) -> FakeTensorMode:
+    examples = [leaf for node in graph.graph.nodes for leaf in leaves(example_of(node))]
+    if mode := next((leaf.fake_mode for leaf in examples if isinstance(leaf, FakeTensor)), None):
+        return mode
+    shape_env = next((leaf.node.shape_env for leaf in examples if isinstance(leaf, SYMBOLIC)), None)
+    return FakeTensorMode(shape_env=shape_env or ShapeEnv())
+
+
+def _function_of(node: fx.Node) -> Callable[..., Any]:
+    target = node.target
+    if node.op == "call_method":
+        return lambda receiver, *args, **keywords: getattr(receiver, str(target))(*args, **keywords)
+    name = f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', target)}"
+    if not callable(target) or _TRANSFORMS.search(name):
+        raise Unlowerable(f"it calls {name}")
+    return target
