@@ -5,6 +5,7 @@ import inspect
 import pytest
 import torch
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -184,6 +185,13 @@ def test_function_transforms_run_eagerly():
     fast = lw.compile(lambda x: (x * x).sum())
     fast(X[0])
     assert_close(torch.vmap(torch.func.grad(fast))(X), 2 * X)
+
+
+def test_forward_mode_differentiation_runs_eagerly():
+    fast = lw.compile(lambda x: x * 3, backend=lambda graph, _: lambda x: graph(x.detach()))
+    fast(X)
+    with forward_ad.dual_level():
+        assert_close(forward_ad.unpack_dual(fast(forward_ad.make_dual(X.clone(), X))).tangent, X * 3)
 
 
 def test_other_users_of_torch_compile_are_untouched():

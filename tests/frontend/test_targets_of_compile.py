@@ -69,10 +69,11 @@ def test_importing_the_package_does_not_import_torch():
         lambda: Scaler(),
         lambda: Net(),
         lambda: nn.Linear(3, 2),
+        lambda: nn.LSTM(3, 2),
+        lambda: lambda x: torch.cond(x.sum() > 16, torch.sin, torch.cos, (x,)),
         lambda: nn.Sequential(nn.Linear(3, 2), nn.ReLU()),
         lambda: torch.fx.symbolic_trace(nn.Sequential(nn.Linear(3, 2), nn.ReLU())),
     ],
-    ids=["function", "method", "partial", "built-in", "callable", "module", "linear", "sequential", "graph module"],
 )
 def test_each_kind_of_target_is_one_graph_with_an_entry(make):
     target = make()
@@ -258,6 +259,7 @@ def generator(x):
         (Scaler, {}, TypeError, "module class"),
         (generator, {}, TypeError, "generator"),
         (abs, {"inplace": True}, ValueError, "inplace=True is for a module"),
+        (nn.LazyLinear(2), {"inplace": True}, ValueError, "call it before compiling it in place"),
         (abs, {"fullgraph": "yes"}, ValueError, "fullgraph must be True or False"),
         (abs, {"full_graph": True}, TypeError, "did you mean 'fullgraph'"),
         (abs, {"backend": "nvcc"}, ValueError, "backend must be one of"),

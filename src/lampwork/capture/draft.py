@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import enum
 import inspect
+import sys
 import types
 from collections.abc import Iterable
 from typing import Any
@@ -28,10 +30,6 @@ class Draft:
         self._written: dict[Any, int] = {step[:3]: number for number, step in enumerate(self._guards)}
         self._paths: dict[Path, int] = {}
 
-    @property
-    def has_recipe(self) -> bool:
-        return bool(self._recipe)
-
     def follow(self, path: Path) -> int:
         if (number := self._paths.get(path)) is None:
             number = self._paths[path] = self.read(path.operation, tuple(map(self.follow, path.inputs)), *path.literals)
@@ -54,15 +52,26 @@ class Draft:
         if key not in self._written:
             self._add_guard(Step(*key, line), None)
 
-    def do(self, operation: str, inputs: tuple[int, ...], *literals: Any) -> int:
-        """Adds a step to the recipe, after which there can be no more guards."""
+    def write(self, operation: str, inputs: tuple[int, ...], *literals: Any) -> int:
+        """Adds any step but a check. The first that does more than read begins the recipe, and ends the guards."""
+        if not self._recipe and (operation in operations.READS or operation in operations.CONSTANTS):
+            return self.read(operation, inputs, *literals)
         self._recipe.append(Step(operation, inputs, tuple(map(encode, literals))))
         return len(self._guards) + len(self._recipe) - 1
 
-    def guarded_as(self, value: Any) -> int | None:
-        """A step whose value is checked to be this very object."""
-        checked = (step.inputs[0] for step in self._guards if step.operation == "is")
-        return next((number for number in checked if self.values[number] is value), None)
+    def named(self, value: Any) -> int:
+        """A step for an object that Dynamo gives no path to, such as the class of a named tuple."""
+        for step in self._guards:
+            if step.operation == "is" and self.values[step.inputs[0]] is value:
+                return step.inputs[0]
+        if isinstance(value, enum.Enum) and value.name in type(value).__members__:
+            return self.write("attr", (self.named(type(value)),), value.name)
+        if isinstance(value, types.MethodType) and getattr(value.__self__, value.__name__, None) == value:
+            return self.write("attr", (self.named(value.__self__),), value.__name__)
+        module, name = getattr(value, "__module__", ""), getattr(value, "__qualname__", "")
+        if not name or getattr(sys.modules.get(module), name, None) is not value:
+            raise Inexpressible(f"it uses a {type(value).__qualname__} object that cannot be imported")
+        return self.write("attr", (self.write("module", (), module),), name)
 
     def finish(self, result: int) -> Entry:
         """The entry, without the reads that nothing uses."""

@@ -129,7 +129,11 @@ class Aspects:
         self.member(self._draft.read("vars", (step,)), name)
 
     def member(self, step: int, key: Any) -> None:
-        self._check("contains" if CHECKS["contains"](self._value(step), key) else "lacks", step, key)
+        operation = "contains" if CHECKS["contains"](self._value(step), key) else "lacks"
+        if is_literal(key):
+            self._check(operation, step, key)
+        else:
+            self._draft.check(operation, (step, self._draft.named(key)), line=self._line)
 
     def alias(self, step: int, other: Path) -> None:
         self._draft.check("alias", (step, self._draft.follow(other)), line=self._line)

@@ -9,9 +9,7 @@ from __future__ import annotations
 
 import collections
 import dis
-import enum
 import functools
-import sys
 import types
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -27,13 +25,7 @@ if TYPE_CHECKING:
 # What these instructions do to a stand-in would go unnoticed.
 _UNSEEN = ("IS_OP", "JUMP_IF", "MAKE_FUNCTION", "DELETE_GLOBAL", "IMPORT_NAME")
 _UNSEEN_OPCODES = {code for name, code in dis.opmap.items() if any(part in name for part in _UNSEEN)}
-_BUILDS: dict[type, str] = {
-    tuple: "tuple",
-    list: "list",
-    set: "set",
-    dict: "dict",
-    collections.OrderedDict: "OrderedDict",
-}
+_BUILDS: tuple[type, ...] = (tuple, list, set, dict, collections.OrderedDict)
 
 
 def write_recipe(draft: Draft, traced: TracedCall) -> int:
@@ -65,7 +57,7 @@ class _Rehearsal:
         return result
 
     def record(self, operation: str, *operands: Any, literals: tuple[Any, ...] = ()) -> Any:
-        return _StandIn(self, self._write(operation, tuple(map(self._step_of, operands)), *literals))
+        return _StandIn(self, self._draft.write(operation, tuple(map(self._step_of, operands)), *literals))
 
     def attribute(self, owner: _StandIn, name: str) -> Any:
         module = _state(owner).module
@@ -81,15 +73,10 @@ class _Rehearsal:
             return self.record(operation, *operands[:-1], literals=operands[-1:])
         return self.record(operation, *operands)
 
-    def _write(self, operation: str, inputs: tuple[int, ...], *literals: Any) -> int:
-        reads = operation in operations.READS or operation in operations.CONSTANTS
-        write = self._draft.read if reads and not self._draft.has_recipe else self._draft.do
-        return write(operation, inputs, *literals)
-
     def _follow(self, path: Path) -> int:
         if path.operation in (*operations.ARGUMENTS, "globals"):
             return self._draft.follow(path)
-        return self._write(path.operation, tuple(map(self._follow, path.inputs)), *path.literals)
+        return self._draft.write(path.operation, tuple(map(self._follow, path.inputs)), *path.literals)
 
     def _global(self, name: str) -> Any:
         path = self._traced.global_path(name)
@@ -107,28 +94,15 @@ class _Rehearsal:
         if kind is _StandIn:
             return _state(value).step
         if is_immutable(value) and is_literal(value):
-            return self._write("literal", (), value)
+            return self._draft.write("literal", (), value)
         if kind is slice:
-            return self._write("slice", tuple(map(self._step_of, (value.start, value.stop, value.step))))
+            return self._draft.write("slice", tuple(map(self._step_of, (value.start, value.stop, value.step))))
         if kind not in _BUILDS:
-            return self._step_of_constant(value)
+            return self._draft.named(value)
         if id(value) not in self._built:  # a container that appears twice is one object
             items = _items(value)
-            self._built[id(value)] = value, items, self._write(_BUILDS[kind], tuple(map(self._step_of, items)))
+            self._built[id(value)] = value, items, self._draft.write(kind.__name__, tuple(map(self._step_of, items)))
         return self._built[id(value)][2]
-
-    def _step_of_constant(self, value: Any) -> int:
-        """An object that the bytecode holds directly, such as the class of a named tuple."""
-        if (step := self._draft.guarded_as(value)) is not None:
-            return step
-        if isinstance(value, enum.Enum) and value.name in type(value).__members__:
-            return self._write("attr", (self._step_of(type(value)),), value.name)
-        if isinstance(value, types.MethodType) and getattr(value.__self__, value.__name__, None) == value:
-            return self._write("attr", (self._step_of(value.__self__),), value.__name__)
-        module, name = getattr(value, "__module__", ""), getattr(value, "__qualname__", "")
-        if not name or getattr(sys.modules.get(module), name, None) is not value:
-            raise Inexpressible(f"its result holds a {type(value).__qualname__} that has no name")
-        return self._write("attr", (self._write("module", (), module),), name)
 
 
 def _items(container: Any) -> list[Any]:

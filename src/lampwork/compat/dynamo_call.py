@@ -48,7 +48,7 @@ def _call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 @contextlib.contextmanager
 def trace_call(
-    call: Call, scope: dict[str, Any], compiler: dynamo_setup.Compiler, sizes: SizeHistory
+    call: Call, scope: dict[str, Any], compiler: dynamo_setup.Compiler, sizes: SizeHistory, *, fullgraph: bool
 ) -> Iterator[TracedCall]:
     """Traces `call`. The trace can be read until the block ends.
 
@@ -56,7 +56,8 @@ def trace_call(
     a file that was run without being imported.
     """
     backend = functools.partial(dynamo_setup.compile_graph, compiler)
-    with dynamo_setup.collector_paused():
+    # A recurrent layer may be unrolled over its sequence, which is better than an error and worse than a break.
+    with dynamo_setup.collector_paused(), torch._dynamo.config.patch(allow_rnn=fullgraph):
         traced = dynamo_setup.attempt(lambda: TracedCall(call, scope, backend), sizes)
         try:
             yield traced

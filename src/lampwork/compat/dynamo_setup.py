@@ -134,7 +134,7 @@ def guard_failure(guards: Any, variables: dict[str, Any]) -> Cause | None:
     verdict = guards.check_verbose(variables)
     if verdict.result:
         return None
-    reason = next(iter(verdict.verbose_code_parts), "a guard failed").partition("  #")[0].strip()
+    reason = "a guard failed: " + "".join(verdict.verbose_code_parts[:1]).partition("  #")[0].strip()
     return Cause(re.sub(r"\b[LG]\['(\w+)'\]", r"\1", reason), user_line(verdict.user_stack))
 
 
@@ -148,7 +148,7 @@ def uninstall(cleanups: list[Any]) -> None:
 def summarise(message: str) -> str:
     """The cause in one of Dynamo's messages, without its advice about `torch.compile`."""
     cause = re.split(r"\n\s*(?:Hint:|Developer debug context:|from user code:|Caused by:)|\n\n", message.strip())[0]
-    return " ".join(re.sub(r"\n\s*Explanation:", ".", cause).split())
+    return " ".join(re.sub(r"\.?\n\s*Explanation:", ".", cause).split())
 
 
 def _with_plain_errors(trace: Callable[[], _Result]) -> _Result:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 
 _guards: Any = torch._C._dynamo.guards
@@ -29,14 +30,15 @@ def global_settings() -> dict[str, Any]:
 
 
 class SettingsCheck:
-    """Whether the named settings have these values, with no torch function or dispatch mode active."""
+    """Whether the named settings have these values, with no mode active and no forward-mode differentiation."""
 
     def __init__(self, expected: dict[str, Any]) -> None:
         self._expected = expected
         self._unchanged: Callable[[], bool] = lambda: False
 
     def __call__(self) -> bool:
-        return (self._unchanged() or self._compare()) and not _function_modes() and not _dispatch_modes()
+        watched = _function_modes() or _dispatch_modes() or forward_ad._current_level >= 0
+        return not watched and (self._unchanged() or self._compare())
 
     def _compare(self) -> bool:
         # torch's quick check covers every setting, so it is renewed when one that does not matter has changed.
@@ -101,7 +103,7 @@ def observer() -> str | None:
         return "a TorchFunctionMode is active"
     if torch._C._functorch.peek_interpreter_stack() is not None:
         return "a torch.func transform is active"
-    if torch.autograd.forward_ad._current_level >= 0:
+    if forward_ad._current_level >= 0:
         return "forward-mode differentiation is active"
     if torch.jit.is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing():
         return "another tracer is active"

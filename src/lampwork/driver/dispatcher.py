@@ -142,8 +142,9 @@ class Dispatcher:
                 memory.exhausted = True
                 return
             ledger.refuse_if_forbidden()
-            memory.sizes = memory.sizes or dynamo_sizes.SizeHistory(self.dynamic, self.signature.positional)
-            with dynamo_call.trace_call(call, self.scope, ledger.compile_graph, memory.sizes) as traced:
+            sizes = memory.sizes = memory.sizes or dynamo_sizes.SizeHistory(self.dynamic, self.signature.positional)
+            whole = self.request.fullgraph
+            with dynamo_call.trace_call(call, self.scope, ledger.compile_graph, sizes, fullgraph=whole) as traced:
                 self._keep(memory, traced)
             ledger.traced()
 

@@ -24,6 +24,8 @@ def compile_module(module: nn.Module, request: Request, *, inplace: bool = False
     dispatcher = _ClassDispatcher(_eager_class(type(original)), request)
     if not inplace:
         return _twin(original, dispatcher)
+    if getattr(module, "cls_to_become", None):
+        raise ValueError(f"{dispatcher.name} changes its class at its first call; call it before compiling it in place")
     if module is original:
         module.__class__ = dispatcher.subclass
     else:

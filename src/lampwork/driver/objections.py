@@ -68,7 +68,8 @@ class _Failure:
                 return f"the keys of {name} changed{_from_to(literals[0], tuple(value))}"
             case "lacks" | "contains" | "has_attr" | "traced_has_attr":
                 had = step.operation == "contains" or literals[1:] == [True]
-                return f"{name} {'no longer' if had else 'now'} has {literals[0]!r}"
+                member = repr(literals[0]) if literals else self._name(step.inputs[1])
+                return f"{name} {'no longer' if had else 'now'} has {member}"
             case "holds":
                 return f"{name} no longer holds"
         return f"{name} changed to {reprlib.repr(value)}"

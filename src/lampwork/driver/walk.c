@@ -13,6 +13,7 @@
 #include <Python.h>
 #include <stdbool.h>
 #include <stdint.h>
+#include <string.h>
 
 enum shortcut {
     CALL, ATTR, TRACED_ATTR, VARS, TYPE, ITEM, DICT_ITEM, CLASS_ITEM,                 /* reads */
@@ -180,6 +181,7 @@ typedef struct {
 } recorder;
 
 #if HAS_WITNESSES
+#pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 
 static bool watch(recorder *rec, const void *address) {
     for (int i = 0; i < MOST_RESTLESS; i++)
@@ -291,7 +293,9 @@ static uint8_t settle(recorder *rec, registers r, const instruction *step, PyObj
 }
 
 #else
-static uint8_t settle(recorder *rec, registers r, const instruction *step, PyObject *result, uint8_t *proof) { return 0; }
+static uint8_t settle(recorder *rec, registers r, const instruction *step, PyObject *result, uint8_t *proof) {
+    return 0;
+}
 #endif
 
 /* The abridged plan has to run this step, and so to know the settled values that it takes. */
@@ -349,7 +353,8 @@ static void finish_recording(recorder *rec, registers r) {
 /* Runs no Python code, so nothing can change between the first witness and the last. */
 static bool still_applies(program *owner, PyObject *target) {
     plan *abridged = owner->abridged;
-    if (!abridged || abridged->anchor != anchor_of(target) || abridged->is_method != PyMethod_Check(target)) return false;
+    if (!abridged || abridged->anchor != anchor_of(target) || abridged->is_method != PyMethod_Check(target))
+        return false;
     for (const witness *one = abridged->witnesses, *end = one + abridged->witness_count; one < end; one++) {
         if (word_at(one->address) == one->word) continue;
         if (!abridged->uses && one->address == owner->suspect) {
@@ -441,7 +446,8 @@ static PyObject *load(PyObject *module, PyObject *code) {
     program *made = PyMem_Calloc(1, sizeof(program) + size);
     if (!made) return PyErr_NoMemory();
     made->code = memcpy(made + 1, bytes, size);
-    PyObject *capsule = (made->whole = new_plan(made->code)) ? PyCapsule_New(made, NULL, free_capsule) : PyErr_NoMemory();
+    made->whole = new_plan(made->code);
+    PyObject *capsule = made->whole ? PyCapsule_New(made, NULL, free_capsule) : PyErr_NoMemory();
     if (!capsule) {
         free_program(made);
         return NULL;

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import importlib.machinery
+import operator
 import os
 import sys
 import sysconfig
 import threading
 from array import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -65,9 +67,9 @@ class Walk:
     def check(self, *call: Any) -> tuple[list[Any], int | None]:
         """Walks the guards alone. Returns the registers, and the position of the guard that failed, if one did."""
         registers: list[Any] = [*call, *[None] * self._values, *self._constants]
-        for position, (_, function, operands, result) in enumerate(self.guards):
+        for position, function, fetch, result in self._prepared_guards:
             try:
-                value = registers[function](*[registers[one] for one in operands])
+                value = function(*fetch(registers))
             except Exception:
                 return registers, position
             if result != CHECK:
@@ -76,6 +78,13 @@ class Walk:
                 return registers, position
         return registers, None
 
+    @functools.cached_property
+    def _prepared_guards(self) -> list[tuple[int, Any, Any, int]]:
+        return [
+            (position, self._constants[function], _fetcher(operands), result)
+            for position, (_, function, operands, result) in enumerate(self.guards)
+        ]
+
     def _load(self, native: ModuleType) -> object:
         words = [3 + self._values, len(self.guards), len(self.guards) + len(self._recipe), self._result]
         for operation, function, operands, result in (*self.guards, *self._recipe):
@@ -83,6 +92,12 @@ class Walk:
             words += (shortcut, len(operands), function, result, *operands)
         self.program = native.load(array("i", words).tobytes())
         return self.program
+
+
+def _fetcher(operands: tuple[int, ...]) -> Callable[[list[Any]], Sequence[Any]]:
+    if len(operands) > 1:
+        return operator.itemgetter(*operands)
+    return lambda registers: [registers[one] for one in operands]
 
 
 class Helper:
