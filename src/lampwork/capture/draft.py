@@ -37,6 +37,8 @@ class Draft:
 
     def read(self, operation: str, inputs: tuple[int, ...], *literals: Any) -> int:
         """The number of a value as it is before the graph runs."""
+        if operation == "attr" and literals == ("__dict__",) and isinstance(self.values[inputs[0]], torch.nn.Module):
+            return self.read("vars", inputs)
         operation, inputs = self._quickest(operation, inputs, literals)
         key = (operation, inputs, tuple(map(encode, literals)))
         if (number := self._written.get(key)) is None:
