@@ -28,7 +28,8 @@ EXPORT void store_tile(const void *context, const lw_tile *tile) {
         float *to = r->data + start;
         for (; c + LW_LANES <= columns; c += LW_LANES) lw_store_f32(to + c, lw_load_f32(from + c, LW_LANES), LW_LANES);
         if (c < columns) lw_store_f32(to + c, lw_load_f32(from + c, LW_LANES), columns - c);
-        for (c = 0; r->deliveries && c < columns; c++) __atomic_add_fetch(r->deliveries + start + c, 1, __ATOMIC_RELAXED);
+        for (c = 0; r->deliveries && c < columns; c++)
+            __atomic_add_fetch(r->deliveries + start + c, 1, __ATOMIC_RELAXED);
     }
 }
 
@@ -64,7 +65,8 @@ static void *work(void *argument) {
 /* Memory between two regions that fault. With `poison` it is full of NaN, so that reading it unwritten shows. */
 static void *guarded(void **kept, size_t bytes, bool poison) {
     if (!*kept) {
-        *kept = (char *)mmap(NULL, bytes + 2 * GUARD_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) + GUARD_BYTES;
+        char *whole = mmap(NULL, bytes + 2 * GUARD_BYTES, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+        *kept = whole + GUARD_BYTES;
         mprotect(*kept, bytes, PROT_READ | PROT_WRITE);
     }
     return poison ? memset(*kept, 0xff, bytes) : *kept;

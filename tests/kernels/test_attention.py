@@ -26,6 +26,11 @@ def test_shapes(kernels, queries, keys, dim, causal):
     check_attention(kernels, *operands(queries, keys, dim, batch=2), causal=causal)
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_heads_that_many_queries_read(kernels, dtype):
+    check_attention(kernels, *operands(400, 150, 24, 40, batch=2, heads=4, key_heads=2, dtype=dtype), causal=True)
+
+
 @few_and_many
 def test_keys_are_split_among_threads(kernels, queries):
     mask = torch.rand(queries, 1501) < 0.5
@@ -79,8 +84,8 @@ def test_the_lowest_float_is_not_minus_infinity(kernels, queries):
 
 @few_and_many
 def test_scores_that_keep_growing(kernels, queries):
-    query, _, value = operands(queries, 400, dim=1, value_dim=8)
-    check_attention(kernels, query.sign(), torch.arange(400.0).expand(1, 2, 400)[..., None], value, scale=0.5)
+    query, _, value = operands(queries, 1200, dim=1, value_dim=8)
+    check_attention(kernels, query.sign(), torch.arange(1200.0).expand(1, 2, 1200)[..., None], value, scale=0.5)
 
 
 @few_and_many

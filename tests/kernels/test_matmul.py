@@ -33,6 +33,11 @@ def test_shapes_that_take_several_blocks(kernels, rows, depth, columns, transpos
     check_matmul(kernels, matrix(rows, depth, False), matrix(depth, columns, transposed))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_deep_weight_gradient(kernels, dtype):
+    check_matmul(kernels, matrix(119, 2500, True, dtype), matrix(2500, 230, False, dtype))
+
+
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("dtype", FLOATS[1:])
 def test_half_types_are_summed_in_float32(kernels, dtype, transposed):

@@ -14,7 +14,8 @@
         FOR_VECTORS(lw_store_f32(y + i, lw_##name(lw_load_f32(x + i, n)), n)); \
     }
 UNARY(abs) UNARY(sqrt) UNARY(floor) UNARY(ceil) UNARY(trunc) UNARY(round) UNARY(round_f16) UNARY(round_bf16)
-UNARY(exp) UNARY(log) UNARY(erf) UNARY(tanh) UNARY(sigmoid) UNARY(sin) UNARY(cos)
+UNARY(exp) UNARY(log) UNARY(erf) UNARY(tanh) UNARY(sigmoid) UNARY(sin) UNARY(cos) UNARY(exp_negative)
+UNARY(softmax_weight)
 
 #define BINARY(name)                                                                                  \
     EXPORT void probe_##name(const float *a, const float *b, float *y, int64_t count) {               \

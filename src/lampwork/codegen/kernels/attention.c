@@ -50,8 +50,10 @@ static void merge_partials(const lw_attention_problem *a, int64_t query, const f
     for (int64_t s = 0; s < shares; s++, partials += stride) {
         lw_vf weight = lw_softmax_weight(partials[0] - lw_score_offset(merged.largest));
         merged.total += weight * partials[1];
-        for (int64_t d = 0; d < a->value_dim; d += LW_LANES)
-            values[d / LW_LANES] += weight * lw_load_f32(partials + PARTIAL_HEADER + d, lw_lesser(a->value_dim - d, LW_LANES));
+        for (int64_t d = 0; d < a->value_dim; d += LW_LANES) {
+            int64_t n = lw_lesser(a->value_dim - d, LW_LANES);
+            values[d / LW_LANES] += weight * lw_load_f32(partials + PARTIAL_HEADER + d, n);
+        }
     }
     write_output(a, query, (lw_range){0, a->value_dim}, &merged);
 }
@@ -72,8 +74,9 @@ static bool is_compact(const lw_operand *operand, int64_t dim) {
 
 static plan make_plan(const lw_attention_problem *a, int threads) {
     int64_t group = a->heads / a->key_heads;
+    bool rows_are_contiguous = a->key.strides[3] == 1 && a->value.strides[3] == 1;
     plan p = {
-        .few = a->queries <= MOST_FEW_QUERIES && a->key.strides[3] == 1 && a->value.strides[3] == 1 && a->dim <= LW_MOST_DIMS,
+        .few = a->queries <= MOST_FEW_QUERIES && a->dim <= LW_MOST_DIMS && rows_are_contiguous,
         .head_blocks = group,
         .query_blocks = lw_parts(a->queries, LW_MANY_QUERIES),
         .value_blocks = lw_greater(lw_parts(a->value_dim, LW_MOST_DIMS), 1),
@@ -92,8 +95,9 @@ static plan make_plan(const lw_attention_problem *a, int threads) {
     }
 
     int64_t head_floats = a->keys * (lw_round_up(a->dim, LW_LANES) + lw_round_up(a->value_dim, LW_LANES));
+    bool compact = is_compact(&a->key, a->dim) && is_compact(&a->value, a->value_dim);
     p.copies_heads = !p.few && p.key_shares == 1 && p.head_blocks * p.query_blocks >= LEAST_USES_OF_A_COPY &&
-                     head_floats <= COPIED_FLOATS && !(is_compact(&a->key, a->dim) && is_compact(&a->value, a->value_dim));
+                     head_floats <= COPIED_FLOATS && !compact;
     return p;
 }
 

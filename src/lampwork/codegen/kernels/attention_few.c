@@ -15,12 +15,15 @@ typedef struct {
 _Static_assert(sizeof(workspace) <= LW_ATTENTION_SCRATCH_BYTES, "the workspace must fit in a thread's scratch");
 
 /* Turns one row of scores into weights, and returns the factor by which earlier weights shrink. */
-static lw_vf weigh(const lw_attention_problem *a, const lw_attention_task *task, workspace *w, int64_t row, lw_range keys) {
+static lw_vf weigh(const lw_attention_problem *a, const lw_attention_task *task, workspace *w, int64_t row,
+                   lw_range keys) {
     int64_t head = task->heads.first + row / a->queries, query = row % a->queries, vectors = lw_vectors(keys.count);
     int64_t visible = a->causal ? lw_lesser(query + 1 - keys.first, keys.count) : keys.count;
     lw_vf *scores = (lw_vf *)(w->scores + row * KEYS_AT_ONCE), *mask = (lw_vf *)w->mask;
-    if (a->mask.data)
-        lw_copy(lw_row_major(w->mask, 0), lw_from(lw_matrix_at(&a->mask, task->batch, head), query, keys.first), 1, keys.count);
+    if (a->mask.data) {
+        lw_matrix added = lw_from(lw_matrix_at(&a->mask, task->batch, head), query, keys.first);
+        lw_copy(lw_row_major(w->mask, 0), added, 1, keys.count);
+    }
 
     lw_vf before = w->largest[row], largest = before;
     for (int64_t v = 0; v < vectors; v++) {

@@ -52,8 +52,9 @@ static void score(const state *s, lw_range keys, int64_t skipped) {
     do {
         int64_t dims = lw_lesser(dim - d, LW_MOST_DIMS);
         if (dim > LW_MOST_DIMS) pack_queries(s, (lw_range){d, dims});
-        lw_multiply(lw_block_from(s->scores, 0, skipped), as_float32(s->w, lw_from(s->key, keys.first, d), keys.count, dims),
-                    lw_block_from(s->queries, 0, skipped), (lw_step){keys.count, columns, dims, d > 0}, &ahead);
+        lw_matrix key = as_float32(s->w, lw_from(s->key, keys.first, d), keys.count, dims);
+        lw_multiply(lw_block_from(s->scores, 0, skipped), key, lw_block_from(s->queries, 0, skipped),
+                    (lw_step){keys.count, columns, dims, .accumulate = d > 0}, &ahead);
     } while ((d += LW_MOST_DIMS) < dim);
 }
 
@@ -64,16 +65,17 @@ static void add_mask(const state *s, lw_range keys, int64_t skipped) {
     if (same_for_all) lw_copy(added, mask, 1, keys.count);
     else lw_copy(added, lw_transposed(mask), keys.count, s->columns);
     for (int64_t v = skipped; v < lw_vectors(s->columns); v++) {
-        lw_vf *scores = lw_at(s->scores, 0, v);
-        for (int64_t k = 0; k < keys.count; k++) scores[k] += same_for_all ? lw_splat(added.data[k]) : lw_at(added, 0, v)[k];
+        lw_vf *scores = lw_at(s->scores, 0, v), *panel = lw_at(added, 0, v);
+        for (int64_t k = 0; k < keys.count; k++) scores[k] += same_for_all ? lw_splat(added.data[k]) : panel[k];
     }
 }
 
 static void hide_later_keys(const state *s, lw_range keys, int64_t skipped) {
     for (int64_t v = skipped; v < lw_vectors(s->columns); v++) {
         int64_t diagonal = s->first_query + v * LW_LANES - keys.first;
+        lw_vf *scores = lw_at(s->scores, 0, v);
         for (int64_t k = lw_greater(diagonal + 1, 0); k < keys.count; k++)
-            *lw_at(s->scores, k, v) = lw_select(lw_first_lanes(k - diagonal), lw_splat(-LW_INFINITY), *lw_at(s->scores, k, v));
+            scores[k] = lw_select(lw_first_lanes(k - diagonal), lw_splat(-LW_INFINITY), scores[k]);
     }
 }
 
@@ -107,7 +109,7 @@ static void add_values(const state *s, lw_range keys, int64_t skipped, bool firs
     lw_plan_lookahead(&ahead, &next_keys, 1, s->value_dims, columns, keys.count);
     lw_matrix value = as_float32(s->w, lw_from(s->value, keys.first, 0), keys.count, s->value_dims);
     lw_multiply(lw_block_from(s->values, 0, skipped), lw_transposed(value), lw_block_from(s->scores, 0, skipped),
-                (lw_step){s->value_dims, columns, keys.count, !first}, &ahead);
+                (lw_step){s->value_dims, columns, keys.count, .accumulate = !first}, &ahead);
 }
 
 static void finish(const state *s, const lw_attention_task *task) {
@@ -115,7 +117,8 @@ static void finish(const state *s, const lw_attention_task *task) {
     for (int64_t v = 0; v < lw_vectors(s->columns); v++) {
         lw_range queries = {s->first_query + v * LW_LANES, lw_lesser(s->columns - v * LW_LANES, LW_LANES)};
         lw_copy(rows, lw_transposed(lw_floats((float *)lw_at(s->values, 0, v), LW_LANES)), LW_LANES, s->value_dims);
-        lw_finish_queries(s->problem, task, &(lw_attended){task->heads.first, queries, s->w->largest[v], s->w->total[v], rows});
+        lw_attended attended = {task->heads.first, queries, s->w->largest[v], s->w->total[v], rows};
+        lw_finish_queries(s->problem, task, &attended);
     }
 }
 
@@ -136,7 +139,7 @@ void lw_attend_many(const lw_attention_problem *a, const lw_attention_task *task
         .end_key = task->keys.first + task->keys.count,
     };
     if (a->dim <= LW_MOST_DIMS) pack_queries(&s, (lw_range){0, a->dim});
-    for (int64_t v = 0; v < lw_vectors(s.columns); v++) w->largest[v] = lw_splat(-LW_INFINITY), w->total[v] = (lw_vf){0};
+    for (int64_t v = 0; v < MOST_VECTORS; v++) w->largest[v] = lw_splat(-LW_INFINITY), w->total[v] = (lw_vf){0};
 
     for (int64_t key = task->keys.first; key < s.end_key; key += KEYS_AT_ONCE) {
         lw_range keys = {key, lw_lesser(s.end_key - key, KEYS_AT_ONCE)};

@@ -2,7 +2,8 @@
 #include "convolution.h"
 
 static bool is_pointwise(const lw_convolution_problem *c, int axis) {
-    return c->window[axis] == 1 && c->stride[axis] == 1 && c->padding[axis] == 0 && c->in_size[axis] == c->out_size[axis];
+    return c->window[axis] == 1 && c->stride[axis] == 1 && c->padding[axis] == 0 &&
+           c->in_size[axis] == c->out_size[axis];
 }
 
 /* Folds the axes along which nothing is convolved into x, so that rows are as long as they can be. */

@@ -4,6 +4,7 @@
 
 enum {
     PIXELS_AT_ONCE = 8,
+    TAPS_AT_ONCE = 3,
     MOST_TAPS = 1024,
     USUAL_PIXELS = (24 << 10) / sizeof(lw_vf), /* that a task reads, so that they stay in L1 */
     MOST_PIXELS = 4096,
@@ -27,17 +28,30 @@ static int64_t reach(const lw_convolution_problem *c, int axis, int64_t outputs)
     return inputs_of(c, axis, (lw_range){0, outputs}).count;
 }
 
+/* Neighbouring taps of neighbouring outputs read the same pixels, so each is loaded once. */
+LW_INLINE void slide(lw_vf group[PIXELS_AT_ONCE], const lw_vf *taps, const lw_vf *pixels) {
+    LW_UNROLL for (int q = 0; q < PIXELS_AT_ONCE + TAPS_AT_ONCE - 1; q++)
+        LW_UNROLL for (int i = 0; i < TAPS_AT_ONCE; i++)
+            if (q >= i && q - i < PIXELS_AT_ONCE) group[q - i] = lw_accumulate(group[q - i], taps[i], pixels[q]);
+}
+
 /* Writes whole groups of pixels, so it spills into the next row. */
 LW_INLINE void convolve_row(const int64_t step, const lw_convolution_problem *c, const lw_vf *pixels, int64_t pitch,
                             const lw_vf *taps, lw_vf *sums, int64_t width, bool accumulate) {
     const int64_t window_y = c->window[LW_Y], window_x = c->window[LW_X];
     const int64_t down = c->dilation[LW_Y] * pitch, across = c->dilation[LW_X];
     for (int64_t x = 0; x < width; x += PIXELS_AT_ONCE) {
-        lw_vf group[PIXELS_AT_ONCE] = {0};
+        lw_vf group[PIXELS_AT_ONCE];
+        LW_UNROLL for (int p = 0; p < PIXELS_AT_ONCE; p++) group[p] = lw_fresh_zero();
         const lw_vf *tap = taps;
         for (int64_t j = 0; j < window_y; j++) {
             const lw_vf *from = pixels + x * step + j * down;
-            for (int64_t i = 0; i < window_x; i++, tap++, from += across)
+            int64_t i = 0;
+            for (; step == 1 && across == 1 && i + TAPS_AT_ONCE <= window_x; i += TAPS_AT_ONCE) {
+                slide(group, tap, from);
+                tap += TAPS_AT_ONCE, from += TAPS_AT_ONCE;
+            }
+            for (; i < window_x; i++, tap++, from += across)
                 LW_UNROLL for (int p = 0; p < PIXELS_AT_ONCE; p++) group[p] = lw_fma(*tap, from[p * step], group[p]);
         }
         LW_UNROLL for (int p = 0; p < PIXELS_AT_ONCE; p++)
@@ -82,7 +96,8 @@ static void convolve_patch(const lw_convolution_problem *c, workspace *w, lw_pat
 bool lw_try_depthwise(lw_thread *thread, const lw_convolution_problem *c) {
     if (c->in_channels != c->groups || c->groups == 1 || lw_volume(c->window) > MOST_TAPS) return false;
     int64_t width = lw_lesser(c->out_size[LW_X], MOST_WIDTH);
-    while (width > PIXELS_AT_ONCE && reach(c, LW_X, width) * reach(c, LW_Y, 1) > MOST_PIXELS / ROWS_PER_OVERLAP) width /= 2;
+    while (width > PIXELS_AT_ONCE && reach(c, LW_X, width) * reach(c, LW_Y, 1) > MOST_PIXELS / ROWS_PER_OVERLAP)
+        width /= 2;
     int64_t pitch = reach(c, LW_X, width), overlap = reach(c, LW_Y, 1) - c->stride[LW_Y];
     if (reach(c, LW_X, lw_greater(width, PIXELS_AT_ONCE)) * reach(c, LW_Y, 1) > MOST_PIXELS) return false;
     int64_t rows = lw_greater(USUAL_PIXELS / pitch, lw_greater(reach(c, LW_Y, 1), ROWS_PER_OVERLAP * overlap));

@@ -42,18 +42,15 @@ static lw_matrix weights_of(const lw_product *p, int64_t group) {
 static void gather_weights(const lw_product *p, int64_t group, lw_range rows, lw_range depth, lw_block to) {
     const patches *s = p->problem;
     const lw_operand *weight = &s->problem->weight;
-    const int64_t *window = s->problem->window, *strides = weight->strides;
-    for (int64_t k = 0; k < lw_round_up(depth.count, LW_LANES); k++) {
-        lw_vf column[lw_vectors(LW_TILE_ROWS)];
-        __builtin_memset(column, 0, sizeof column);
-        if (k < depth.count) {
-            int64_t channel = (depth.first + k) / s->taps, tap = (depth.first + k) % s->taps, line = tap / window[LW_X];
-            int64_t offset = channel * strides[1] + line / window[LW_Y] * strides[2] + line % window[LW_Y] * strides[3] +
-                             tap % window[LW_X] * strides[4];
-            lw_matrix filters = {lw_advance(weight->data, weight->type, offset), weight->type, 0, strides[0]};
-            lw_copy(lw_row_major((float *)column, 0), lw_from(filters, 0, group * p->rows + rows.first), 1, rows.count);
+    for (int64_t r = 0; r < rows.count; r++) {
+        float *row = (float *)lw_at(to, r, 0);
+        for (int64_t k = 0; k < depth.count; k++) {
+            int64_t digits = depth.first + k, offset = (group * p->rows + rows.first + r) * weight->strides[0];
+            for (int axis = LW_X; axis >= LW_Z; axis--)
+                offset += lw_take_digit(&digits, s->problem->window[axis]) * weight->strides[2 + axis];
+            offset += digits * weight->strides[1];
+            row[k] = lw_load_any(lw_advance(weight->data, weight->type, offset), weight->type, 1, 1)[0];
         }
-        for (int64_t r = 0; r < rows.count; r++) to.data[r * to.row_stride + k] = ((float *)column)[r];
     }
 }
 
@@ -99,10 +96,11 @@ LW_INLINE void copy_whole(lw_type type, const int step, const void *input, const
 /* Reads the live lanes alone: for other steps, and for the two ends of the input. */
 static void copy_carefully(const lw_operand *input, const run *r, int64_t column) {
     lw_vf staged[1 + CHANNELS_AT_ONCE] = {0};
-    int64_t first = lw_greater(r->live.first, column), end = lw_lesser(r->live.first + r->live.count, column + LW_LANES);
+    int64_t first = lw_greater(r->live.first, column);
+    int64_t count = lw_lesser(r->live.first + r->live.count, column + LW_LANES) - first;
     lw_matrix from = {lw_advance(input->data, input->type, r->offset), input->type, r->channel_stride, r->step};
-    if (first < end) lw_copy(lw_row_major((float *)(staged + 1), LW_LANES), lw_from(from, 0, first), r->channels, end - first);
-    for (int64_t i = 0, shift = first < end ? first - column : 0; i < r->channels; i++)
+    if (count > 0) lw_copy(lw_row_major((float *)(staged + 1), LW_LANES), lw_from(from, 0, first), r->channels, count);
+    for (int64_t i = 0, shift = count > 0 ? first - column : 0; i < r->channels; i++)
         put(lw_at(r->to, i, column / LW_LANES), lw_load_f32((float *)(staged + 1 + i) - shift, LW_LANES),
             live_lanes(r, column), column < r->columns.first);
 }
@@ -146,7 +144,7 @@ LW_INLINE lw_range channels_of_tap(const patches *s, const depth_block *d, int64
     return (lw_range){first, lw_lesser(end, within.first + within.count) - first};
 }
 
-static void copy_segment(const patches *s, const segment *g, const depth_block *d, lw_range some_channels, lw_block to) {
+static void copy_segment(const patches *s, const segment *g, const depth_block *d, lw_range within, lw_block to) {
     const lw_convolution_problem *c = s->problem;
     const int64_t *strides = c->input.strides;
     run r = {.step = c->stride[LW_X] * strides[4], .channel_stride = strides[1], .columns = g->columns,
@@ -156,7 +154,7 @@ static void copy_segment(const patches *s, const segment *g, const depth_block *
         lw_range live = live_columns(c, g, x);
         for (int64_t k = 0; k < c->window[LW_Z]; k++) {
             for (int64_t j = 0; j < c->window[LW_Y]; j++, tap += c->window[LW_X]) {
-                lw_range channels = channels_of_tap(s, d, tap, some_channels);
+                lw_range channels = channels_of_tap(s, d, tap, within);
                 if (channels.count <= 0) continue;
                 int64_t z = g->corner[LW_Z] + k * c->dilation[LW_Z], y = g->corner[LW_Y] + j * c->dilation[LW_Y];
                 bool inside = z >= 0 && z < c->in_size[LW_Z] && y >= 0 && y < c->in_size[LW_Y];
@@ -164,7 +162,8 @@ static void copy_segment(const patches *s, const segment *g, const depth_block *
                 r.channels = channels.count;
                 r.offset = g->image_offset + channels.first * strides[1] + z * strides[2] + y * strides[3] +
                            x * strides[4] - g->columns.first * r.step;
-                r.to.data = (float *)lw_at(to, channels.first * s->channel_step + tap * s->tap_step - d->depth.first, 0);
+                int64_t row = channels.first * s->channel_step + tap * s->tap_step - d->depth.first;
+                r.to.data = (float *)lw_at(to, row, 0);
                 copy_run(s, &r);
             }
         }
@@ -198,10 +197,17 @@ static void copy_patches(const lw_product *p, int64_t group, lw_range depth, lw_
     segment segments[LW_MOST_PACKED_COLUMNS];
     int64_t count = list_segments(s, group, columns, segments), end = depth.first + depth.count;
     depth_block d = {depth, depth.first / s->taps, depth.first % s->taps, end / s->taps, end % s->taps};
-    int64_t first = s->tap_step > 1 ? 0 : d.first_channel, last = s->tap_step > 1 ? s->channels : lw_parts(end, s->taps);
+    int64_t first = d.first_channel, last = lw_parts(end, s->taps);
+    if (s->tap_step > 1) first = 0, last = s->channels;
     for (; first < last; first += CHANNELS_AT_ONCE)
         for (int64_t i = 0; i < count; i++)
             copy_segment(s, segments + i, &d, (lw_range){first, lw_lesser(last - first, CHANNELS_AT_ONCE)}, to);
+}
+
+/* Where an output's window starts, in a contiguous plane. */
+static int64_t corner_of(const lw_convolution_problem *c, int64_t position) {
+    int64_t y = position / c->out_size[LW_X], x = position % c->out_size[LW_X];
+    return (y * c->stride[LW_Y] - c->padding[LW_Y]) * c->in_size[LW_X] + x * c->stride[LW_X];
 }
 
 /* The stretch of each channel from the first column's window to the last one's, as far as it is in one image. */
@@ -211,12 +217,11 @@ static lw_region source(const lw_product *p, int64_t group, lw_range depth, lw_r
     const int64_t *strides = c->input.strides;
     if (s->tap_step > 1 || c->in_size[LW_Z] > 1) return (lw_region){0};
     int64_t first = columns.first % s->positions, last = lw_lesser(first + columns.count, s->positions) - 1;
-    int64_t width = c->out_size[LW_X], pitch = c->in_size[LW_X];
-    first = first / width * c->stride[LW_Y] * pitch + first % width * c->stride[LW_X];
-    last = (last / width * c->stride[LW_Y] + (c->window[LW_Y] - 1) * c->dilation[LW_Y]) * pitch + last % width * c->stride[LW_X];
-    lw_matrix planes = {lw_advance(c->input.data, c->input.type, columns.first / s->positions * strides[0]), c->input.type,
-                        strides[1], strides[4]};
-    return (lw_region){lw_from(planes, group * s->channels + depth.first / s->taps, first - c->padding[LW_Y] * pitch),
+    first = corner_of(c, first);
+    last = corner_of(c, last) + (c->window[LW_Y] - 1) * c->dilation[LW_Y] * c->in_size[LW_X];
+    const void *image = lw_advance(c->input.data, c->input.type, columns.first / s->positions * strides[0]);
+    lw_matrix planes = {image, c->input.type, strides[1], strides[4]};
+    return (lw_region){lw_from(planes, group * s->channels + depth.first / s->taps, first),
                        lw_parts(depth.count, s->taps), last - first + 1};
 }
 
@@ -231,8 +236,8 @@ static lw_matrix no_matrix(const lw_product *p, int64_t group) {
 static lw_tile first_image(const lw_product *p, const lw_tile *sums) {
     const patches *s = p->problem;
     int64_t column = sums->column % s->positions;
-    return (lw_tile){sums->data, sums->stride, sums->column / s->positions, sums->batch * p->rows + sums->row, sums->rows,
-                     column, lw_lesser(sums->columns, s->positions - column)};
+    return (lw_tile){sums->data, sums->stride, sums->column / s->positions, sums->batch * p->rows + sums->row,
+                     sums->rows, column, lw_lesser(sums->columns, s->positions - column)};
 }
 
 static lw_region target(const lw_product *p, const lw_tile *sums, int which) {

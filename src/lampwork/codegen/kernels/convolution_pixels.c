@@ -32,10 +32,11 @@ void lw_read_pixels(const lw_convolution_problem *c, lw_patch patch, lw_vf *pixe
 }
 
 void lw_deliver_pixels(const lw_convolution_problem *c, lw_patch patch, const lw_vf *pixels, lw_vf *spare) {
-    int64_t count = patch.rows.count * patch.columns.count, width = c->out_size[LW_X], stride = lw_round_up(count, LW_LANES);
-    lw_copy(lw_row_major((float *)spare, stride), lw_transposed(lw_floats((const float *)pixels, LW_LANES)), LW_LANES, count);
+    int64_t count = patch.rows.count * patch.columns.count, width = c->out_size[LW_X];
+    lw_block planes = lw_row_major((float *)spare, lw_round_up(count, LW_LANES));
+    lw_copy(planes, lw_transposed(lw_floats((const float *)pixels, LW_LANES)), LW_LANES, count);
 
-    lw_tile tile = {(float *)spare, stride, patch.image, patch.channels.first, patch.channels.count,
+    lw_tile tile = {planes.data, planes.row_stride, patch.image, patch.channels.first, patch.channels.count,
                     (patch.z * c->out_size[LW_Y] + patch.rows.first) * width + patch.columns.first,
                     patch.columns.count == width ? count : patch.columns.count};
     for (; count > 0; count -= tile.columns, tile.data += tile.columns, tile.column += width)
@@ -44,10 +45,12 @@ void lw_deliver_pixels(const lw_convolution_problem *c, lw_patch patch, const lw
 
 void lw_read_filters(const lw_convolution_problem *c, lw_range outputs, lw_range inputs, lw_vf *taps) {
     const int64_t *strides = c->weight.strides, *window = c->window, count = lw_volume(window);
-    lw_matrix from = lw_from((lw_matrix){c->weight.data, c->weight.type, strides[1], strides[0]}, inputs.first, outputs.first);
-    if (lw_filters_are_contiguous(c))
-        return lw_copy(vectors_at(taps, 1), (lw_matrix){from.data, from.type, 1, strides[0]}, inputs.count * count, outputs.count);
-
+    lw_matrix from = {c->weight.data, c->weight.type, strides[1], strides[0]};
+    from = lw_from(from, inputs.first, outputs.first);
+    if (lw_filters_are_contiguous(c)) {
+        from.row_stride = 1;
+        return lw_copy(vectors_at(taps, 1), from, inputs.count * count, outputs.count);
+    }
     for (int64_t z = 0; z < window[LW_Z]; z++)
         for (int64_t y = 0; y < window[LW_Y]; y++)
             for (int64_t x = 0; x < window[LW_X]; x++) {

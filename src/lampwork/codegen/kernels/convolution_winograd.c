@@ -16,6 +16,7 @@ enum {
     TAPS = 9,
     CHANNELS_AT_ONCE = 32,
     LEAST_CHANNELS = 16,
+    FILTER_PITCH = LW_WIDE_VECTORS * (CHANNELS_AT_ONCE + 1) | 1,
     MOST_TILES = 64,
     MOST_VECTORS = 16,
     SUM_VECTORS = LW_L2_BYTES / 16 * 7 / sizeof(lw_vf) / POINTS, /* for each point */
@@ -24,14 +25,14 @@ enum {
 typedef struct {
     lw_vf sums[POINTS * (SUM_VECTORS + MOST_VECTORS)];
     lw_vf inputs[POINTS * (MOST_TILES * CHANNELS_AT_ONCE / LW_LANES + 1)];
-    lw_vf filters[POINTS * (LW_WIDE_VECTORS * (CHANNELS_AT_ONCE + 1) + 1)];
+    lw_vf filters[POINTS * FILTER_PITCH];
     lw_vf pixels[POINTS * MOST_TILES], spare[POINTS * MOST_TILES];
 } workspace;
 _Static_assert(sizeof(workspace) <= LW_SCRATCH_BYTES, "the workspace must fit in a thread's scratch");
 
 /* ---- The transforms along one axis. The points are 0, A, -A, B, -B and infinity ---- */
 
-/* These lose about a quarter as much precision as the textbook's 1 and 2, and their products are still exact. */
+/* These lose less precision than the textbook's 1 and 2, and their products are still exact. */
 #define A 0.625f
 #define B 1.5f
 
@@ -57,7 +58,8 @@ LW_INLINE void evaluate_filter(const lw_vf *g, int64_t from, lw_vf *u, int64_t t
 
 /* Lagrange's denominators are applied here, where there are fewest values. */
 LW_INLINE void interpolate(const lw_vf *m, int64_t from, lw_vf *y, int64_t to) {
-    const float at_0 = 1 / (A * A * B * B), at_a = 1 / (2 * A * A * (A * A - B * B)), at_b = 1 / (2 * B * B * (B * B - A * A));
+    const float at_0 = 1 / (A * A * B * B);
+    const float at_a = 1 / (2 * A * A * (A * A - B * B)), at_b = 1 / (2 * B * B * (B * B - A * A));
     lw_vf even_a = (m[from] + m[2 * from]) * at_a, odd_a = (m[from] - m[2 * from]) * (A * at_a);
     lw_vf even_b = (m[3 * from] + m[4 * from]) * at_b, odd_b = (m[3 * from] - m[4 * from]) * (B * at_b);
     y[0] = plus(even_a + even_b, at_0, m[0]);
@@ -103,16 +105,14 @@ static void transform_inputs(const task *t, lw_range channels) {
             lw_read_pixels(t->problem, in, t->w->pixels, t->w->spare);
             for (int64_t y = 0, width = in.columns.count; y < out.rows.count; y += SIDE, band++) {
                 for (int64_t x = 0; x < out.columns.count; x += SIDE, to += CHANNELS_AT_ONCE / LW_LANES) {
-                    lw_vf half[POINTS];
-                    for (int i = 0; i < SPAN; i++) evaluate_input(t->w->pixels + (y + i) * width + x, 1, half + i, SPAN);
+                    lw_vf half[POINTS], *corner = t->w->pixels + y * width + x;
+                    for (int i = 0; i < SPAN; i++) evaluate_input(corner + i * width, 1, half + i, SPAN);
                     for (int j = 0; j < SPAN; j++) evaluate_input(half + j * SPAN, 1, to + j * pitch, SPAN * pitch);
                 }
             }
         }
     }
 }
-
-enum { FILTER_PITCH = LW_WIDE_VECTORS * (CHANNELS_AT_ONCE + 1) | 1 };
 
 static void transform_filters(const task *t, lw_range outputs, lw_range inputs) {
     lw_block panels = lw_panels((float *)t->w->filters, CHANNELS_AT_ONCE);
@@ -121,7 +121,8 @@ static void transform_filters(const task *t, lw_range outputs, lw_range inputs) 
         for (int64_t k = 0; k < inputs.count; k++) {
             lw_vf half[SPAN * 3], *to = lw_at(panels, k, v);
             LW_UNROLL for (int j = 0; j < 3; j++) evaluate_filter(t->w->pixels + k * TAPS + j, 3, half + j, 3);
-            LW_UNROLL for (int i = 0; i < SPAN; i++) evaluate_filter(half + 3 * i, 1, to + i * SPAN * FILTER_PITCH, FILTER_PITCH);
+            LW_UNROLL for (int i = 0; i < SPAN; i++)
+                evaluate_filter(half + 3 * i, 1, to + i * SPAN * FILTER_PITCH, FILTER_PITCH);
         }
     }
 }
@@ -137,9 +138,10 @@ static lw_region next_filters(const task *t, lw_range outputs, lw_range inputs) 
 }
 
 static void multiply(const task *t, lw_range inputs) {
-    int64_t width = lw_strip_rows(t->outputs.count) == LW_WIDE_ROWS ? LW_WIDE_VECTORS : LW_TILE_VECTORS;
+    int64_t width = lw_strip_vectors(t->outputs.count), end = t->outputs.first + t->outputs.count;
     for (int64_t v = 0; v < lw_vectors(t->outputs.count); v += width) {
-        lw_range outputs = {t->outputs.first + v * LW_LANES, lw_lesser(t->outputs.count - v * LW_LANES, width * LW_LANES)};
+        int64_t first = t->outputs.first + v * LW_LANES;
+        lw_range outputs = {first, lw_lesser(end - first, width * LW_LANES)};
         transform_filters(t, outputs, inputs);
         lw_lookahead ahead;
         lw_region next = next_filters(t, outputs, inputs);
@@ -177,7 +179,7 @@ static __attribute__((cold)) void convolve_directly(const task *t, lw_patch out,
 /* Returns whether the outputs are all finite. */
 static bool transform_outputs(const task *t, const lw_vf *sums, lw_patch out, lw_vf *pixels) {
     const int64_t pitch = t->sum_pitch, height = out.rows.count, width = out.columns.count;
-    lw_vf zeros = {0};
+    lw_vf zeros = {0}; /* the outputs times zero */
     for (int64_t y = 0; y < height; y += SIDE) {
         for (int64_t x = 0; x < width; x += SIDE, sums++) {
             lw_vf half[SIDE * SPAN];
@@ -230,7 +232,7 @@ typedef struct {
 } plan;
 
 /* Rough costs of each step for one vector, in units of one vector multiplication. */
-enum { FILTER_COST = 320, INPUT_COST = 500, OUTPUT_COST = 400, POINTS_COST = POINTS * 6 / 5, DIRECT_COST = TAPS };
+enum { FILTER_COST = 320, INPUT_COST = 500, OUTPUT_COST = 400, POINTS_COST = POINTS * 6 / 5, PATCH_COST = 8 };
 
 /* More tiles in a task share each filter's transform, and more output channels share each input's. */
 static plan make_plan(const lw_convolution_problem *c, int64_t bands, int64_t tile_columns, int threads) {
@@ -257,14 +259,15 @@ static plan make_plan(const lw_convolution_problem *c, int64_t bands, int64_t ti
 
 bool lw_try_winograd(lw_thread *thread, const lw_convolution_problem *c) {
     int64_t inputs = c->in_channels / c->groups, outputs = c->out_channels / c->groups;
-    if (inputs < LEAST_CHANNELS || c->window[LW_Z] != 1 || c->out_size[LW_Z] != 1 || c->padding[LW_Z] != 0) return false;
+    if (inputs < LEAST_CHANNELS) return false;
+    if (c->window[LW_Z] != 1 || c->out_size[LW_Z] != 1 || c->padding[LW_Z] != 0) return false;
     for (int axis = LW_Y; axis <= LW_X; axis++)
         if (c->window[axis] != 3 || c->stride[axis] != 1 || c->dilation[axis] != 1) return false;
 
     int64_t bands = c->batch * lw_parts(c->out_size[LW_Y], SIDE), tile_columns = lw_parts(c->out_size[LW_X], SIDE);
     const plan p = make_plan(c, bands, tile_columns, thread->count);
-    double positions = (double)c->batch * lw_volume(c->out_size);
-    if (p.cost >= positions / LW_LANES * c->in_channels * (outputs + LW_TILE_ROWS) * DIRECT_COST / thread->count) return false;
+    double vectors = (double)c->batch * lw_volume(c->out_size) / LW_LANES;
+    if (p.cost * thread->count >= vectors * c->in_channels * TAPS * (outputs + PATCH_COST)) return false;
 
     LW_FOR_TASKS(number, thread, c->groups * p.band_blocks * p.column_blocks * p.output_blocks) {
         int64_t digits = number;

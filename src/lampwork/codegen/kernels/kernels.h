@@ -23,13 +23,15 @@ typedef struct {
     int64_t stride, batch, row, rows, column, columns;
 } lw_tile;
 
+enum { LW_TOUCHED = 2 };
+
 /* Generated code that applies whatever was fused after a kernel, and stores the tile. */
 typedef struct {
     void (*apply)(const void *context, const lw_tile *tile);
     const void *context;
     /* Optional: what `apply` writes and reads at a tile's own [batch][row][column], the output first. The kernel
      * prefetches it while it computes the tile. These are only hints, and no data means none. */
-    lw_operand touched[2];
+    lw_operand touched[LW_TOUCHED];
 } lw_epilogue;
 
 /* left[outer][inner][rows][depth] times right[outer][inner][depth][columns]. A tile's batch counts both axes. */

@@ -5,7 +5,7 @@ enum {
     FEW_ROWS = 4,
     FEW_ROWS_SUMS = 4096, /* they stay in L1 */
     FEW_ROWS_DEPTH = 1024,
-    MIN_FEW_ROWS_COLUMNS = 128, /* of a task: shorter runs are not prefetched */
+    LEAST_FEW_ROWS_COLUMNS = 128, /* of a task: shorter runs are not prefetched */
 };
 
 static lw_matrix operand_matrix(const lw_matmul_problem *m, const lw_operand *operand, int64_t batch) {
@@ -72,7 +72,7 @@ static void deliver_turned(const lw_product *p, const lw_tile *turned, float *sp
 
 static void multiply_few_rows(lw_thread *thread, const lw_product *p) {
     int64_t blocks = lw_parts(p->columns, FEW_ROWS_SUMS / p->rows / LW_LANES * LW_LANES);
-    while (p->batches * blocks % thread->count && (blocks + 1) * MIN_FEW_ROWS_COLUMNS <= p->columns) blocks++;
+    while (p->batches * blocks % thread->count && (blocks + 1) * LEAST_FEW_ROWS_COLUMNS <= p->columns) blocks++;
     float *scratch = thread->scratch;
     LW_FOR_TASKS(task, thread, p->batches * blocks) {
         int64_t batch = task / blocks, k = 0;
@@ -92,23 +92,27 @@ static void multiply_few_rows(lw_thread *thread, const lw_product *p) {
 
 /* Roughly, the cycles that a product takes beyond its multiplications. */
 static double overhead(const lw_product *p, bool turned) {
+    const double copying = 0.5, transposing = 0.6, gathering = 2, regrouping = 1, turning = 0.4; /* an element */
     lw_matrix left = p->left(p, 0), right = p->right(p, 0);
     double rows = p->rows, columns = p->columns, depth = p->depth;
     double idle_lanes = lw_round_up(p->columns, LW_LANES) - p->columns;
-    if (left.column_stride == 1 && idle_lanes >= LW_LANES / 2) idle_lanes = 1;
-    double packing = right.column_stride == 1 ? 0.5 : right.row_stride == 1 ? 0.6 : 2;
+    if (left.column_stride == 1 && idle_lanes >= LW_LANES / 2) idle_lanes = 1; /* dot products take the rest */
+    double packing = right.column_stride == 1 ? copying : right.row_stride == 1 ? transposing : gathering;
     double cycles = columns * depth * packing + rows * depth * idle_lanes / (2 * LW_LANES);
-    if (left.column_stride != 1) cycles += rows * depth;
-    return turned ? cycles + rows * columns * 0.4 : cycles;
+    if (left.column_stride != 1) cycles += rows * depth * regrouping;
+    return turned ? cycles + rows * columns * turning : cycles;
 }
 
 void lw_matmul(lw_thread *thread, const lw_matmul_problem *m) {
     int64_t batches = m->outer * m->inner;
     if (batches == 0 || m->rows == 0 || m->columns == 0) return;
-    lw_product plain = {batches, m->rows, m->columns, m->depth, m,
-                        .left = left_of, .right = right_of, .source = source, .target = target, .deliver = deliver};
-    lw_product turned = {batches, m->columns, m->rows, m->depth, m,
-                         .left = turned_left_of, .right = turned_right_of, .source = source, .target = turned_target, .deliver = deliver_turned};
-    if (m->rows <= FEW_ROWS && m->right.strides[3] == 1 && m->columns >= LW_LANES) return multiply_few_rows(thread, &plain);
+    const lw_product plain = {batches, m->rows, m->columns, m->depth, m, .left = left_of, .right = right_of,
+                              .source = source, .target = target, .deliver = deliver};
+    if (m->rows <= FEW_ROWS && m->right.strides[3] == 1 && m->columns >= LW_LANES)
+        return multiply_few_rows(thread, &plain);
+
+    const lw_product turned = {batches, m->columns, m->rows, m->depth, m, .left = turned_left_of,
+                               .right = turned_right_of, .source = source, .target = turned_target,
+                               .deliver = deliver_turned};
     lw_run_product(thread, overhead(&turned, true) < overhead(&plain, false) ? &turned : &plain);
 }

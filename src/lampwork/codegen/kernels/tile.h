@@ -156,7 +156,7 @@ typedef struct {
     int64_t step, second_line, steps, stride, count;
 } lw_walks;
 
-enum { LW_MOST_REGIONS = 4, LW_DEPTH_PER_PREFETCH = 4 };
+enum { LW_MOST_REGIONS = LW_TOUCHED + 2, LW_DEPTH_PER_PREFETCH = 4 };
 
 typedef struct {
     lw_walks regions[LW_MOST_REGIONS];
@@ -186,14 +186,17 @@ LW_INLINE int64_t lw_strip_rows(int64_t columns) {
     return vectors % LW_TILE_VECTORS && vectors % LW_WIDE_VECTORS == 0 ? LW_WIDE_ROWS : LW_TILE_ROWS;
 }
 
+LW_INLINE int64_t lw_strip_vectors(int64_t columns) {
+    return lw_strip_rows(columns) == LW_WIDE_ROWS ? LW_WIDE_VECTORS : LW_TILE_VECTORS;
+}
+
 /* For too few columns to fill a vector: dot products of contiguous rows of `left`, of any floating type, with the rows
- * of `columns`, which is the right factor transposed and row-major. Sum (r, c) is at r * row_stride + c * column_stride.
- */
+ * of `columns`, which is the right factor transposed and row-major. The sums may have any strides. */
 void lw_multiply_few_columns(float *sums, int64_t row_stride, int64_t column_stride, lw_matrix left, lw_block columns,
                              lw_step step);
 
-/* For too few rows to repay packing: reads contiguous rows of `right`, of any floating type, where they lie. `left` is
- * row-major. */
+/* For too few rows to repay packing: reads contiguous rows of `right`, of any floating type, where they lie. Both
+ * blocks are row-major. */
 void lw_multiply_few_rows(lw_block sums, lw_block left, lw_matrix right, lw_step step);
 
 /* What the epilogue touches for a tile of its result. */
@@ -227,6 +230,7 @@ struct lw_product {
 
 enum { LW_SPARE_FLOATS = 8 << 10, LW_MOST_PACKED_COLUMNS = 192 + LW_LANES };
 
+/* The product must not be empty, though its depth may be zero. */
 void lw_run_product(lw_thread *thread, const lw_product *product);
 
 #endif

@@ -55,15 +55,14 @@ static void transpose_staged(lw_block to, lw_matrix from, int64_t rows, int64_t 
 
 static void copy_by_columns(lw_block to, lw_matrix from, int64_t rows, int64_t columns) {
     for (int64_t c = 0; c < columns; c += LW_LANES) {
-        bool whole = from.type == LW_FLOAT32 && rows >= LW_LANES && c + LW_LANES <= columns;
+        int64_t width = lw_lesser(columns - c, LW_LANES);
+        bool whole = from.type == LW_FLOAT32 && rows >= LW_LANES && width == LW_LANES;
         for (int64_t first = 0; first < rows; first += LW_LANES) {
             int64_t r = lw_greater(lw_lesser(first, rows - LW_LANES), 0); /* the last square overlaps the one before */
             lw_block corner = lw_block_from(to, r, c / LW_LANES);
-            if (whole)
-                transpose_square(corner.data, to.row_stride, (const float *)from.data + r + c * from.column_stride,
-                                 from.column_stride);
-            else
-                transpose_staged(corner, lw_from(from, r, c), lw_lesser(rows, LW_LANES), lw_lesser(columns - c, LW_LANES));
+            const float *square = (const float *)from.data + r + c * from.column_stride;
+            if (whole) transpose_square(corner.data, to.row_stride, square, from.column_stride);
+            else transpose_staged(corner, lw_from(from, r, c), lw_lesser(rows, LW_LANES), width);
         }
     }
 }

@@ -17,9 +17,10 @@ enum {
     SHALLOW_DEPTH = 128,
     MOST_COLUMNS = LW_MOST_PACKED_COLUMNS - LW_LANES,
     LEAST_COLUMNS = 48, /* with fewer, the left factor cannot arrive from memory as fast as it is used */
+    LEAST_VECTORS = LEAST_COLUMNS / LW_LANES > LW_WIDE_VECTORS ? LEAST_COLUMNS / LW_LANES : LW_WIDE_VECTORS,
     MOST_STRAGGLERS = LW_LANES / 2,
     LEAST_STRAGGLER_DEPTH = 4 * LW_LANES,
-    GROUP_ROWS = 48, /* are delivered together. They make whole strips of either tile, and whole vectors */
+    GROUP_ROWS = 48, /* that are delivered together. They make whole strips of either tile, and whole vectors */
     TASKS_PER_THREAD = 8,
     LEAST_TASK_WORK = 4096 * LW_LANES, /* multiplications: about a microsecond */
 };
@@ -77,17 +78,20 @@ static plan make_plan(const lw_product *p, int threads) {
     if (plan.stragglers > MOST_STRAGGLERS || p->depth < LEAST_STRAGGLER_DEPTH || (left.data && left.column_stride != 1))
         plan.stragglers = 0;
 
-    /* A block has the whole depth if that leaves it wide enough. */
+    /* A block has the whole depth if that leaves it wide enough. One that must repay a copy has to be wider. */
     int64_t vectors = lw_greater(lw_vectors(p->columns - plan.stragglers), 1);
     int64_t fitting = lw_lesser(PACKED_FLOATS / lw_greater(p->depth, 1), MOST_COLUMNS) / LW_LANES;
-    bool deep = fitting < lw_lesser(vectors, lw_greater(LEAST_COLUMNS / LW_LANES, LW_WIDE_VECTORS));
+    int64_t enough = choose_feed(left, vectors) >= COPIED_STRIPS ? MOST_COLUMNS / 2 / LW_LANES : LEAST_VECTORS;
+    bool deep = fitting < lw_lesser(vectors, enough);
+    while (fitting < vectors && fitting % lw_strip_vectors(fitting * LW_LANES)) fitting--;
     int64_t width = plan_columns(&plan, p, vectors, deep ? MOST_COLUMNS / LW_LANES : fitting, threads) * LW_LANES;
     plan.feed = choose_feed(left, width / LW_LANES);
 
     int64_t depth = plan.feed == COPIED_GROUPS ? MOST_GROUP_DEPTH : MOST_DEPTH;
     if (p->depth * width > PACKED_FLOATS) depth = lw_lesser(depth, PACKED_FLOATS * 3 / 4 / width / LW_LANES * LW_LANES);
     /* With few rows the time goes to reading the right factor, and only a shallow block can be prefetched whole. */
-    if (p->rows <= FEW_ROWS && p->right(p, 0).column_stride == 1 && p->depth * p->columns > PACKED_FLOATS) depth = SHALLOW_DEPTH;
+    if (p->rows <= FEW_ROWS && p->right(p, 0).column_stride == 1 && p->depth * p->columns > PACKED_FLOATS)
+        depth = SHALLOW_DEPTH;
     plan.depth_blocks = lw_greater(lw_parts(p->depth, depth), 1);
 
     int64_t blocks = p->batches * plan.column_blocks;
@@ -136,7 +140,8 @@ static void multiply(const packing *b, lw_matrix left, int64_t rows, lw_block su
     lw_step step = {rows, b->paneled, b->depth.count, .accumulate = b->depth.first > 0};
     if (b->paneled) lw_multiply(sums, left, b->panels, step, ahead);
     step.columns = b->stragglers;
-    if (b->stragglers) lw_multiply_few_columns(sums.data + b->paneled, sums.row_stride, 1, left, b->straggler_rows, step);
+    if (b->stragglers)
+        lw_multiply_few_columns(sums.data + b->paneled, sums.row_stride, 1, left, b->straggler_rows, step);
 }
 
 /* The hardware prefetches long streams better than instructions can. So a strip takes rows that are far apart, and the
@@ -160,9 +165,10 @@ static void plan_prefetches(const lw_product *p, feed feed, const packing *b, lw
     int64_t depth = b->depth.count, end = b->depth.first + depth;
     if (left.data && p->rows * p->depth > SMALL_LEFT_FLOATS) {
         int64_t lead = feed == COPIED_GROUPS ? group->rows : lw_strip_rows(b->paneled);
-        regions[count++] = (lw_region){lw_from(left, lead, 0), lw_lesser(group->rows, p->rows - group->row - lead), depth};
+        int64_t rows = lw_lesser(group->rows, p->rows - group->row - lead);
+        regions[count++] = (lw_region){lw_from(left, lead, 0), rows, depth};
     }
-    for (int which = 0; which < 2 && end == p->depth; which++) regions[count++] = p->target(p, group, which);
+    for (int which = 0; which < LW_TOUCHED && end == p->depth; which++) regions[count++] = p->target(p, group, which);
 
     lw_range next_depth = {end, lw_lesser(depth, p->depth - end)}, next_columns = b->columns;
     if (end == p->depth) {

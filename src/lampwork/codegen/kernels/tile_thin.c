@@ -39,8 +39,10 @@ LW_INLINE void dot_tile(lw_type type, const int columns, const dots *d, lw_vf to
     for (int64_t k = 0; k < whole; k++) {
         LW_UNROLL for (int r = 0; r < DOT_ROWS; r++)
             down[r] = lw_load(lw_advance(rows[r], type, k * LW_LANES), type, LW_LANES);
-        LW_UNROLL for (int c = 0; c < columns; c++)
-            LW_UNROLL for (int r = 0; r < DOT_ROWS; r++) sums[c][r] = lw_fma(down[r], lw_at(across, c, 0)[k], sums[c][r]);
+        LW_UNROLL for (int c = 0; c < columns; c++) {
+            lw_vf column = lw_at(across, c, 0)[k];
+            LW_UNROLL for (int r = 0; r < DOT_ROWS; r++) sums[c][r] = lw_accumulate(sums[c][r], down[r], column);
+        }
     }
     LW_UNROLL for (int c = 0; c < columns; c++) totals[c] = sum_four(sums[c]);
 }

@@ -79,16 +79,16 @@ LW_INLINE lw_vf lw_log(lw_vf x) {
     return lw_select(x < 0.0f, lw_splat(__builtin_nanf("")), y);
 }
 
-/* Beyond 1, the eighth root of 1 - erf is nearly a polynomial, and three squarings cost less than an exp. */
+/* Beyond 1.1, the eighth root of 1 - erf is nearly a polynomial, and three squarings cost less than an exp. */
 LW_INLINE lw_vf lw_erf(lw_vf x) {
     lw_vf a = lw_at_most(lw_abs(x), lw_splat(4));
-    lw_vf p = LW_POLYNOMIAL(a * a, 0.128379121f, -0.37612325f, 0.112801753f, -0.0267112274f, 0.00491748378f,
-                            -0.000563121634f);
+    lw_vf p = LW_POLYNOMIAL(a * a, 0.128379166f, -0.376126111f, 0.112833641f, -0.026843518f, 0.00516773155f,
+                            -0.000782474875f, 7.23611447e-05f);
     lw_vf root = LW_POLYNOMIAL(a - 1.0f, 0.793580174f, -0.26177913f, -0.0404494852f, 0.0186553709f, 0.00278852438f,
                                -0.00154778454f, 0.000144685153f);
     root *= root;
     root *= root;
-    return lw_flip_sign(lw_select(a < 1.0f, lw_fma(a, p, a), lw_fma(-root, root, lw_splat(1))), x);
+    return lw_flip_sign(lw_select(a < 1.1f, lw_fma(a, p, a), lw_fma(-root, root, lw_splat(1))), x);
 }
 
 LW_INLINE lw_vf lw_tanh(lw_vf x) {
