@@ -91,9 +91,14 @@ def with_gradients(name, compile):
     isinstance(x, torch.Tensor) and x.is_floating_point() for x in build()[1][0])])
 def test_case_with_gradients(name):
     expected = with_gradients(name, lambda function: function)
-    # That gradient is 4 (x - mean) / 300 at most, and a mean near 60,000 is only good to 1/256.
-    tolerance = {"rtol": 1.3e-6, "atol": 2 * 4 / 300 / 256} if name == "spread_of_data_far_from_zero" else {}
-    assert_same(with_gradients(name, lw.compile(strict=True, on_limit="error")), expected, **tolerance)
+    actual = with_gradients(name, lw.compile(strict=True, on_limit="error"))
+    if name == "spread_of_data_far_from_zero":
+        # The gradient holds `x - mean`, and a mean near 60,000 is only good to 1/256. Float64 is the judge.
+        for (_, got), (_, wanted), (x,) in zip(actual[0], expected[0], expected[1], strict=True):
+            exact = x.detach().double().requires_grad_()
+            sum((y * torch.linspace(1, 2, 3)).sum() for y in CASES[name]()[0](exact)).backward()
+            assert (got.pop() - exact.grad).abs().max() <= 2 * (wanted.pop() - exact.grad).abs().max()
+    assert_same(actual, expected)
 
 
 def gradient_of(function, x):

@@ -5,8 +5,9 @@ Each node runs on fake tensors while a recorder listens. What it did is remember
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,7 @@ def expand(graph: fx.GraphModule, rules: Rules, compile_branch: aten_control.Com
     expander = _Expander(graph, rules, compile_branch)
     with expander.faking():
         outputs = expander.run(graph, [expander.argument(*each) for each in enumerate(expander.examples)])
+    outputs = outputs if isinstance(outputs, tuple | list) else (outputs,)  # the condition of a loop stands alone
     expansion = expander.expansion
     expansion.outputs = tuple(map_leaves(lambda x: x.ref if isinstance(x, _Traced) else expander.convert(x), outputs))
     expansion.whole_outputs = {
@@ -140,7 +142,7 @@ class _Expander(Walk):
         autocast, fakes = autocast_dtype(), [tensor.fake for tensor in tensors]
         args, keywords = fx.node.map_aggregate((args, keywords), lambda x: x.fake if isinstance(x, _Traced) else x)
         recorder = Recorder(self.rules, [(tensor.fake, storages.index(tensor.ref.storage)) for tensor in tensors])
-        with torch._C._AutoDispatchBelowAutograd(), recorder:  # below autograd, a composite operator arrives whole
+        with _below_autograd(), recorder:
             result = self.invoke(recorder, node, function, args, keywords)
         owned = set(range(len(storages)))
 
@@ -168,6 +170,13 @@ class _Expander(Walk):
                 tensor.ref = ref
         is_pure = recorder.dispatched and not (recorder.constants or recorder.changed_a_view)
         return _Record(calls, traced, recorder.storages, is_pure and not _depends_on_data([result, recorder.calls]))
+
+
+@contextlib.contextmanager
+def _below_autograd() -> Iterator[None]:
+    """There, a composite operator arrives whole. Torch's own guard for this would undo a node's switch of autocast."""
+    with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutogradFunctionality, True):
+        yield
 
 
 def _key(node: fx.Node, args: Any, keywords: Any, tensors: list[_Traced], storages: list[int]) -> Hashable:

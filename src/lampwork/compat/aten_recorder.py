@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lampwork.compat import aten
@@ -111,7 +112,7 @@ class Recorder(TorchDispatchMode):
         return self.storage(tensor)
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        operator, keywords = func, kwargs or {}
+        operator, keywords = _aten.zeros.default if func is _aten._efficientzerotensor.default else func, kwargs or {}
         if operator.overloadpacket in _QUESTIONS or operator.namespace == "profiler":
             return operator(*args, **keywords)
         if operator.overloadpacket in _REALLOCATING:
@@ -141,6 +142,7 @@ class Recorder(TorchDispatchMode):
                 self.changed_a_view = True
                 return result
             is_view = (returned or operator.is_view) and self.storages == known and not operator._schema.is_mutable
+            is_view = is_view and not _from_data(returned) - _from_data(leaves((args, keywords)))
             if is_view and aten.is_built_in(operator) and not aten.is_random(operator):
                 return result
             if aten.out_names(operator) and before != self.describe((args, keywords)):
@@ -150,7 +152,7 @@ class Recorder(TorchDispatchMode):
 
     def _run(self, operator: Operator, args: Any, keywords: Any) -> Any:
         result = operator.decompose(*args, **keywords) if _is_composite(operator) else NotImplemented
-        return as_eager_lays_out(operator, args, operator(*args, **keywords)) if result is NotImplemented else result
+        return as_eager_lays_out(operator, args, operator(*args, **keywords) if result is NotImplemented else result)
 
     def _break_down(self, operator: Operator, args: Any, keywords: Any) -> Any:
         if in_aten := getattr(operator, "impl_aten", None):  # the primitives that torch's decompositions use
@@ -195,6 +197,11 @@ class Recorder(TorchDispatchMode):
             for target, computed in zip(targets, leaves(twin(*args, **inputs)), strict=True):
                 _aten.copy_.default(target, computed)
         return result
+
+
+def _from_data(parts: Sequence[Any]) -> set[Any]:
+    """Their symbols that depend on data. A slice by a number of unknown sign gets new ones for its size and offset."""
+    return {symbol for part in parts if _is_symbolic(part) for symbol in free_unbacked_symbols(part)}
 
 
 def _memory(tensor: Tensor) -> int:

@@ -6,18 +6,35 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
-from torch._prims_common import compute_elementwise_output_logical_to_physical_perm, is_contiguous_or_false
+from torch._prims_common import (
+    compute_elementwise_output_logical_to_physical_perm,
+    is_contiguous_or_false,
+    suggest_memory_format,
+)
+from torch._subclasses.fake_impls import op_implementations_dict
 
 from lampwork.compat.aten import Operator, find
 
 _aten = torch.ops.aten
 _ALSO_ITERATED = (_aten.floor_divide,)
 _NOT_ITERATED = (_aten.clone, _aten.masked_fill)
+_CONTIGUOUS = (
+    _aten.upsample_nearest1d,
+    _aten._upsample_nearest_exact1d,
+    _aten.upsample_linear1d,
+    _aten.nll_loss2d_forward,
+    _aten.mvlgamma,
+)
+_CONTIGUOUS_OR_CHANNELS_LAST = (
+    *(_aten.native_batch_norm, _aten._native_batch_norm_legit, _aten._native_batch_norm_legit_functional),
+    *(_aten._native_batch_norm_legit_no_training, _aten._batch_norm_with_update, _aten.max_unpool2d),
+)
 _RESIZES = {
     **{f"upsample_nearest{rank}d": rank for rank in (1, 2, 3)},
     **{f"_upsample_nearest_exact{rank}d": rank for rank in (1, 2, 3)},
@@ -29,8 +46,14 @@ _RESIZES = {
 
 
 def as_eager_lays_out(operator: Operator, arguments: Sequence[Any], result: Any) -> Any:
-    """An elementwise result follows the order in memory of its operands, the first having most say."""
     packet = operator.overloadpacket
+    if packet in _CONTIGUOUS or packet in _CONTIGUOUS_OR_CHANNELS_LAST:
+        first, *others = result if isinstance(result, tuple) else (result,)
+        layout = torch.contiguous_format if packet in _CONTIGUOUS else suggest_memory_format(arguments[0])
+        first = torch.empty_like(first, memory_format=layout)
+        return (first, *others) if isinstance(result, tuple) else first
+
+    # An elementwise result follows the order in memory of its operands, the first having most say.
     is_iterated = (torch.Tag.pointwise in operator.tags or packet in _ALSO_ITERATED) and packet not in _NOT_ITERATED
     if not is_iterated or operator._schema.is_mutable or not isinstance(result, Tensor) or result.dim() < 2:
         return result
@@ -64,3 +87,13 @@ def eager_composites() -> Iterator[None]:
 def _resize(plain: Operator, rank: int, image: Tensor, size: Sequence[int] | None, *options: Any) -> Any:
     *flags, scales = options
     return plain(image, upsample_compute_output_size(image.shape, size, scales), *flags, *(scales or [None] * rank))
+
+
+def true_bounds() -> contextlib.AbstractContextManager[Any]:
+    """Torch bounds the length of `masked_select` by its input's, forgetting that the mask may broadcast that."""
+    select = op_implementations_dict[_aten.masked_select.default]
+
+    def select_broadcast(fake_mode: Any, operator: Operator, x: Tensor, mask: Tensor) -> Any:
+        return select(fake_mode, operator, *torch.broadcast_tensors(x, mask))
+
+    return mock.patch.dict(op_implementations_dict, {_aten.masked_select.default: select_broadcast})

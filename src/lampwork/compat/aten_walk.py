@@ -35,6 +35,10 @@ def autocast_dtype() -> torch.dtype | None:
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
 
 
+def first_line(error: Exception) -> str:
+    return str(error).partition("\n")[0]
+
+
 def source_line(node: fx.Node) -> SourceLine | None:
     trace = node.meta.get("stack_trace") or ""
     frame = _FRAME.search(trace, max(trace.rfind('File "'), 0))
@@ -47,9 +51,9 @@ class Walk:
         self.examples = [example_of(node) for node in graph.graph.find_nodes(op="placeholder")]
         self.fake_mode = _fake_mode(graph)
         self.numbers = Numbers(self.fake_mode.shape_env)
-        self.expansion = Expansion(len(self.examples), derived=self.numbers.derived)
         # Torch's Python kernels handle symbolic sizes. Without any, its C++ ones say just what eager does.
         self.is_symbolic = bool(self.fake_mode.shape_env and self.fake_mode.shape_env.var_to_range)
+        self.expansion = Expansion(len(self.examples), derived=self.numbers.derived)
 
     @contextlib.contextmanager
     def faking(self) -> Iterator[None]:
@@ -126,8 +130,7 @@ class Walk:
         try:
             result = aten_control.run(recorder, function, args, keywords, self.compile_branch)
         except (RuntimeError, TypeError, ValueError, AssertionError) as error:
-            reason = str(error).partition("\n")[0]
-            raise Unlowerable(f"{node.name} could not be traced: {reason}") from error
+            raise Unlowerable(f"{node.name} could not be traced: {first_line(error)}") from error
         if node.meta.get("unbacked_bindings"):
             rebind_unbacked(self.fake_mode.shape_env, node, result)  # Dynamo's names carry what it has learned
         return result

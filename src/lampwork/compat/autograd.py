@@ -9,9 +9,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, fx
@@ -23,10 +24,15 @@ from lampwork.compat import aten, aten_control
 from lampwork.compat.aten_calls import Call, Expansion, Formula, Ref, Unlowerable
 from lampwork.compat.aten_recorder import Recorder, Rules, snapshot
 from lampwork.compat.aten_repairs import eager_composites
-from lampwork.compat.aten_walk import Walk, autocast_dtype, example_of, source_line
+from lampwork.compat.aten_walk import Walk, autocast_dtype, example_of, first_line, source_line
 from lampwork.compat.dynamo_setup import lock
 from lampwork.ir.nodes import SourceLine, SymbolSource, leaves, map_leaves
 from lampwork.ir.sizes import Symbol, symbols_of
+
+_NO_DERIVATIVE = re.compile(r"derivative for .* is not implemented|no autograd formula was registered")
+
+_Backward: TypeAlias = tuple[list[Ref], list[Call], list[Ref | None]]
+"""The gradients that come in, the calls, and the gradients that go out."""
 
 
 def needs_gradients(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> bool:
@@ -58,6 +64,8 @@ class Differentiated:
     """For each argument that a write has given a new history, its carrier."""
     backward: Callable[[tuple[bool, ...]], Expansion]
     """Takes which carriers have a gradient. Its arguments are the saved tensors, the sizes, and those gradients."""
+    derivable: list[tuple[bool, ...]]
+    """Choices for `backward` that have been traced, and between them do all that any choice can."""
 
 
 def differentiate(
@@ -90,6 +98,7 @@ class _Differentiator(Walk):
         self.saved: list[Ref] = []
         self.symbols: list[Symbol] = []
         self.forward_storages = 0
+        self.derivable: list[tuple[bool, ...]] = []
         self.backward_calls = functools.cache(self._trace_backward)
 
     @contextlib.contextmanager
@@ -117,7 +126,7 @@ class _Differentiator(Walk):
         forward.outputs = (*results, *self.saved, *(symbol.expr for symbol in self.symbols))
         forward.whole_outputs = set(range(len(forward.outputs)))
         return Differentiated(
-            forward, routes, len(self.carriers), self.saved, list(self.leaves), rewritten, self.backward
+            forward, routes, len(self.carriers), self.saved, list(self.leaves), rewritten, self.backward, self.derivable
         )
 
     # ---- forward
@@ -227,21 +236,29 @@ class _Differentiator(Walk):
 
     def choose_saved(self) -> None:
         """Traces backward now, while guards can still be added. An output may lack a derivative and never be asked."""
-        count, traces = len(self.carriers), []
-        try:
-            traces = [self.backward_calls((True,) * count)] if count else []
-        except Exception:
-            for number in range(count):
-                with contextlib.suppress(Exception):  # it is raised again if this gradient is ever wanted
-                    traces.append(self.backward_calls(tuple(n == number for n in range(count))))
+        count = len(self.carriers)
+        traces = self.trace_if_derivable((True,) * count) if count else []
+        if not traces:
+            alone = (tuple(n == number for n in range(count)) for number in range(count))
+            traces = [trace for present in alone for trace in self.trace_if_derivable(present)]
         parts = leaves([(call.arguments, call.keywords) for _, calls, _ in traces for call in calls])
         read = {part.storage for part in (*parts, *leaves([grads for *_, grads in traces])) if isinstance(part, Ref)}
         read = {storage for storage in read if storage < self.forward_storages} - self.recorder.constants.keys()
         self.saved = [self.convert(self.recorder.first_seen[storage]) for storage in sorted(read)]
-        sizes = [size for call in self.expansion.calls for size in call.sizes] if self.is_symbolic else []
+        sizes = [size for call in self.expansion.calls for size in call.sizes]
         self.symbols = sorted(symbols_of(*sizes) | self.expansion.symbols.keys())
 
-    def _trace_backward(self, present: tuple[bool, ...]) -> tuple[list[Ref], list[Call], list[Ref | None]]:
+    def trace_if_derivable(self, present: tuple[bool, ...]) -> list[_Backward]:
+        try:
+            trace = self.backward_calls(present)
+        except RuntimeError as error:
+            if _NO_DERIVATIVE.search(str(error)):
+                return []  # it is raised again, should this gradient ever be wanted
+            raise Unlowerable(f"its backward pass could not be traced: {first_line(error)}") from error
+        self.derivable.append(present)
+        return [trace]
+
+    def _trace_backward(self, present: tuple[bool, ...]) -> _Backward:
         carriers = [carrier for carrier, is_present in zip(self.carriers, present, strict=True) if is_present]
         self.recorder.calls, self.notes = [], []
         with self.faking(), torch.autocast("cpu", enabled=False), torch.autograd.set_multithreading_enabled(False):

@@ -23,6 +23,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import Source
 from torch.fx.experimental import _config
 
+from lampwork.compat.aten_repairs import true_bounds
 from lampwork.compat.dynamo_sizes import NeedsSpecialSizes, SizeHistory, guard_special_sizes
 from lampwork.compat.dynamo_trims import trimmed
 from lampwork.compat.tracing import Cause, Untraceable, user_line
@@ -64,7 +65,7 @@ _SETTINGS = {
 @contextlib.contextmanager
 def settings() -> Iterator[None]:
     # Without duck shaping, sizes that happen to be equal stay independent.
-    with torch._dynamo.config.patch(_SETTINGS), shape_config.patch(use_duck_shape=False):
+    with torch._dynamo.config.patch(_SETTINGS), shape_config.patch(use_duck_shape=False), true_bounds():
         yield
 
 
@@ -147,7 +148,7 @@ def uninstall(cleanups: list[Any]) -> None:
 
 def summarise(message: str) -> str:
     """The cause in one of Dynamo's messages, without its advice about `torch.compile`."""
-    cause = re.split(r"\n\s*(?:Hint:|Developer debug context:|from user code:|Caused by:)|\n\n", message.strip())[0]
+    cause = re.split(r"\n\s*(?:Hint:|Developer debug context:|from user code:|Caused by:)|(?<!:)\n\n", message.strip())[0]
     return " ".join(re.sub(r"\.?\n\s*Explanation:", ".", cause).split())
 
 

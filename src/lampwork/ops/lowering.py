@@ -17,7 +17,7 @@ from lampwork.ir.indexing import dense_order, dense_strides
 from lampwork.ir.nodes import Graph, SourceLine, Value, leaves, map_leaves
 from lampwork.ir.sizes import Expr, Size, Symbol, as_atom, symbols_of
 from lampwork.ops.memory import Memory, Target
-from lampwork.ops.numbers import Numbers
+from lampwork.ops.numbers import VIEWS_BY_DATA, Numbers
 from lampwork.ops.promotion import PythonNumber
 from lampwork.ops.table import TABLE, Declined
 
@@ -51,15 +51,24 @@ class _Lowering:
         self.numbers = Numbers(self.builder, expansion.derived)
         self.fallbacks: list[tuple[str, SourceLine | None]] = []
         for position, ref in expansion.all_inputs.items():
-            if unknown := symbols_of(*ref.shape, *ref.strides) - self.builder.symbols:
-                raise Unlowerable(f"no argument gives the size {unknown.pop()}")
+            self.require_known([*ref.shape, *ref.strides])
             self.memory.add_argument(position, ref)
+
+    def require_known(self, sizes: list[Size]) -> None:
+        if unknown := symbols_of(*sizes) - self.builder.symbols:
+            raise Unlowerable(f"nothing gives the size {unknown.pop()} a value")
 
     def add(self, call: Call) -> None:
         self.builder.origin = call.origin
         parts = leaves((call.arguments, call.keywords, call.result))
-        if self.numbers.derived:
-            self.numbers.derive(*call.sizes)
+        if sizes := [size for size in call.sizes if isinstance(size, Expr)]:
+            self.numbers.derive(*sizes)
+            self.require_known(sizes_in((call.arguments, call.keywords)))
+        if isinstance(call.operator, Operator) and call.operator in VIEWS_BY_DATA:
+            VIEWS_BY_DATA[call.operator](
+                self.builder, call.result, *aten.bind(call.operator, call.arguments, call.keywords)
+            )
+            return
         if isinstance(call.operator, Operator) and all(map(self.is_plain, parts)):
             try:
                 self.apply_rule(call, call.operator)
@@ -183,6 +192,7 @@ class _Lowering:
     def finish(self, expansion: Expansion) -> None:
         self.builder.origin = None
         self.numbers.derive(*sizes_in(expansion.outputs))
+        self.require_known(sizes_in(expansion.outputs))
         operands: dict[Value, int] = {}
         outputs = [
             self.present(output, operands, place in expansion.whole_outputs)

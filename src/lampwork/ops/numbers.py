@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from lampwork.compat.aten_calls import Formula, Unlowerable
+from lampwork.compat import aten
+from lampwork.compat.aten_calls import Formula, Ref, Unlowerable
 from lampwork.ir.builder import Array, Builder
 from lampwork.ir.primitives import PRIMITIVES
-from lampwork.ir.sizes import Expr, Symbol, symbols_of
+from lampwork.ir.sizes import Expr, Size, Symbol, symbols_of
 from lampwork.ops.elementwise import floor_divide, remainder
+from lampwork.ops.gathers import checked, out_of_bounds
 
 _FOLDS = {"Add": "add", "Mul": "mul", "Max": "maximum", "Min": "minimum", "And": "and", "Or": "or"}
 _FOLDS |= {"Equality": "eq", "Unequality": "ne", "StrictLessThan": "lt", "LessThan": "le"}
@@ -68,6 +71,24 @@ class Numbers:
         for value, condition in reversed(pairs[:-1]):
             result = condition.select(value.to(dtype), result)
         return result
+
+
+def _slice(b: Builder, out: Ref, x: Ref, dimension: int, start: Size | None, end: Size | None, step: Size) -> None:
+    size = x.shape[dimension]
+    bounds = (b.cast(bound, torch.int64) for bound in (0 if start is None else start, size if end is None else end))
+    first, last = ((bound < 0).select(bound + size, bound).clamp(0, size) for bound in bounds)
+    b.bind(out.shape[dimension], ((last - first).apply("maximum", 0) + (step - 1)).apply("quotient", step))
+    b.bind(out.offset, first * x.strides[dimension] + x.offset)
+
+
+def _select(b: Builder, out: Ref, x: Ref, dimension: int, index: Size) -> None:
+    size = x.shape[dimension]
+    place, _ = checked(b.cast(index, torch.int64), size, IndexError, out_of_bounds(dimension, size), wraps=True)
+    b.bind(out.offset, place * x.strides[dimension] + x.offset)
+
+
+VIEWS_BY_DATA: dict[Any, Callable[..., None]] = {aten.find("slice.Tensor"): _slice, aten.find("select.int"): _select}
+"""Views by a number from data, whose sign torch does not know. Each works out the symbols that torch made up for it."""
 
 
 def _apply(name: str, operands: list[Array]) -> Array:

@@ -24,6 +24,8 @@ class Draft:
         self.buffers: list[Value] = []
         self.last = 0
         self._enclosing: dict[Axis, Axis | None] = {}
+        self._entries: dict[Axis, int] = {}
+        """How often each loop is started."""
         self._positions: dict[Axis, int] = {}
 
     # ---- terms
@@ -49,9 +51,12 @@ class Draft:
     def nest(self, shape: Shape, inside: Index = (), keep_all: bool = False) -> tuple[tuple[Axis, ...], Index]:
         """New loops over a shape, within the loops that an index needs, and the coordinates that they give."""
         enclosing, nest, index = self._innermost(inside), [], list[Size]()
+        entries = self.evaluations(inside)
         for extent in shape:
             if extent != 1 or keep_all:
                 enclosing = self._new_axis(extent, enclosing)
+                self._entries[enclosing] = entries
+                entries *= estimate(extent)
                 nest.append(enclosing)
             index.append(0 if extent == 1 else nest[-1].expr)
         return tuple(nest), tuple(index)
@@ -75,18 +80,14 @@ class Draft:
     def evaluations(self, index: Index) -> int:
         """How often a term at this index would be computed, once it is hoisted out of the loops that it ignores."""
         axis = self._innermost(index)
-        if axis is None:
-            return 1
-        count = self._steps_that_matter(axis, index)
-        while axis := self._enclosing[axis]:
-            count *= estimate(axis.extent)
-        return count
+        return 1 if axis is None else self._entries[axis] * self._steps_that_matter(axis, index)
 
     def _steps_that_matter(self, axis: Axis, index: Index) -> int:
         """Fewer than its extent, where `reshape_nests` will split the axis and the index ignores the inner part."""
+        if axis not in self.axes or self.is_epilogue or self.ordered:
+            return estimate(axis.extent)
         for split, outer, inner in (found for size in index for found in even_splits(size)):
-            is_long_enough = axis != self.axes[-1] or estimate(inner) >= SHORTEST_INNER_LOOP
-            if split == axis and axis in self.axes and is_long_enough and not (self.is_epilogue or self.ordered):
+            if split == axis and (axis != self.axes[-1] or estimate(inner) >= SHORTEST_INNER_LOOP):
                 within = Axis(len(self._enclosing), inner)
                 parts = Axis(within.number + 1, outer).expr * inner + within.expr
                 if not any(within in axes_of(substitute(size, {axis: parts})) for size in index):

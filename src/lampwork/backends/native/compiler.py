@@ -76,11 +76,10 @@ class _Compiler:
         def backward(present: tuple[bool, ...]) -> Run:
             expansion = traced.backward(present)
             gradients = range(expansion.arguments - sum(present), expansion.arguments)
-            try:
-                return calls.conforming(self.compile(expansion)[0], expansion, gradients)
-            except Unlowerable as reason:
-                raise UnsupportedError(f"the backward pass cannot be compiled, because {reason}") from reason
+            return calls.conforming(self.compile(expansion)[0], expansion, gradients)
 
+        for present in traced.derivable:  # it is built when first needed, which is too late to find that it cannot be
+            self.require_native(lower(traced.backward(present)))
         forward, written = self.compile(traced.forward)
         run = Differentiable(traced, forward, backward, written, graph.forward)
         return calls.leaving_grad_mode(run, traced.forward.grad_mode)
@@ -88,8 +87,7 @@ class _Compiler:
     def compile(self, expansion: Expansion) -> tuple[Run, set[int]]:
         """Also returns the positions of the arguments that are written to."""
         lowered = lower(expansion)
-        for name, origin in lowered.fallbacks:
-            self.refuse_if_strict(f"{name} would run in torch" + (f" ({origin})" if origin else ""))
+        self.require_native(lowered)
         self.count_fallbacks([name for name, _ in lowered.fallbacks])
         run = calls.guarded(self.build(lowered), expansion, lowered, lambda: self.build(lower(expansion, True)))
         return run, lowered.written
@@ -112,6 +110,10 @@ class _Compiler:
         targets = [node.target for node in graph.graph.nodes if node.op.startswith("call_")]
         self.count_fallbacks([getattr(target, "__name__", str(target)) for target in targets])
         return graph.forward
+
+    def require_native(self, lowered: Lowered) -> None:
+        for name, origin in lowered.fallbacks:
+            self.refuse_if_strict(f"{name} would run in torch" + (f" ({origin})" if origin else ""))
 
     def refuse_if_strict(self, what: str) -> None:
         if self.options.strict:

@@ -104,6 +104,12 @@ def symbol_reader(source: nodes.SymbolSource) -> Callable[[Sequence[Any]], int]:
 class _Binder:
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
+        self.relied_on = {buffer for launch in plan.launches for buffer in launch.buffers}
+        """The values whose layout matters. Others pass from torch to torch as they are."""
+        for node in plan.graph.nodes:
+            parts = [getattr(node, name, ()) for name in ("outputs", "arguments", "keywords")]
+            windows = (leaf for leaf in nodes.leaves(parts) if isinstance(leaf, nodes.Window) and not leaf.is_whole)
+            self.relied_on.update(plan.writes.owner(node.operands[window.operand]) for window in windows)
 
     def sizes(self, shape: Shape) -> Callable[[Frame], Sequence[int]]:
         fixed = [size for size in shape if isinstance(size, int)]
@@ -171,7 +177,7 @@ class _Binder:
         self, value: Value, function: object, learned_symbols: Collection[Atom]
     ) -> Callable[[Frame, Any], None]:
         """Takes one result of a host call, and gives it the layout that the program was compiled for."""
-        slot, dtype = self.plan.slot_of(value), value.dtype
+        slot, dtype, is_relied_on = self.plan.slot_of(value), value.dtype, value in self.relied_on
         learned = [
             (dimension, self.plan.slots[size])
             for dimension, size in enumerate(value.shape)
@@ -183,6 +189,9 @@ class _Binder:
             tensor = leaf if isinstance(leaf, Tensor) else torch.tensor(leaf or 0, dtype=dtype, device="cpu")
             for dimension, symbol_slot in learned:
                 frame.slots[symbol_slot] = tensor.shape[dimension]
+            if isinstance(leaf, Tensor) and not is_relied_on:
+                frame.hold(slot, tensor)
+                return
             sizes, steps = shape(frame), strides(frame)
             if leaf is not None and (tensor.dtype != dtype or list(tensor.shape) != sizes):
                 raise LampworkError(

@@ -135,7 +135,9 @@ static void in_child(void) {
     pthread_mutex_init(&pool.owner, NULL);
     pthread_mutex_init(&pool.lock, NULL);
     pthread_cond_init(&pool.posted, NULL);
-    pool.workers = pool.seats = pool.working = 0;
+    pool.workers = 0;
+    pool.seats = 0;
+    pool.working = 0;
 }
 
 static void watch_forks(void) { pthread_atfork(before_fork, in_parent, in_child); }

@@ -1,0 +1,86 @@
+"""`make fuzz`: many random programs. Each that fails is cut down and printed, ready for `test_regressions.py`."""
+
+import contextlib
+import dataclasses
+from typing import Annotated
+
+import hypothesis
+import torch
+import typer
+
+import lampwork as lw
+from lampwork.codegen.targets import runnable_targets
+from tests.fuzz.judge import check
+from tests.fuzz.programs import programs
+
+ROUND, BATCH = 200, 10
+
+
+def draw_programs(seed, count):
+    drawn = {}
+
+    @hypothesis.seed(seed)
+    @hypothesis.settings(
+        max_examples=4 * count,
+        database=None,
+        deadline=None,
+        phases=[hypothesis.Phase.generate],
+        suppress_health_check=list(hypothesis.HealthCheck),
+    )
+    @hypothesis.given(programs())
+    def collect(program):
+        drawn[program] = None
+
+    collect()
+    return sorted(drawn, key=lambda program: -len(program.body))[: 2 * count : 2]  # hypothesis likes near twins
+
+
+def fault(*batch):
+    try:
+        check(*batch)
+    except Exception as error:
+        return f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+    return None
+
+
+def cut_down(program):
+    """Drops steps and outputs while the program still runs in eager and still fails."""
+    for place in reversed(range(len(program.body) - 1)):
+        before, after = program.body[:place], program.body[place + 1 :]
+        name = program.body[place].partition(" = ")[0]
+        for body in ((*program.body[: place + 1], f"return {name},"), (*before, *after)):
+            smaller = dataclasses.replace(program, body=body)
+            with contextlib.suppress(Exception):
+                smaller.function()(*smaller.arguments())
+                if smaller != program and fault(smaller):
+                    program = smaller
+                    break
+    return program
+
+
+def main(
+    count: Annotated[int, typer.Option(help="How many programs.")] = 10_000,
+    seed: Annotated[int, typer.Option(help="Of the first round; the next rounds count on from it.")] = 0,
+):
+    """Exits with 1 if a program differs from eager."""
+    torch.set_num_threads(2)
+    done = failures = 0
+    while done < count:
+        drawn, target = draw_programs(seed, min(ROUND, count - done)), runnable_targets()[seed % len(runnable_targets())]
+        for dynamic in (False, True):
+            kind = [program for program in drawn if program.dynamic == dynamic]
+            for batch in (kind[start : start + BATCH] for start in range(0, len(kind), BATCH)):
+                with lw.options(cpu_target=target.name, cache=False):
+                    if together := fault(*batch):
+                        failing = [cut_down(program) for program in batch if fault(program)]
+                        failures += len(failing) or 1
+                        for report in [f"{p},\n    # {fault(p)}" for p in failing] or [f"{batch}\n    # together: {together}"]:
+                            print(f"    {report}", flush=True)
+        done += len(drawn)
+        print(f"{done} programs, {failures} failures (seed {seed}, {target.name})", flush=True)
+        seed += 1
+    raise typer.Exit(bool(failures))
+
+
+if __name__ == "__main__":
+    typer.run(main)

@@ -1,0 +1,74 @@
+"""What fusion and planning make of a graph. That the results are right is for the other tests."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import lampwork as lw
+from lampwork.ir import nodes
+from lampwork.ir.builder import Array, Builder
+from lampwork.ir.printer import format_graph
+from lampwork.ir.verifier import InvalidGraphError, verify
+from tests.native.agreement import assert_agrees
+
+X, W = torch.randn(33, 40), torch.randn(40, 40) / 8
+IMAGE, FILTERS = torch.randn(2, 8, 9, 9), torch.randn(8, 8, 3, 3) / 8
+
+
+@pytest.mark.parametrize(
+    ("function", "arguments", "kernels"),
+    [
+        (lambda x, w: F.gelu(F.linear(x, w, w[0])) + x, (X, W), 1),
+        (lambda x, w: F.silu(x @ w) * (x @ w.T), (X, W), 2),
+        (lambda x, w: F.layer_norm(x, (40,), w[0], w[1]), (X, W), 1),
+        (lambda x: x.softmax(-1), (X,), 1),
+        (lambda x: x * (x.square().mean(-1, keepdim=True) + 1).rsqrt(), (X,), 1),
+        (lambda x, w: F.silu(F.group_norm(x, 4, w[0, :8], w[1, :8])), (IMAGE, W), 1),
+        (lambda x, w, s: (F.batch_norm(F.conv2d(x, w, padding=1), s, s) + x).relu_(), (IMAGE, FILTERS, W[0, :8].abs()), 3),
+        (lambda x: x.T.reshape(8, -1).flip(0)[1:].clone(), (X,), 1),
+        (lambda x: x.mul_(2).T, (X,), 1),
+        (lambda x: x.T[3], (X,), 0),
+    ],
+    ids=["epilogue", "gate", "layer norm", "softmax", "rms norm", "group norm", "batch norm", "views", "write", "view"],
+)
+def test_kernel_count(function, arguments, kernels):
+    assert lw.explain(assert_agrees(function, arguments)).kernels == kernels
+
+
+@torch.no_grad()
+def test_more_layers_need_no_more_code_or_memory():
+    def report(layers):
+        model = nn.Sequential(*(nn.Sequential(nn.Linear(40, 40), nn.LayerNorm(40)) for _ in range(layers)))
+        return lw.explain(assert_agrees(model, (X,), rtol=1e-4, atol=1e-4))
+
+    few, many = report(2), report(12)
+    assert (many.kernels, many.arena_bytes) == (6 * few.kernels, few.arena_bytes)
+    assert many.source.count("\nvoid ") == few.source.count("\nvoid ")
+
+
+def test_a_long_chain_is_cut_into_kernels():
+    def chain(x):
+        for step in range(300):
+            x = (x + step).neg()
+        return x
+
+    assert 2 < lw.explain(assert_agrees(chain, (X,))).kernels < 20
+
+
+def graph_reading_after_a_write():
+    b = Builder()
+    (x,) = b.append(nodes.Input(0), (), Array(torch.float32, (4,), (1,)))
+    b.scatter(x, b.broadcast(b.cast(1, torch.float32), (2,)), lambda i: (2 * i,))
+    x.apply("exp")
+    b.append(nodes.Return(()), ())
+    return nodes.Graph(b.nodes)
+
+
+def test_the_verifier_refuses_a_read_of_what_was_overwritten():
+    with pytest.raises(InvalidGraphError, match=r"after a pass: .* overwritten: %4: float32\[4\] = Elementwise\(%0"):
+        verify(graph_reading_after_a_write(), "a pass")
+
+
+def test_the_printer():
+    assert "%3: float32[4] strides [1] = Scatter(%0, %2, index=(2 * i0,), combine=None)" in format_graph(graph_reading_after_a_write())
