@@ -59,7 +59,7 @@ typedef struct {
     lw_operand query, key, value;
     lw_operand mask; /* [batch][head][query][key], or no data. Added to the scores; a boolean adds 0 or -inf */
     void *output;    /* contiguous [batch][query][head][value_dim], of the query's type */
-    float *log_sum_exp; /* contiguous [batch][query][head], or NULL */
+    float *log_sum_exp; /* contiguous [batch][query][head], or NULL. It is 0 where all scores are -inf */
 } lw_attention_problem;
 
 void lw_matmul(lw_thread *thread, const lw_matmul_problem *problem);

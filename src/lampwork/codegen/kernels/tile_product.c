@@ -19,6 +19,7 @@ enum {
     LEAST_COLUMNS = 48, /* with fewer, the left factor cannot arrive from memory as fast as it is used */
     LEAST_VECTORS = LEAST_COLUMNS / LW_LANES > LW_WIDE_VECTORS ? LEAST_COLUMNS / LW_LANES : LW_WIDE_VECTORS,
     MOST_STRAGGLERS = LW_LANES / 2,
+    MOST_LONE_STRAGGLERS = MOST_STRAGGLERS < 4 ? MOST_STRAGGLERS : 4, /* more take passes in which memory is idle */
     LEAST_STRAGGLER_DEPTH = 4 * LW_LANES,
     GROUP_ROWS = 48, /* that are delivered together. They make whole strips of either tile, and whole vectors */
     TASKS_PER_THREAD = 8,
@@ -75,7 +76,8 @@ static int64_t plan_columns(plan *plan, const lw_product *p, int64_t vectors, in
 static plan make_plan(const lw_product *p, int threads) {
     plan plan = {.stragglers = p->columns % LW_LANES};
     lw_matrix left = p->left(p, 0);
-    if (plan.stragglers > MOST_STRAGGLERS || p->depth < LEAST_STRAGGLER_DEPTH || (left.data && left.column_stride != 1))
+    int64_t most_stragglers = p->columns < LW_LANES ? MOST_LONE_STRAGGLERS : MOST_STRAGGLERS;
+    if (plan.stragglers > most_stragglers || p->depth < LEAST_STRAGGLER_DEPTH || (left.data && left.column_stride != 1))
         plan.stragglers = 0;
 
     /* A block has the whole depth if that leaves it wide enough. One that must repay a copy has to be wider. */

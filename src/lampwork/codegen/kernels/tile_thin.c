@@ -50,7 +50,8 @@ LW_INLINE void dot_tile(lw_type type, const int columns, const dots *d, lw_vf to
 /* Returns how many columns it took. */
 LW_INLINE int widest_dot_tile(lw_type type, const dots *d, lw_vf totals[DOT_COLUMNS]) {
     if (d->step.columns >= DOT_COLUMNS) return dot_tile(type, DOT_COLUMNS, d, totals), DOT_COLUMNS;
-    if (DOT_COLUMNS > 2 && d->step.columns >= 2) return dot_tile(type, 2, d, totals), 2;
+    if (DOT_COLUMNS > 3 && d->step.columns == 3) return dot_tile(type, 3, d, totals), 3;
+    if (DOT_COLUMNS > 2 && d->step.columns == 2) return dot_tile(type, 2, d, totals), 2;
     return dot_tile(type, 1, d, totals), 1;
 }
 

@@ -121,16 +121,6 @@ LW_CONTIGUOUS_ACCESS(16, lw_vh, lw_gather_16(p, 1, n), lw_scatter_16(p, 1, v, n)
 LW_CONTIGUOUS_ACCESS(8, lw_vb, lw_gather_8(p, 1, n), lw_scatter_8(p, 1, v, n))
 #endif
 
-LW_INLINE lw_vf lw_load_masked(const float *p, lw_vi mask) {
-#if LW_AVX512
-    return __builtin_ia32_loadups512_mask(p, (lw_vf){0}, __builtin_ia32_cvtd2mask512(mask));
-#elif LW_AVX2
-    return __builtin_ia32_maskloadps256((const void *)p, mask);
-#else
-    return (lw_vf){mask[0] ? p[0] : 0, mask[1] ? p[1] : 0, mask[2] ? p[2] : 0, mask[3] ? p[3] : 0};
-#endif
-}
-
 /* ---- Each element type ---- */
 
 LW_INLINE lw_vi lw_widen_bool(lw_vb b) { return __builtin_convertvector(b != 0, lw_vi); }
