@@ -19,7 +19,6 @@ enum {
     LEAST_COLUMNS = 48, /* with fewer, the left factor cannot arrive from memory as fast as it is used */
     LEAST_VECTORS = LEAST_COLUMNS / LW_LANES > LW_WIDE_VECTORS ? LEAST_COLUMNS / LW_LANES : LW_WIDE_VECTORS,
     MOST_STRAGGLERS = LW_LANES / 2,
-    MOST_LONE_STRAGGLERS = MOST_STRAGGLERS < 4 ? MOST_STRAGGLERS : 4, /* more take passes in which memory is idle */
     LEAST_STRAGGLER_DEPTH = 4 * LW_LANES,
     GROUP_ROWS = 48, /* that are delivered together. They make whole strips of either tile, and whole vectors */
     TASKS_PER_THREAD = 8,
@@ -76,8 +75,7 @@ static int64_t plan_columns(plan *plan, const lw_product *p, int64_t vectors, in
 static plan make_plan(const lw_product *p, int threads) {
     plan plan = {.stragglers = p->columns % LW_LANES};
     lw_matrix left = p->left(p, 0);
-    int64_t most_stragglers = p->columns < LW_LANES ? MOST_LONE_STRAGGLERS : MOST_STRAGGLERS;
-    if (plan.stragglers > most_stragglers || p->depth < LEAST_STRAGGLER_DEPTH || (left.data && left.column_stride != 1))
+    if (plan.stragglers > MOST_STRAGGLERS || p->depth < LEAST_STRAGGLER_DEPTH || (left.data && left.column_stride != 1))
         plan.stragglers = 0;
 
     /* A block has the whole depth if that leaves it wide enough. One that must repay a copy has to be wider. */
@@ -89,11 +87,12 @@ static plan make_plan(const lw_product *p, int threads) {
     int64_t width = plan_columns(&plan, p, vectors, deep ? MOST_COLUMNS / LW_LANES : fitting, threads) * LW_LANES;
     plan.feed = choose_feed(left, width / LW_LANES);
 
-    int64_t depth = plan.feed == COPIED_GROUPS ? MOST_GROUP_DEPTH : MOST_DEPTH;
+    int64_t depth = MOST_DEPTH;
     if (p->depth * width > PACKED_FLOATS) depth = lw_lesser(depth, PACKED_FLOATS * 3 / 4 / width / LW_LANES * LW_LANES);
-    /* With few rows the time goes to reading the right factor, and only a shallow block can be prefetched whole. */
-    if (p->rows <= FEW_ROWS && p->right(p, 0).column_stride == 1 && p->depth * p->columns > PACKED_FLOATS)
-        depth = SHALLOW_DEPTH;
+    /* Only a shallow block of a factor that is contiguous across the depth can be prefetched whole. */
+    bool right_dominates = p->rows <= FEW_ROWS && p->depth * p->columns > PACKED_FLOATS;
+    if (right_dominates && p->right(p, 0).column_stride == 1) depth = SHALLOW_DEPTH;
+    if (plan.feed == COPIED_GROUPS && p->depth > MOST_GROUP_DEPTH) depth = SHALLOW_DEPTH;
     plan.depth_blocks = lw_greater(lw_parts(p->depth, depth), 1);
 
     int64_t blocks = p->batches * plan.column_blocks;
