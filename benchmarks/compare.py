@@ -18,7 +18,7 @@ from benchmarks.engines import ENGINES, REFERENCE
 from benchmarks.output import RESULTS, chosen, describe_machine, progress_display, publish
 from benchmarks.results import Comparison, Result
 from benchmarks.worker import Worker, WorkerError
-from benchmarks.workloads import NAMES
+from benchmarks.workloads import NAMES, TRAINING
 from lampwork.codegen.toolchain import usable_cores
 
 SETTLE_SECONDS = 0.2  # for the previous engine's threads to stop spinning
@@ -88,7 +88,7 @@ class Method:
 
 
 def main(
-    workloads: Annotated[str, typer.Option(help="Comma-separated.")] = ",".join(NAMES),
+    workloads: Annotated[str, typer.Option(help=f"Comma-separated. Also {', '.join(TRAINING)}.")] = ",".join(NAMES),
     engines: Annotated[str, typer.Option(help=f"Of {', '.join(ENGINES)}. Eager always runs.")] = "inductor,lampwork",
     rounds: Annotated[int, typer.Option(min=1, help="Rounds of at least ten timed calls.")] = 3,
     threads: Annotated[int, typer.Option(min=1)] = usable_cores(),
@@ -98,7 +98,7 @@ def main(
 ) -> None:
     """Measure speed, first-call time and memory. Exits with 1 if an engine fails or differs from eager."""
     comparison = Comparison(
-        chosen(workloads, NAMES, "--workloads"), chosen(f"{REFERENCE},{engines}", ENGINES, "--engines"), not skip_cold
+        chosen(workloads, NAMES + TRAINING, "--workloads"), chosen(f"{REFERENCE},{engines}", ENGINES, "--engines"), not skip_cold
     )
     machine = describe_machine(cpu_target, threads)
     method = Method(rounds, threads, cpu_target, comparison.cold_starts, output.absolute())

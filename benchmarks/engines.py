@@ -27,7 +27,9 @@ def _eager(model: nn.Module, inputs: tuple[Tensor, ...]) -> Runner:
 
 
 def _inductor(model: nn.Module, inputs: tuple[Tensor, ...]) -> Runner:
-    return torch.compile(model)
+    # Inductor's own random numbers are not eager's, so with dropout its result could not be checked.
+    drops = any(isinstance(module, nn.Dropout) and module.training for module in model.modules())
+    return torch.compile(model, options={"fallback_random": True} if drops else None)
 
 
 def _lampwork(model: nn.Module, inputs: tuple[Tensor, ...], backend: str = "native") -> Runner:

@@ -68,6 +68,7 @@ class Worker:
 class Trial:
     def __init__(self, workload: str, engine: str, answer: Path) -> None:
         self.model, self.inputs = workloads.load(workload)
+        self.trains = workload in workloads.TRAINING
         self.engine, self.answer = ENGINES[engine], answer
 
     def first_call(self) -> dict[str, Any]:
@@ -82,7 +83,7 @@ class Trial:
 
         growth = {kind: size - before[kind] for kind, size in measure.resident_bytes().items()}
         if self.engine is ENGINES[REFERENCE]:
-            torch.save(output, self.answer)
+            torch.save(self._checked(output), self.answer)
         return {
             "seconds": seconds,
             "relative_error": self._error(output),
@@ -98,10 +99,18 @@ class Trial:
         return {"ms": measure.median_ms(self._call), "relative_error": self._error(self._call())}
 
     def _call(self) -> torch.Tensor:
-        return self.runner(*self.inputs)
+        return workloads.training_step(self.runner, self.model, self.inputs) if self.trains else self.runner(*self.inputs)
+
+    def _checked(self, output: torch.Tensor) -> torch.Tensor:
+        """For a training step, the loss and the last layer's gradient.
+
+        Deeper down, rounding flips some ReLUs, and in ResNet-50 eager's own gradient is then 2% off float64's.
+        """
+        last_layer = list(self.model.parameters())[-2:]
+        return torch.cat([output[None], *(weight.grad.flatten() for weight in last_layer)]) if self.trains else output
 
     def _error(self, output: torch.Tensor) -> float:
-        return measure.relative_error(output, torch.load(self.answer, weights_only=True))
+        return measure.relative_error(self._checked(output), torch.load(self.answer, weights_only=True))
 
 
 def serve(workload: str, engine: str, threads: str, answer: str) -> None:

@@ -13,8 +13,9 @@ from lampwork.codegen import syntax
 from lampwork.codegen.scopes import Scopes
 from lampwork.codegen.statements import Statements
 from lampwork.codegen.syntax import MEMORY_TYPES, Writer
+from lampwork.ir.indexing import as_strides
 from lampwork.ir.primitives import PRIMITIVES
-from lampwork.ir.sizes import Axis, Expr, Size, Symbol, estimate, product, symbols_of
+from lampwork.ir.sizes import Axis, Expr, Size, Symbol, axes_of, estimate, product, symbols_of
 from lampwork.passes import kernel
 from lampwork.passes.kernel import Kernel, Loops, Strided
 
@@ -22,6 +23,7 @@ _ENOUGH_ROWS = 64
 _CHUNK = 256
 """The innermost loop is shared out in pieces of this many steps, so that threads keep off each other's cache lines."""
 _COSTLY_TERM = 8
+_MOST_TOUCHED = 2
 _TYPES = {
     torch.float32: "LW_FLOAT32",
     torch.float16: "LW_FLOAT16",
@@ -184,12 +186,27 @@ def _pointer(operand: Strided) -> str:
     return pointer if operand.offset == 0 else f"{pointer} + {syntax.factor(operand.offset)}"
 
 
+def _operand(operand: Strided) -> str:
+    return f"{{{_pointer(operand)}, {_TYPES[operand.dtype]}, {_array(operand.strides)}}}"
+
+
 def _operands(**operands: Strided | None) -> dict[str, str]:
-    return {
-        name: f"{{{_pointer(operand)}, {_TYPES[operand.dtype]}, {_array(operand.strides)}}}"
-        for name, operand in operands.items()
-        if operand
-    }
+    return {name: _operand(operand) for name, operand in operands.items() if operand}
+
+
+def _epilogue(name: str, loops: Loops) -> str:
+    """With what is worth prefetching: the output, and then anything as large that is read, such as a residual."""
+    shape, touched = tuple(axis.extent for axis in loops.axes), []
+    for term in reversed(loops.terms):
+        if (
+            isinstance(term, kernel.Load | kernel.Store)
+            and term.dtype in _TYPES
+            and axes_of(term.at) <= set(loops.axes)
+        ):
+            layout = as_strides(term.at, loops.axes)
+            if layout and layout[0][1] != 0 and layout[0][2] == 1:
+                touched.append(_operand(Strided(term.buffer, term.dtype, shape, *layout)))
+    return f"{{{name}, call, {{{', '.join(touched[:_MOST_TOUCHED]) or '{0}'}}}}}"
 
 
 def _matmul(body: kernel.Matmul, epilogue: str) -> dict[str, str]:
@@ -197,7 +214,7 @@ def _matmul(body: kernel.Matmul, epilogue: str) -> dict[str, str]:
     return {
         **_sizes(outer=outer, inner=inner, rows=rows, columns=body.right.shape[3], depth=depth),
         **_operands(left=body.left, right=body.right),
-        "epilogue": f"{{{epilogue}, call}}",
+        "epilogue": _epilogue(epilogue, body.epilogue),
     }
 
 
@@ -210,7 +227,7 @@ def _convolution(body: kernel.Convolution, epilogue: str) -> dict[str, str]:
         **_sizes(batch=batch, in_channels=in_channels, out_channels=out_channels, groups=body.groups),
         **{name: _array(sizes) for name, sizes in geometry.items()},
         **_operands(input=body.image, weight=body.weight),
-        "epilogue": f"{{{epilogue}, call}}",
+        "epilogue": _epilogue(epilogue, body.epilogue),
     }
 
 

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from lampwork.compat import aten_control
 from lampwork.compat.aten_calls import Call, Expansion, Ref, Unlowerable
 from lampwork.compat.aten_recorder import Recorder, Rules, Snapshot, snapshot
-from lampwork.compat.aten_walk import PLAIN_CONSTANTS, Walk, autocast_dtype, source_line
+from lampwork.compat.aten_walk import PLAIN_CONSTANTS, Walk, autocast_dtype, source_line, stands_for_a_number
 from lampwork.compat.symbolic import SYMBOLIC
 from lampwork.ir.nodes import leaves, map_leaves
 
@@ -88,9 +88,7 @@ class _Expander(Walk):
         self.note_argument(position, example, self.new_storage())
         if not isinstance(example, Tensor):
             return example
-        # A float that varies is passed as a tensor, which remembers the symbol that the guards know it by.
-        own = example if getattr(example, "item_memo", None) is not None else None
-        return _Traced(self.expansion.inputs[position], example, own=own)
+        return _Traced(self.expansion.inputs[position], example, own=example if stands_for_a_number(example) else None)
 
     def constant(self, tensor: Tensor, fake: Tensor) -> _Traced:
         ref = self.convert(snapshot(tensor, self.new_storage()))

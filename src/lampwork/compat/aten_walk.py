@@ -31,6 +31,12 @@ def example_of(node: fx.Node) -> Any:
     return node.meta["example_value"] if "example_value" in node.meta else node.meta.get("val")
 
 
+def stands_for_a_number(example: Tensor) -> bool:
+    """A float that varies is passed as a tensor, which remembers the symbol that the guards know it by."""
+    number = getattr(example, "item_memo", None)
+    return isinstance(number, SYMBOLIC) and number.node.has_hint()
+
+
 def autocast_dtype() -> torch.dtype | None:
     return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
 

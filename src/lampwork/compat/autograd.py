@@ -24,7 +24,7 @@ from lampwork.compat import aten, aten_control
 from lampwork.compat.aten_calls import Call, Expansion, Formula, Ref, Unlowerable
 from lampwork.compat.aten_recorder import Recorder, Rules, snapshot
 from lampwork.compat.aten_repairs import eager_composites
-from lampwork.compat.aten_walk import Walk, autocast_dtype, example_of, first_line, source_line
+from lampwork.compat.aten_walk import Walk, autocast_dtype, example_of, first_line, source_line, stands_for_a_number
 from lampwork.compat.dynamo_setup import lock
 from lampwork.ir.nodes import SourceLine, SymbolSource, leaves, map_leaves
 from lampwork.ir.sizes import Symbol, symbols_of
@@ -137,7 +137,7 @@ class _Differentiator(Walk):
             self.note_argument(position, example, 0)
             return example
         self.note_argument(position, example, self.recorder.storages)
-        fake = example if getattr(example, "item_memo", None) is not None else _own_memory(example)
+        fake = example if stands_for_a_number(example) else _own_memory(example)
         self.recorder.introduce(fake)
         if not real.requires_grad:
             return fake

@@ -188,4 +188,4 @@ def _attention(
     if causal:
         scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
     weights = scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0)
-    return (weights @ value).transpose(1, 2), scores.logsumexp(-1).transpose(1, 2)
+    return (weights @ value).transpose(1, 2), scores.logsumexp(-1).nan_to_num(math.nan, math.inf, 0).transpose(1, 2)

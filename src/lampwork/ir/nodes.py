@@ -177,7 +177,10 @@ class Convolution(Node):
 
 @dataclass(eq=False)
 class Attention(Node):
-    """Query, key, value, a float32 scale and perhaps a mask, to an output and its log-sum-exp."""
+    """Query, key, value, a float32 scale and perhaps a mask, to an output and its log-sum-exp.
+
+    A query that sees no key gives zeros for both, as in torch.
+    """
 
     causal: bool
 

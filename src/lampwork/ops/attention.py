@@ -55,7 +55,7 @@ def attend(
         scores = _scores(query, key, mask, causal, scale)
         largest = fold("maximum", scores, -1)
         total = largest + fold("sum", (scores - largest).apply("exp"), -1).apply("log")
-        log_sum_exp = b.reshape(largest.eq(-math.inf).select(largest, total), query.shape[:3])
+        log_sum_exp = b.reshape(largest.eq(-math.inf).select(0, total), query.shape[:3])
         return matmul(safe_softmax(scores, -1), _for_each_head(value, heads)), log_sum_exp
 
     operands = [query, key, value, scale]
@@ -98,8 +98,7 @@ def fused_attention(b: Builder, out: Any, query: Array, key: Array, value: Array
     dropout, causal, mask, scale = options
     if not equals(dropout, 0):
         raise Declined
-    output, log_sum_exp = attend(query, key, value, mask, causal, _scale(query, scale))
-    return output, log_sum_exp.eq(-math.inf).select(0, log_sum_exp)  # as eager marks a query that sees no key
+    return attend(query, key, value, mask, causal, _scale(query, scale))
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu_backward")

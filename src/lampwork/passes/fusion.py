@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from lampwork.ir import nodes
-from lampwork.ir.indexing import LONGEST_INDEX, Index, compose, memory_order
+from lampwork.ir.indexing import LONGEST_INDEX, Index, as_strides, axes, compose, memory_order
 from lampwork.ir.nodes import Graph, Node, Value
 from lampwork.ir.primitives import PRIMITIVES
 from lampwork.ir.sizes import Size, complexity, dot, estimate
@@ -112,9 +112,9 @@ class _Fusion:
                 source = self.demand(draft, node.operands[0], self.follow(draft, node, node.operands[1:], index))
                 return kernel.Apply(dtype, "copy", operands=(source,))
             case nodes.Reduce():
-                axes, inner = draft.nest(node.operands[0].shape[len(index) :], inside=index)
+                nest, inner = draft.nest(node.operands[0].shape[len(index) :], inside=index)
                 operand = self.demand(draft, node.operands[0], index + inner)
-                return kernel.Fold(dtype, node.reduction, axes, operands=(operand,))
+                return kernel.Fold(dtype, node.reduction, nest, operands=(operand,))
             case nodes.Scan():
                 return kernel.Running(dtype, node.primitive, operands=(self.demand(draft, node.operands[0], index),))
         return kernel.TileValue(dtype)
@@ -138,6 +138,8 @@ class _Fusion:
         if isinstance(node, nodes.Constant | nodes.Iota):
             return True
         if isinstance(node, nodes.View):
+            if len(demands) >= MOST_REPEATS and len({draft for draft, _ in demands}) == 1 and _is_transposed(node):
+                return False  # gathering it once is cheaper
             return all(complexity(*compose(node.index, index)) <= LONGEST_INDEX for _, index in demands)
         if any(len(draft.terms) > MOST_TERMS for draft, _ in demands):
             return False
@@ -251,6 +253,13 @@ class _Fusion:
         loops, buffers = draft.finish()
         check = node if isinstance(node, nodes.Check) else None
         return Launch(reshape_nests(loops), tuple(buffers), written, work, node.origin, check)
+
+
+def _is_transposed(view: nodes.View) -> bool:
+    source, shape = view.operands[0], view.result.shape
+    strided = as_strides(dot(view.index, source.strides), axes(shape))
+    is_whole = source.elements == view.result.elements
+    return bool(strided and is_whole and shape and shape[-1] != 1 and strided[0][-1] not in (0, 1, 2))
 
 
 def _is_free(node: nodes.Elementwise) -> bool:

@@ -5,10 +5,11 @@ from __future__ import annotations
 from lampwork.ir.nodes import Graph
 from lampwork.ir.verifier import verify
 from lampwork.passes.fusion import fuse
+from lampwork.passes.orientation import orient_factors
 from lampwork.passes.planning import Plan, plan
 from lampwork.passes.simplify import remove_dead_nodes, simplify
 
-REWRITES = (remove_dead_nodes, simplify, remove_dead_nodes)
+REWRITES = (remove_dead_nodes, simplify, remove_dead_nodes, orient_factors)
 
 
 def optimise(graph: Graph) -> Plan:
