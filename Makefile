@@ -6,10 +6,10 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: help demo test lint format bench models
+.PHONY: help demo test lint format bench models scaling conformance fuzz
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-8s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
 
 demo: $(VENV)/.has-lampwork ## Compile a small transformer and compare it with eager
 	$(BIN)/lampwork demo $(ARGS)
@@ -32,6 +32,19 @@ bench: $(VENV)/.has-extra-bench ## Measure six models beside eager and Inductor 
 
 models: $(VENV)/.has-extra-bench ## Check a wider set of models against eager
 	$(BIN)/python -m benchmarks.models $(ARGS)
+
+scaling: $(VENV)/.has-extra-bench ## Measure how compile time and memory grow with a model
+	$(BIN)/python -m benchmarks.scaling $(ARGS)
+
+conformance: $(VENV)/.has-extra-test ## Run torch's operator samples, and write docs/operators.md
+	$(BIN)/python -m tests.conformance.sweep $(ARGS)
+
+# The sanitizer must be loaded before Python, and the C++ library with it, or torch's exceptions would abort.
+fuzz: $(VENV)/.has-extra-test ## Run random programs, with the C under AddressSanitizer and UBSan (needs gcc)
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" \
+	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 \
+	LAMPWORK_CC="gcc -fsanitize=address,undefined -fno-sanitize-recover=all" LAMPWORK_CACHE=0 \
+	$(BIN)/python -m tests.fuzz.sweep $(ARGS)
 
 # torch goes in first and by version, or pip would take the newest release. One that is there already is kept.
 $(VENV)/.has-torch:

@@ -26,3 +26,13 @@ def comparable(name, outcome):
     result, rest = outcome
     with torch.no_grad():
         return next((reduce(result) for names, (_, reduce) in OPEN.items() if name in names), result), rest
+
+
+_HALF = "Eager rounds to 16 bits between the steps of a sum or formula, where Lampwork keeps float32"
+ROUNDING = {
+    "float32": "Sums are taken in another order, and elementary functions are other polynomials",
+    "float64": "Sums are taken in another order",
+    "float16": _HALF,
+    "bfloat16": _HALF,
+    **dict.fromkeys(("int64", "uint8", "bool"), "The result is float32; see there"),
+}

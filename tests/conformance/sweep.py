@@ -14,9 +14,10 @@ import typer
 from rich.progress import Progress
 
 from lampwork.codegen.toolchain import usable_cores
-from tests.conformance import trials
+from tests.conformance import table, trials
 
 RESULTS = Path("build/conformance.jsonl")
+TABLE = Path("docs/operators.md")
 
 
 def work(name, modes, samples, pipe):
@@ -59,7 +60,7 @@ def main(
     results: Annotated[Path, typer.Option(help="Verdicts are added here.")] = RESULTS,
     resume: Annotated[bool, typer.Option(help="Skip what has passed in the results.")] = False,
 ):
-    """Exits with 1 on a wrong answer or a crash."""
+    """Exits with 1 on a wrong answer or a crash. Results that cover everything are written to the docs."""
     torch.set_num_threads(1)  # OpenMP's threads would not survive the forks
     results.parent.mkdir(parents=True, exist_ok=True)
     earlier = map(json.loads, results.read_text().splitlines()) if resume and results.exists() else ()
@@ -82,6 +83,8 @@ def main(
                 failed = True
                 print(f"{verdict.operator}, {verdict.mode}: {' '.join(failure.split())[:420]}", flush=True)
             progress.update(bar, advance=1, description=verdict.operator, refresh=True)
+    if len(verdicts) == len(trials.opinfos()) * len(trials.MODES):
+        TABLE.write_text(table.as_markdown(list(verdicts.values())))
     raise typer.Exit(failed)
 
 

@@ -4,33 +4,54 @@ import dataclasses
 import warnings
 
 import torch
+from torch._subclasses import FakeTensorMode
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import lampwork as lw
-from lampwork.backends.native import compile_native
+from lampwork.backends.native.compiler import Compiler
 from lampwork.compat.aten_expansion import expand
 from lampwork.config import resolve
 from lampwork.ir.interpreter import interpret
 from lampwork.ops.lowering import lower
 from lampwork.ops.table import TABLE
-from lampwork.passes.pipeline import REWRITES
 from tests.fuzz.programs import is_tame
 from tests.native.agreement import assert_same, outcomes
 
 
 class Both:
-    """A backend that compiles a graph both ways, so that it is traced once."""
+    """A backend that compiles one expansion of a graph both ways."""
 
     def __init__(self):
         self.interprets = False
 
-    def __call__(self, graph, example_inputs):
-        native = compile_native(graph, example_inputs, resolve()).run
+    def __call__(self, graph, example_inputs=()):
         expansion = expand(graph, TABLE, None)
-        ir = lower(expansion).graph
-        for rewrite in REWRITES:
-            rewrite(ir)
-        constants = tuple(expansion.constants.values())
+        native, _ = Compiler(resolve()).compile(expansion)
+        ir, constants = lower(expansion).graph, tuple(expansion.constants.values())  # before any pass
         return lambda *arguments: interpret(ir, (*arguments, *constants)) if self.interprets else native(*arguments)
+
+
+def with_static_sizes(function, examples, backend):
+    """FX's own tracer is many times quicker than Dynamo, and is enough where no guard is needed."""
+    flat, structure = tree_flatten(examples)
+    shapes = []
+
+    def flattened(tensors):
+        outputs, shape = tree_flatten(function(tree_unflatten([tensors[n] for n in range(len(flat))], structure)))
+        shapes.append(shape)
+        return outputs
+
+    module, fakes = torch.fx.symbolic_trace(flattened), FakeTensorMode()
+    (whole,) = module.graph.find_nodes(op="placeholder")
+    for element in list(whole.users):
+        with module.graph.inserting_before(whole):
+            placeholder = module.graph.placeholder(element.name)
+        placeholder.meta["example_value"] = fakes.from_tensor(flat[element.args[1]])
+        element.replace_all_uses_with(placeholder)
+        module.graph.erase_node(element)
+    module.graph.erase_node(whole)
+    run = backend(module)
+    return lambda arguments: tree_unflatten(list(run(*tree_flatten(arguments)[0])), shapes[0])
 
 
 def stays_exact(program, growth):
@@ -53,8 +74,10 @@ def check(*programs):
         return function(arguments), arguments
 
     lw.reset()
-    dynamic = any(program.dynamic for program in programs)
-    compiled = lw.compile(run_all, fullgraph=True, dynamic=dynamic, backend=backend)
+    if any(program.dynamic for program in programs):
+        compiled = lw.compile(run_all, fullgraph=True, dynamic=True, backend=backend)
+    else:
+        compiled = with_static_sizes(run_all, [program.arguments() for program in programs], backend)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
         grown = tuple(next((n for n in (12, 2) if program.dynamic and stays_exact(program, n)), 0) for program in programs)

@@ -91,7 +91,7 @@ class Writer:
             f"{x}.reshape({x}.shape[::-1])",
             f"{x}.diagonal({self.number(-1, 1)}, {d}, {e})",
             f"{x}.unfold({d}, 2, {self.number(1, 3)})",
-            f"{x}.expand({self.number(2, 3)}, *{x}.shape)",
+            f"{x}.expand(({self.number(2, 3)},) + {x}.shape)",
             f"{x}.chunk(2, {d})[-1]",
         )
 
@@ -139,7 +139,7 @@ class Writer:
         return self.one_of(
             f"{x} @ {y}.to({x}.dtype).expand_as({x}).mT",
             f"{y}.to({x}.dtype).expand_as({x}).mT @ {x}",
-            f"F.conv1d({x}, torch.ones(3, {x}.shape[-2], 2, dtype={x}.dtype), stride={self.number(1, 2)}, padding=1)",
+            f"F.conv1d({x}, {x}.new_ones((3, {x}.shape[-2], 2)), stride={self.number(1, 2)}, padding=1)",
             f"F.max_pool2d({x}, 2, 1, 1)",
         )
 

@@ -21,7 +21,7 @@ def draw_programs(seed, count):
 
     @hypothesis.seed(seed)
     @hypothesis.settings(
-        max_examples=4 * count,
+        max_examples=2 * count,
         database=None,
         deadline=None,
         phases=[hypothesis.Phase.generate],
@@ -32,7 +32,7 @@ def draw_programs(seed, count):
         drawn[program] = None
 
     collect()
-    return sorted(drawn, key=lambda program: -len(program.body))[: 2 * count : 2]  # hypothesis likes near twins
+    return list({program.body: program for program in drawn}.values())[-count:]  # the first are the simplest
 
 
 def fault(*batch):
@@ -61,16 +61,17 @@ def cut_down(program):
 def main(
     count: Annotated[int, typer.Option(help="How many programs.")] = 10_000,
     seed: Annotated[int, typer.Option(help="Of the first round; the next rounds count on from it.")] = 0,
+    threads: Annotated[int, typer.Option(min=1)] = 2,
 ):
     """Exits with 1 if a program differs from eager."""
-    torch.set_num_threads(2)
+    torch.set_num_threads(threads)
     done = failures = 0
     while done < count:
         drawn, target = draw_programs(seed, min(ROUND, count - done)), runnable_targets()[seed % len(runnable_targets())]
         for dynamic in (False, True):
             kind = [program for program in drawn if program.dynamic == dynamic]
             for batch in (kind[start : start + BATCH] for start in range(0, len(kind), BATCH)):
-                with lw.options(cpu_target=target.name, cache=False):
+                with lw.options(cpu_target=target.name):
                     if together := fault(*batch):
                         failing = [cut_down(program) for program in batch if fault(program)]
                         failures += len(failing) or 1

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lampwork.compat import aten
 from lampwork.compat.aten import Operator
 from lampwork.compat.aten_calls import Unlowerable
-from lampwork.compat.aten_repairs import as_eager_lays_out
+from lampwork.compat.aten_repairs import as_eager_lays_out, has_unfaithful_fake
 from lampwork.compat.symbolic import SYMBOLIC
 from lampwork.ir.nodes import leaves, map_leaves
 
@@ -117,6 +117,8 @@ class Recorder(TorchDispatchMode):
             return operator(*args, **keywords)
         if operator.overloadpacket in _REALLOCATING:
             raise Unlowerable(f"{operator} gives a tensor other memory")
+        if has_unfaithful_fake(operator, aten.bind(operator, args, keywords)):
+            raise Unlowerable(f"torch's fake kernel does not describe what {operator} returns")
         self.dispatched = True
         if operator in _FRESH_CONSTANTS:
             return self.record(_aten.clone.default, args, {}, operator(*args))

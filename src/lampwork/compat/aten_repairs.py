@@ -45,6 +45,11 @@ _RESIZES = {
 }
 
 
+def has_unfaithful_fake(operator: Operator, arguments: Sequence[Any]) -> bool:
+    is_along_a_dimension = operator is _aten.unique_consecutive.default and arguments[3] is not None
+    return is_along_a_dimension or operator is _aten.unique_dim.default
+
+
 def as_eager_lays_out(operator: Operator, arguments: Sequence[Any], result: Any) -> Any:
     packet = operator.overloadpacket
     if packet in _CONTIGUOUS or packet in _CONTIGUOUS_OR_CHANNELS_LAST:
@@ -67,21 +72,17 @@ def as_eager_lays_out(operator: Operator, arguments: Sequence[Any], result: Any)
 @contextlib.contextmanager
 def eager_composites() -> Iterator[None]:
     """With symbolic sizes torch would spell a resize as indexing, and wrongly where one side keeps its length."""
-    kept = {}
-    for name, rank in _RESIZES.items():
-        plain, by_scales = find(name), find(f"{name}.vec")
-        for operator in (plain, by_scales):
-            kept[operator] = dict(operator.py_kernels)
-            for key in (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd):
-                operator.py_kernels.pop(key, None)
-            operator._dispatch_cache.clear()
-        by_scales.py_kernels[DispatchKey.CompositeImplicitAutograd] = functools.partial(_resize, plain, rank)
-    try:
+    with contextlib.ExitStack() as stack:
+        for name, rank in _RESIZES.items():
+            plain, by_scales = find(name), find(f"{name}.vec")
+            for operator in (plain, by_scales):
+                stack.callback(operator._dispatch_cache.clear)
+                stack.enter_context(mock.patch.dict(operator.py_kernels))
+                for key in (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd):
+                    operator.py_kernels.pop(key, None)
+                operator._dispatch_cache.clear()
+            by_scales.py_kernels[DispatchKey.CompositeImplicitAutograd] = functools.partial(_resize, plain, rank)
         yield
-    finally:
-        for operator, kernels in kept.items():
-            operator.py_kernels.update(kernels)
-            operator._dispatch_cache.clear()
 
 
 def _resize(plain: Operator, rank: int, image: Tensor, size: Sequence[int] | None, *options: Any) -> Any:

@@ -40,7 +40,7 @@ def warm_up(options: Options) -> None:
 
 
 def compile_native(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Executable:
-    compiler = _Compiler(options)
+    compiler = Compiler(options)
     try:
         if needs_gradients(graph, example_inputs):
             return compiler.describe(compiler.for_training(graph, example_inputs))
@@ -49,7 +49,7 @@ def compile_native(graph: fx.GraphModule, example_inputs: Sequence[Any], options
         return compiler.describe(compiler.leave_to_torch(graph, reason))
 
 
-class _Compiler:
+class Compiler:
     """Compiles a graph, and those inside it: branches, loop bodies and the backward pass."""
 
     def __init__(self, options: Options) -> None:
