@@ -98,7 +98,9 @@ def main(
 ) -> None:
     """Measure speed, first-call time and memory. Exits with 1 if an engine fails or differs from eager."""
     comparison = Comparison(
-        chosen(workloads, NAMES + TRAINING, "--workloads"), chosen(f"{REFERENCE},{engines}", ENGINES, "--engines"), not skip_cold
+        chosen(workloads, NAMES + TRAINING, "--workloads"),
+        chosen(f"{REFERENCE},{engines}", ENGINES, "--engines"),
+        not skip_cold,
     )
     machine = describe_machine(cpu_target, threads)
     method = Method(rounds, threads, cpu_target, comparison.cold_starts, output.absolute())

@@ -71,10 +71,22 @@ def main(output: Annotated[Path, typer.Option(file_okay=False, help="The folder 
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         trials = [pool.apply(trial, (name, size)) for name, (_, sizes) in PROGRAMS.items() for size in sizes]
     rows = [
-        [t["program"], str(t["size"]), f"{t['seconds']:.2f}", f"{t['backend_seconds']:.2f}", f"{t['growth_bytes'] / 1e6:.0f}", str(t["kernels"])]
+        [
+            t["program"],
+            str(t["size"]),
+            f"{t['seconds']:.2f}",
+            f"{t['backend_seconds']:.2f}",
+            f"{t['growth_bytes'] / 1e6:.0f}",
+            str(t["kernels"]),
+        ]
         for t in trials
     ]
-    publish(output / "scaling", describe_machine("auto", torch.get_num_threads()), markdown_table(HEADER, rows), {"results": trials})
+    publish(
+        output / "scaling",
+        describe_machine("auto", torch.get_num_threads()),
+        markdown_table(HEADER, rows),
+        {"results": trials},
+    )
 
 
 if __name__ == "__main__":

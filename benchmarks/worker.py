@@ -99,7 +99,9 @@ class Trial:
         return {"ms": measure.median_ms(self._call), "relative_error": self._error(self._call())}
 
     def _call(self) -> torch.Tensor:
-        return workloads.training_step(self.runner, self.model, self.inputs) if self.trains else self.runner(*self.inputs)
+        return (
+            workloads.training_step(self.runner, self.model, self.inputs) if self.trains else self.runner(*self.inputs)
+        )
 
     def _checked(self, output: torch.Tensor) -> torch.Tensor:
         """For a training step, the loss and the last layer's gradient.

@@ -71,7 +71,11 @@ def main(
     tasks = [(name, left) for name in names if (left := [mode for mode in chosen if (name, str(mode)) not in passed])]
 
     failed = False
-    with tempfile.TemporaryDirectory() as cache, results.open("a" if resume else "w") as log, Progress(auto_refresh=False) as progress:
+    with (
+        tempfile.TemporaryDirectory() as cache,
+        results.open("a" if resume else "w") as log,
+        Progress(auto_refresh=False) as progress,
+    ):
         os.environ.setdefault("LAMPWORK_CACHE_DIR", cache)
         for name, mode in (("add", trials.MODES[1]), ("matmul", trials.Mode("float32", True, "backward"))):
             trials.run(name, mode, 2)  # the children inherit what this imports and builds

@@ -9,7 +9,14 @@ from lampwork.compat import aten
 from lampwork.ops.table import TABLE
 from tests.conformance import exceptions, trials
 
-READ_WITHOUT_A_RULE = ("sym_size", "sym_stride", "sym_numel", "sym_storage_offset", "sym_is_contiguous", "_local_scalar_dense")
+READ_WITHOUT_A_RULE = (
+    "sym_size",
+    "sym_stride",
+    "sym_numel",
+    "sym_storage_offset",
+    "sym_is_contiguous",
+    "_local_scalar_dense",
+)
 
 
 def core_operators():
@@ -21,7 +28,9 @@ def is_native(operator):
     twin = aten.functional_twin(operator)
     is_composite = operator.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd)
     needs_no_rule = operator.is_view or is_composite or operator.overloadpacket.__name__ in READ_WITHOUT_A_RULE
-    return bool(needs_no_rule or TABLE.has_lowering(operator) or TABLE.decomposition(operator) or (twin and is_native(twin)))
+    return bool(
+        needs_no_rule or TABLE.has_lowering(operator) or TABLE.decomposition(operator) or (twin and is_native(twin))
+    )
 
 
 def listed(names):
@@ -56,7 +65,9 @@ def as_markdown(verdicts):
         return f"| {mode} | {' | '.join(map(str, counts))} | {sum(len(verdict.failures) for verdict in own)} |"
 
     core = core_operators()
-    others = [str(operator).removeprefix("aten.").removesuffix(".default") for operator in core if not is_native(operator)]
+    others = [
+        str(operator).removeprefix("aten.").removesuffix(".default") for operator in core if not is_native(operator)
+    ]
     meanings = {
         "Native": "Every sample ran as generated code, or was a view. Random draws are torch's.",
         "Partly native": "Some arguments, dtypes or gradients run in torch.",
@@ -66,8 +77,9 @@ def as_markdown(verdicts):
     sections = [
         "# Operators",
         paragraph(
-            f"`make conformance` writes this page, from the OpInfo samples of torch {torch.__version__}. It takes a few "
-            "of each operator's samples in each mode, gives half of them other strides, and compares values, dtypes, "
+            f"`make conformance` writes this page, from the OpInfo samples of torch {torch.__version__}. It takes "
+            "a few of each operator's samples in each mode, gives half of them other strides, and compares values, "
+            "dtypes, "
             "strides, shared memory and written arguments with eager's."
         ),
         paragraph(
@@ -78,14 +90,20 @@ def as_markdown(verdicts):
         + "\n".join(map(row, trials.MODES)),
         "## Where each runs",
         "| Where | Meaning | Operators |\n| --- | --- | --- |\n"
-        + "\n".join(f"| {place} ({len(places[place])}) | {meaning} | {listed(places[place])} |" for place, meaning in meanings.items()),
+        + "\n".join(
+            f"| {place} ({len(places[place])}) | {meaning} | {listed(places[place])} |"
+            for place, meaning in meanings.items()
+        ),
         "## Differences by rounding",
         paragraph(
             "These have a sample outside the tolerance of `torch.testing.assert_close`. In each, the result is at most "
-            "twice as far from float64's as eager's is, give or take four units in the last place of the largest element."
+            "twice as far from float64's as eager's is, give or take four units in the last place of the "
+            "largest element."
         ),
         "| Dtype | Reason | Operators |\n| --- | --- | --- |\n"
-        + "\n".join(f"| {dtype} | {exceptions.ROUNDING[dtype]} | {listed(names)} |" for dtype, names in sorted(rounded.items())),
+        + "\n".join(
+            f"| {dtype} | {exceptions.ROUNDING[dtype]} | {listed(names)} |" for dtype, names in sorted(rounded.items())
+        ),
         "## Results that torch leaves open",
         "\n".join(f"- {listed(names)}: {reason}" for names, (reason, _) in exceptions.OPEN.items()),
     ]

@@ -20,7 +20,11 @@ NATIVE = """
 def modes_of(name):
     info = trials.opinfos()[name]
     modes = [mode for mode in trials.MODES if getattr(torch, mode.dtype) in info.supported_dtypes("cpu")]
-    return [m for m in modes if {"forward": True, "backward": info.supports_autograd, "in place": info.inplace_variant}[m.kind]]
+    return [
+        m
+        for m in modes
+        if {"forward": True, "backward": info.supports_autograd, "in place": info.inplace_variant}[m.kind]
+    ]
 
 
 @pytest.mark.parametrize("name", NATIVE)

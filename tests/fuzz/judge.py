@@ -58,7 +58,9 @@ def stays_exact(program, growth):
     """The steps were chosen at one size. At another they may be invalid, or need rounding."""
     names = [line.partition(" = ")[0] for line in program.body[:-1]]
     body = (*(f"{line}; seen.append({name}.clone())" for name, line in zip(names, program.body, strict=False)),)
-    (seen,) = outcomes(dataclasses.replace(program, body=("seen = []", *body, "return seen")).function(), [program.arguments(growth)])
+    (seen,) = outcomes(
+        dataclasses.replace(program, body=("seen = []", *body, "return seen")).function(), [program.arguments(growth)]
+    )
     return isinstance(seen, list) and all(map(is_tame, seen))
 
 
@@ -80,7 +82,9 @@ def check(*programs):
         compiled = with_static_sizes(run_all, [program.arguments() for program in programs], backend)
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")
-        grown = tuple(next((n for n in (12, 2) if program.dynamic and stays_exact(program, n)), 0) for program in programs)
+        grown = tuple(
+            next((n for n in (12, 2) if program.dynamic and stays_exact(program, n)), 0) for program in programs
+        )
         for growths in dict.fromkeys([(0,) * len(programs), grown]):
             expected = outcome(run_all, growths)
             for backend.interprets in (True, False):
@@ -88,4 +92,6 @@ def check(*programs):
                     assert_same(outcome(compiled, growths), expected, rtol=0, atol=0)
                 except AssertionError as difference:
                     side = "the interpreter" if backend.interprets else "the C"
-                    raise AssertionError(f"{side} differs from eager, with growth {growths}: {difference}") from difference
+                    raise AssertionError(
+                        f"{side} differs from eager, with growth {growths}: {difference}"
+                    ) from difference

@@ -65,7 +65,9 @@ class Writer:
         shape = self.values[x].shape
 
         def fits(other):
-            return other.dim() <= len(shape) and all(a in (1, b) for a, b in zip(other.shape[::-1], shape[::-1], strict=False))
+            return other.dim() <= len(shape) and all(
+                a in (1, b) for a, b in zip(other.shape[::-1], shape[::-1], strict=False)
+            )
 
         return self.one_of(*(name for name, other in reversed(self.values.items()) if fits(other)))
 

@@ -67,7 +67,10 @@ def main(
     torch.set_num_threads(threads)
     done = failures = 0
     while done < count:
-        drawn, target = draw_programs(seed, min(ROUND, count - done)), runnable_targets()[seed % len(runnable_targets())]
+        drawn, target = (
+            draw_programs(seed, min(ROUND, count - done)),
+            runnable_targets()[seed % len(runnable_targets())],
+        )
         for dynamic in (False, True):
             kind = [program for program in drawn if program.dynamic == dynamic]
             for batch in (kind[start : start + BATCH] for start in range(0, len(kind), BATCH)):
@@ -75,7 +78,9 @@ def main(
                     if together := fault(*batch):
                         failing = [cut_down(program) for program in batch if fault(program)]
                         failures += len(failing) or 1
-                        for report in [f"{p},\n    # {fault(p)}" for p in failing] or [f"{batch}\n    # together: {together}"]:
+                        for report in [f"{p},\n    # {fault(p)}" for p in failing] or [
+                            f"{batch}\n    # together: {together}"
+                        ]:
                             print(f"    {report}", flush=True)
         done += len(drawn)
         print(f"{done} programs, {failures} failures (seed {seed}, {target.name})", flush=True)

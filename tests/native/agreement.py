@@ -33,7 +33,8 @@ def sharing(tensors):
 
 
 def assert_same(actual, expected, **tolerance):
-    assert len(actual := leaves(actual)) == len(expected := leaves(expected))
+    actual, expected = leaves(actual), leaves(expected)
+    assert len(actual) == len(expected)
     for got, wanted in zip(actual, expected, strict=True):
         if isinstance(wanted, Exception) or isinstance(got, Exception):
             assert type(got) is type(wanted), f"{got!r}, where eager gives {wanted!r}"
@@ -41,10 +42,11 @@ def assert_same(actual, expected, **tolerance):
             torch.testing.assert_close(got, wanted, equal_nan=True, **tolerance)
             assert significant_strides(got) == significant_strides(wanted)
             assert got.requires_grad == wanted.requires_grad
+        elif isinstance(wanted, float):
+            assert isinstance(got, float)
+            torch.testing.assert_close(got, wanted, equal_nan=True)
         else:
-            assert type(got) is type(wanted)
-            torch.testing.assert_close(got, wanted, equal_nan=True) if isinstance(got, float) else None
-            assert isinstance(got, float) or got == wanted
+            assert (type(got), got) == (type(wanted), wanted)
     tensors = [[leaf for leaf in side if isinstance(leaf, Tensor)] for side in (actual, expected)]
     assert sharing(tensors[0]) == sharing(tensors[1])
 

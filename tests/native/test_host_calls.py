@@ -148,7 +148,9 @@ def test_constants_are_fresh_at_each_call():
 
 def test_random_draws_are_eagers():
     def build():
-        return lambda x: (torch.rand(3), x + torch.randn_like(x), x.clone().uniform_(), torch.randperm(5)), [(torch.ones(3, 7).T,)]
+        return lambda x: (torch.rand(3), x + torch.randn_like(x), x.clone().uniform_(), torch.randperm(5)), [
+            (torch.ones(3, 7).T,)
+        ]
 
     assert_builder_agrees(build, fullgraph=True, strict=True)
 

@@ -25,7 +25,11 @@ IMAGE, FILTERS = torch.randn(2, 8, 9, 9), torch.randn(8, 8, 3, 3) / 8
         (lambda x: x.softmax(-1), (X,), 1),
         (lambda x: x * (x.square().mean(-1, keepdim=True) + 1).rsqrt(), (X,), 1),
         (lambda x, w: F.silu(F.group_norm(x, 4, w[0, :8], w[1, :8])), (IMAGE, W), 1),
-        (lambda x, w, s: (F.batch_norm(F.conv2d(x, w, padding=1), s, s) + x).relu_(), (IMAGE, FILTERS, W[0, :8].abs()), 3),
+        (
+            lambda x, w, s: (F.batch_norm(F.conv2d(x, w, padding=1), s, s) + x).relu_(),
+            (IMAGE, FILTERS, W[0, :8].abs()),
+            3,
+        ),
         (lambda x: x.T.reshape(8, -1).flip(0)[1:].clone(), (X,), 1),
         (lambda x: x.mul_(2).T, (X,), 1),
         (lambda x: x.T[3], (X,), 0),
@@ -45,6 +49,12 @@ def test_more_layers_need_no_more_code_or_memory():
     few, many = report(2), report(12)
     assert (many.kernels, many.arena_bytes) == (6 * few.kernels, few.arena_bytes)
     assert many.source.count("\nvoid ") == few.source.count("\nvoid ")
+
+
+@pytest.mark.parametrize("reduce", [torch.sum, torch.amax, torch.norm, lambda x: (x > 0).sum((1, 2))])
+def test_a_long_reduction_is_cut_in_two(reduce):
+    x = torch.randint(-9, 9, (301, 3, 210)).float().transpose(0, 1)
+    assert lw.explain(assert_agrees(reduce, (x,))).kernels == 2
 
 
 def test_a_long_chain_is_cut_into_kernels():
@@ -71,4 +81,6 @@ def test_the_verifier_refuses_a_read_of_what_was_overwritten():
 
 
 def test_the_printer():
-    assert "%3: float32[4] strides [1] = Scatter(%0, %2, index=(2 * i0,), combine=None)" in format_graph(graph_reading_after_a_write())
+    assert "%3: float32[4] strides [1] = Scatter(%0, %2, index=(2 * i0,), combine=None)" in format_graph(
+        graph_reading_after_a_write()
+    )

@@ -31,7 +31,9 @@ class Network(nn.Module):
 
     def forward(self, image, ids):
         x = torch.cat([self.sound(self.image(image).flatten(2)).mT, self.embed(ids)], 1)
-        query, key, value = (part.unflatten(-1, (-1, 6)).transpose(1, 2) for part in self.project(self.norm(x)).split([24, 12, 12], -1))
+        query, key, value = (
+            part.unflatten(-1, (-1, 6)).transpose(1, 2) for part in self.project(self.norm(x)).split([24, 12, 12], -1)
+        )
         visible = F.pad(ids > 9, (x.shape[1] - ids.shape[1], 0), value=True)[:, None, None]
         attended = F.scaled_dot_product_attention(query, key, value, visible, enable_gqa=True)
         return self.out(F.gelu(x + attended.transpose(1, 2).flatten(2))).softmax(-1)
@@ -75,7 +77,10 @@ def test_special_values(dtype):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.int16, torch.bool])
 def test_reductions_along_and_across_memory(dtype):
     def function(x):
-        return [[f(x, d) for f in (torch.sum, torch.amax, torch.amin, torch.any, torch.all, torch.cumsum)] for d in (0, 1, 2)]
+        return [
+            [f(x, d) for f in (torch.sum, torch.amax, torch.amin, torch.any, torch.all, torch.cumsum)]
+            for d in (0, 1, 2)
+        ]
 
     assert_agrees(function, (torch.randint(-3, 60, (5, 19, 37)).to(dtype),))
 

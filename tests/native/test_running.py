@@ -166,5 +166,7 @@ def test_an_unwritable_cache_warns_once_and_works(tmp_path):
     (tmp_path / "file").touch()
     with pytest.warns(Warning, match="cache") as caught:
         for function in (torch.exp, torch.sin):
-            assert_close(lw.compile(function, cache_dir=tmp_path / "file" / "cache")(torch.ones(3)), function(torch.ones(3)))
+            assert_close(
+                lw.compile(function, cache_dir=tmp_path / "file" / "cache")(torch.ones(3)), function(torch.ones(3))
+            )
     assert len(caught) == 1

@@ -35,8 +35,10 @@ def combine(functions, first, second):
 divisors = st.integers(1, 12).map(constant) | st.sampled_from([N, M]).map(variable)
 expressions = st.recursive(
     st.integers(-7, 13).map(constant) | st.sampled_from([N, M, ROW, COLUMN]).map(variable),
-    lambda inner: st.builds(combine, st.sampled_from(SUMS), inner, inner)
-    | st.builds(combine, st.sampled_from(DIVISIONS), inner, divisors),
+    lambda inner: (
+        st.builds(combine, st.sampled_from(SUMS), inner, inner)
+        | st.builds(combine, st.sampled_from(DIVISIONS), inner, divisors)
+    ),
     max_leaves=8,
 )
 

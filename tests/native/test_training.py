@@ -16,7 +16,9 @@ class Transformer(nn.Module):
     def __init__(self):
         super().__init__()
         self.embed, self.head = nn.Embedding(23, 32, padding_idx=0), nn.Linear(32, 23)
-        self.layers = nn.ModuleList(nn.TransformerEncoderLayer(32, 4, 50, p, "gelu", batch_first=True) for p in (0, 0.1))
+        self.layers = nn.ModuleList(
+            nn.TransformerEncoderLayer(32, 4, 50, p, "gelu", batch_first=True) for p in (0, 0.1)
+        )
 
     def forward(self, ids):
         x = self.embed(ids)
@@ -64,7 +66,9 @@ def test_follows_eagers_loss(kind):
     step = lw.compile(lambda x, y: F.cross_entropy(twin(x), y), fullgraph=True, strict=True)
     with lw.counters.expect(graphs=1, fallback_ops=0):
         losses = losses_over(50, twin, step)
-    torch.testing.assert_close(losses, losses_over(50, model, lambda x, y: F.cross_entropy(model(x), y)), rtol=1e-4, atol=0)
+    torch.testing.assert_close(
+        losses, losses_over(50, model, lambda x, y: F.cross_entropy(model(x), y)), rtol=1e-4, atol=0
+    )
     torch.testing.assert_close(twin.state_dict(), model.state_dict(), rtol=1e-3, atol=1e-4)
 
 
@@ -87,8 +91,14 @@ def with_gradients(name, compile):
     return found, calls
 
 
-@pytest.mark.parametrize("name", [name for name, build in CASES.items() if any(
-    isinstance(x, torch.Tensor) and x.is_floating_point() for x in build()[1][0])])
+@pytest.mark.parametrize(
+    "name",
+    [
+        name
+        for name, build in CASES.items()
+        if any(isinstance(x, torch.Tensor) and x.is_floating_point() for x in build()[1][0])
+    ],
+)
 def test_case_with_gradients(name):
     expected = with_gradients(name, lambda function: function)
     actual = with_gradients(name, lw.compile(strict=True, on_limit="error"))

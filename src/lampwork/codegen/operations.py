@@ -1,6 +1,6 @@
 """The primitives and reductions in C, on scalars and on vectors.
 
-A float32 scalar goes through the vector function where there is one, so a value has the same bits however it is reached.
+A float32 scalar goes through the vector function where there is one, so its bits are the same either way.
 """
 
 from __future__ import annotations

@@ -42,7 +42,7 @@ class Rules(Protocol):
 
 @dataclass(frozen=True)
 class Snapshot:
-    """A fake tensor as it was at one moment. Its sizes stay symbolic until torch has named those that depend on data."""
+    """A fake tensor as it was at one moment. Its sizes stay torch's until those from data have their names."""
 
     storage: int
     dtype: torch.dtype

@@ -148,7 +148,8 @@ def uninstall(cleanups: list[Any]) -> None:
 
 def summarise(message: str) -> str:
     """The cause in one of Dynamo's messages, without its advice about `torch.compile`."""
-    cause = re.split(r"\n\s*(?:Hint:|Developer debug context:|from user code:|Caused by:)|(?<!:)\n\n", message.strip())[0]
+    advice = r"\n\s*(?:Hint:|Developer debug context:|from user code:|Caused by:)|(?<!:)\n\n"
+    cause = re.split(advice, message.strip())[0]
     return " ".join(re.sub(r"\.?\n\s*Explanation:", ".", cause).split())
 
 

@@ -1,4 +1,4 @@
-"""Operators that are best said in other operators: those that write through a view, and some of torch's own choosing."""
+"""Operators that are best said in other operators: writes through a view, and some that torch spells out."""
 
 from __future__ import annotations
 

@@ -124,7 +124,7 @@ class Subscript(NamedTuple):
 
 
 def subscript(shape: Shape, indices: Sequence[Array | None]) -> Subscript:
-    """The indices broadcast together. Their axes take the place of those that they index, or come first if those are apart."""
+    """The indices broadcast together. Their axes replace those that they index, or lead if those are apart."""
     given = {dimension: index for dimension, index in enumerate(indices) if index is not None}
     if is_mask := any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
         (first, mask), *others = given.items()

@@ -1,4 +1,4 @@
-"""A kernel under construction. Fusion builds it from its result backwards, so a term is asked for before it is known."""
+"""A kernel under construction. Fusion builds it backwards, so a term is asked for before it is known."""
 
 from __future__ import annotations
 

@@ -15,20 +15,20 @@ from lampwork.ir import nodes
 from lampwork.ir.indexing import LONGEST_INDEX, Index, as_strides, axes, compose, memory_order
 from lampwork.ir.nodes import Graph, Node, Value
 from lampwork.ir.primitives import PRIMITIVES
-from lampwork.ir.sizes import Size, complexity, dot, estimate
+from lampwork.ir.sizes import Size, complexity, dot, estimate, product
 from lampwork.passes import kernel, tuned
 from lampwork.passes.draft import Draft
 from lampwork.passes.epilogues import Epilogue, find_epilogues
 from lampwork.passes.kernel import Launch, Step, Term
 from lampwork.passes.nests import number_axes, reshape_nests
 from lampwork.passes.scatters import independent_dimensions, position_limits
+from lampwork.passes.splitting import FEWEST_ROWS_TO_SHARE, SMALL_ENOUGH_FOR_ONE_THREAD
 from lampwork.passes.writes import Writes
 
 MOST_TERMS = 120
 """The C compiler's time grows faster than a function's length."""
 MOST_REPEATS, MOST_COSTLY_REPEATS = 3, 2
 """A norm reads its input three times, and a softmax its exponentials twice."""
-FEWEST_ROWS_TO_SHARE, SMALL_ENOUGH_FOR_ONE_THREAD = 8, 1 << 16
 
 _COMPUTED = (nodes.Constant, nodes.Iota, nodes.Elementwise, nodes.View, nodes.Gather, nodes.Reduce)
 
@@ -152,10 +152,12 @@ class _Fusion:
         evaluations = sum(draft.evaluations(index) for _, index in demands)
         elements = max(estimate(value.elements), 1)
         if isinstance(node, nodes.Reduce):
-            few_rows = evaluations < FEWEST_ROWS_TO_SHARE and estimate(draft.work()) > SMALL_ENOUGH_FOR_ONE_THREAD
-            return (
-                len(demands) == 1 and evaluations <= elements and not (few_rows or draft.is_epilogue or draft.ordered)
-            )
+            if len(demands) > 1 or evaluations > elements or draft.is_epilogue or draft.ordered:
+                return False
+            # Threads share only a kernel's outer loops, and those may be fewer than this reduction's own.
+            rows = min(evaluations, estimate(product(axis.extent for axis in draft.axes)))
+            work = estimate(draft.work()) + (estimate(node.operands[0].elements) if rows < elements else 0)
+            return rows >= FEWEST_ROWS_TO_SHARE or work <= SMALL_ENOUGH_FOR_ONE_THREAD
         is_costly = not isinstance(node, nodes.Elementwise) or PRIMITIVES[node.primitive].costly
         if is_costly and draft.is_epilogue and evaluations < estimate(draft.work()) // len(draft.terms):
             return False  # each tile would compute it again

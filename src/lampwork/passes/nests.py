@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import lru_cache
 from itertools import pairwise
 
+from lampwork.ir.indexing import as_strides, memory_order
 from lampwork.ir.sizes import (
     Atom,
     Axis,
@@ -20,7 +21,7 @@ from lampwork.ir.sizes import (
     stride_along,
     substitute,
 )
-from lampwork.passes.kernel import Fold, Indexed, Loops, Position, Running, Term
+from lampwork.passes.kernel import Fold, Indexed, Load, Loops, Position, Running, Term
 
 SHORTEST_INNER_LOOP = 8
 _CACHED_KERNELS = 1 << 12
@@ -34,6 +35,7 @@ def reshape_nests(loops: Loops) -> Loops:
     """
     while changed := _split_one(loops):
         loops = changed
+    loops = dataclasses.replace(loops, terms=tuple(_in_memory_order(term, loops) for term in loops.terms))
     while changed := _merge_one(loops):
         loops = changed
     return number_axes(loops)
@@ -84,6 +86,20 @@ def _split_one(loops: Loops) -> Loops | None:
                 outer, inner = Axis(number, outer_extent), Axis(number + 1, inner_extent)
                 return _rewrite(loops, {axis: outer.expr * inner_extent + inner.expr}, {axis: [outer, inner]})
     return None
+
+
+def _in_memory_order(term: Term, loops: Loops) -> Term:
+    """A fold that gives no position may take its steps in any order, so it follows the first thing that it reads."""
+    if not isinstance(term, Fold) or term.reduction in ("argmax", "argmin"):
+        return term
+    for load in loops.terms:
+        if (
+            isinstance(load, Load)
+            and axes_of(load.at).issuperset(term.axes)
+            and (layout := as_strides(load.at, term.axes))
+        ):
+            return dataclasses.replace(term, axes=tuple(term.axes[place] for place in memory_order(layout[0])))
+    return term
 
 
 def _merge_one(loops: Loops) -> Loops | None:

@@ -8,8 +8,9 @@ from lampwork.passes.fusion import fuse
 from lampwork.passes.orientation import orient_factors
 from lampwork.passes.planning import Plan, plan
 from lampwork.passes.simplify import remove_dead_nodes, simplify
+from lampwork.passes.splitting import split_reductions
 
-REWRITES = (remove_dead_nodes, simplify, remove_dead_nodes, orient_factors)
+REWRITES = (remove_dead_nodes, simplify, remove_dead_nodes, orient_factors, split_reductions)
 
 
 def optimise(graph: Graph) -> Plan:

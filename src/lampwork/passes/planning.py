@@ -1,4 +1,4 @@
-"""Cuts a list of steps into stages, and gives every buffer and size a slot. `codegen/kernels/program.h` runs the result.
+"""Cuts a list of steps into stages, and gives every buffer and size a slot. `codegen/kernels/program.h` runs them.
 
 Values that torch can see live in tensors, which the host allocates when it is asked. All others live in the arena.
 """
