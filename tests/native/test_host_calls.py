@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import lampwork as lw
@@ -153,6 +154,16 @@ def test_random_draws_are_eagers():
         ]
 
     assert_builder_agrees(build, fullgraph=True, strict=True)
+
+
+@pytest.mark.usefixtures("each_target")
+def test_long_dropout_masks_are_eagers():
+    """A lone word first puts each draw astride the generator's blocks."""
+
+    def function(x):
+        return [(torch.rand(n), F.dropout(x[: 2048 + 311 * n], p)) for n, p in enumerate((0.1, 0.5, 0.99, 1e-9))], torch.randn(3)
+
+    assert_agrees(function, (torch.ones(4000),), (torch.ones(4000, dtype=torch.float64),))
 
 
 def test_grad_mode_stays_as_the_function_left_it():

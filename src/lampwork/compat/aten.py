@@ -47,11 +47,16 @@ def bind(operator: Operator, arguments: Sequence[Any], keywords: Mapping[str, An
     return [*arguments, *(keywords.get(name, default) for name, default, _ in rest)]
 
 
+def declared_writes(operator: Operator, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
+    """The arguments that its schema says an operator writes to. Autograd hears of these only."""
+    bound = bind(operator, arguments, keywords)
+    return [value for value, (_, _, is_write) in zip(bound, _parameters(operator), strict=True) if is_write]
+
+
 def written(operator: Operator, arguments: Sequence[Any], keywords: Mapping[str, Any]) -> list[Any]:
     """The arguments that an operator writes to."""
-    bound = bind(operator, arguments, keywords)
-    found = [value for value, (_, _, is_write) in zip(bound, _parameters(operator), strict=True) if is_write]
-    if operator is torch.ops.aten.native_batch_norm.default and bound[5]:
+    found = declared_writes(operator, arguments, keywords)
+    if operator is torch.ops.aten.native_batch_norm.default and (bound := bind(operator, arguments, keywords))[5]:
         found += bound[3:5]  # the running statistics, which its schema is silent about
     return found
 
@@ -129,6 +134,11 @@ def as_expanded() -> Iterator[None]:
 def note_writes(tensors: Sequence[Tensor]) -> None:
     """Tells autograd that these have changed, so that it refuses a backward pass that saved them."""
     torch._C._increment_version([tensor for tensor in tensors if not tensor.is_inference()])
+
+
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
+    """What packs and unpacks each tensor that autograd saves, if anything does."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 @functools.cache

@@ -73,6 +73,10 @@ class Expansion:
     outputs: tuple[Any, ...] = ()
     whole_outputs: set[int] = field(default_factory=set)
     """The outputs that are an argument itself, or a new tensor, and no view of one."""
+    detached_outputs: set[int] = field(default_factory=set)
+    """The outputs that share the memory of an argument or another output, but not its history."""
+    versioned: set[int] = field(default_factory=set)
+    """The arguments that autograd would know to be written. It misses batch statistics, and writes through `data`."""
     grad_mode: bool | None = None
     """What the graph leaves grad mode switched to, if it does."""
 

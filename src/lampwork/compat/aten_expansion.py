@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import contextlib
 import operator
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -15,10 +16,17 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from lampwork.compat import aten_control
+from lampwork.compat import aten, aten_control
 from lampwork.compat.aten_calls import Call, Expansion, Ref, Unlowerable
 from lampwork.compat.aten_recorder import Recorder, Rules, Snapshot, snapshot
-from lampwork.compat.aten_walk import PLAIN_CONSTANTS, Walk, autocast_dtype, source_line, stands_for_a_number
+from lampwork.compat.aten_walk import (
+    PLAIN_CONSTANTS,
+    Walk,
+    autocast_dtype,
+    example_of,
+    source_line,
+    stands_for_a_number,
+)
 from lampwork.compat.symbolic import SYMBOLIC
 from lampwork.ir.nodes import leaves, map_leaves
 
@@ -33,6 +41,17 @@ def expand(graph: fx.GraphModule, rules: Rules, compile_branch: aten_control.Com
     expansion.whole_outputs = {
         n for n, output in enumerate(outputs) if isinstance(output, _Traced) and not output.is_view
     }
+    expansion.versioned = {position for position, ref in expansion.inputs.items() if expander.writes[ref.storage]}
+    examples = [
+        example_of(node) if isinstance(node, fx.Node) else None for node in _leaves(graph.graph.output_node().args)
+    ]
+    arguments = {ref.storage for ref in expansion.inputs.values()}
+    expansion.detached_outputs = {
+        n
+        for n, (output, example) in enumerate(zip(outputs, examples, strict=True))
+        if isinstance(output, _Traced) and output.is_view and output.ref.storage in arguments
+        if isinstance(example, Tensor) and not (example._is_view() or example.requires_grad)
+    }
     return expansion
 
 
@@ -45,6 +64,8 @@ class _Traced:
     """A fake tensor with its metadata, which equal tensors of other layers share."""
     is_view: bool = False
     own: Tensor | None = None
+    writes: int = 0
+    """How many writes to its storage the fake has been told of."""
 
     @property
     def fake(self) -> Tensor:
@@ -71,6 +92,7 @@ class _Record:
     result: Any
     """Its tensors are `_Argument`s and `_Traced`s."""
     storages: int
+    written: list[int]
     is_repeatable: bool
 
 
@@ -79,6 +101,7 @@ class _Expander(Walk):
         super().__init__(graph, rules, compile_branch)
         self.records: dict[Hashable, _Record] = {}
         self.storages = 0
+        self.writes: Counter[int] = Counter()
 
     def new_storage(self) -> int:
         self.storages += 1
@@ -114,6 +137,7 @@ class _Expander(Walk):
             if key and record.is_repeatable:
                 self.records[key] = record
         storages += [self.new_storage() for _ in range(record.storages - len(storages))]
+        self.writes.update(storages[storage] for storage in record.written)
 
         def place(leaf: Any) -> Any:
             if isinstance(leaf, Ref):
@@ -138,6 +162,11 @@ class _Expander(Walk):
         storages: list[int],
     ) -> _Record:
         autocast, fakes = autocast_dtype(), [tensor.fake for tensor in tensors]
+        for tensor in tensors:
+            # A fake remembers its `item` and its `nonzero` until it is written, and a replayed write passes it by.
+            if tensor.writes != self.writes[tensor.ref.storage]:
+                tensor.writes = self.writes[tensor.ref.storage]
+                aten.note_writes([tensor.fake])
         args, keywords = fx.node.map_aggregate((args, keywords), lambda x: x.fake if isinstance(x, _Traced) else x)
         recorder = Recorder(self.rules, [(tensor.fake, storages.index(tensor.ref.storage)) for tensor in tensors])
         with _below_autograd(), recorder:
@@ -167,7 +196,11 @@ class _Expander(Walk):
                     raise Unlowerable("it changes the shape of an argument in place")
                 tensor.ref = ref
         is_pure = recorder.dispatched and not (recorder.constants or recorder.changed_a_view)
-        return _Record(calls, traced, recorder.storages, is_pure and not _depends_on_data([result, recorder.calls]))
+        is_repeatable = is_pure and not _depends_on_data([result, recorder.calls])
+        targets = [
+            aten.declared_writes(name, *parts[:2]) for name, *parts in recorder.calls if isinstance(name, aten.Operator)
+        ]
+        return _Record(calls, traced, recorder.storages, [ref.storage for ref in leaves(targets) if ref], is_repeatable)
 
 
 @contextlib.contextmanager

@@ -81,6 +81,7 @@ class Recorder(TorchDispatchMode):
         self.dispatched = False
         self.changed_a_view = False
         self.first_seen: dict[int, Snapshot] = {}
+        self.first_tensor: dict[int, Tensor] = {}
         self._storage_of = {id(tensor): (storage, tensor) for tensor, storage in arguments}  # the tensor keeps its id
         self._by_memory = {_memory(tensor): storage for tensor, storage in arguments}
         self._autocast = torch.is_autocast_enabled("cpu")
@@ -108,6 +109,7 @@ class Recorder(TorchDispatchMode):
             if base is None:
                 self._by_memory[_memory(tensor)] = storage
                 self.first_seen[storage] = snapshot(tensor, storage)
+                self.first_tensor[storage] = tensor
                 self.storages += 1
         return self.storage(tensor)
 

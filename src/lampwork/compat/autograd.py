@@ -11,12 +11,13 @@ import contextlib
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, fx
 from torch._C._autograd import CreationMeta, _get_creation_meta
+from torch.autograd.graph import Node
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import checkpoint
 
@@ -30,6 +31,8 @@ from lampwork.ir.nodes import SourceLine, SymbolSource, leaves, map_leaves
 from lampwork.ir.sizes import Symbol, symbols_of
 
 _NO_DERIVATIVE = re.compile(r"derivative for .* is not implemented|no autograd formula was registered")
+_MOST_PARTS = 8
+"""Each costs a backward program, so a graph with more is left as one."""
 
 _Backward: TypeAlias = tuple[list[Ref], list[Call], list[Ref | None]]
 """The gradients that come in, the calls, and the gradients that go out."""
@@ -51,6 +54,17 @@ class Route(NamedTuple):
 
 
 @dataclass
+class Part:
+    """Carriers whose histories meet. Each part is a node of its own, so a backward pass through one spares the rest."""
+
+    carriers: list[int]
+    differentiable: list[int]
+    """The arguments that they lead back to."""
+    saved: list[int] = field(default_factory=list)
+    """Which of the saved tensors it needs."""
+
+
+@dataclass
 class Differentiated:
     forward: Expansion
     """Its outputs are the graph's, the carriers, the saved tensors, and then the sizes that backward needs."""
@@ -58,13 +72,13 @@ class Differentiated:
     carriers: int
     """How many tensors stand for the graph in autograd, each with a gradient of its own."""
     saved: list[Ref]
-    differentiable: list[int]
-    """The arguments that take a gradient."""
+    parts: list[Part]
     rewritten: dict[int, int]
     """For each argument that a write has given a new history, its carrier."""
-    backward: Callable[[tuple[bool, ...]], Expansion]
-    """Takes which carriers have a gradient. Its arguments are the saved tensors, the sizes, and those gradients."""
-    derivable: list[tuple[bool, ...]]
+    backward: Callable[[tuple[int, ...]], Expansion]
+    """Takes the carriers of one part that have a gradient. Its arguments are the part's saved tensors, the sizes, and
+    those gradients."""
+    derivable: list[tuple[int, ...]]
     """Choices for `backward` that have been traced, and between them do all that any choice can."""
 
 
@@ -95,38 +109,54 @@ class _Differentiator(Walk):
         """The source line and the autocast of each recorded call."""
         self.leaves: dict[int, Tensor] = {}
         self.carriers: list[Tensor] = []
+        self.parts: list[Part] = []
         self.saved: list[Ref] = []
+        self.rereadings: list[Call] = []
+        """How the backward pass learns the floats that the forward pass read from tensors."""
         self.symbols: list[Symbol] = []
-        self.forward_storages = 0
-        self.derivable: list[tuple[bool, ...]] = []
+        self.derivable: list[tuple[int, ...]] = []
         self.backward_calls = functools.cache(self._trace_backward)
 
     @contextlib.contextmanager
     def faking(self) -> Iterator[None]:
-        with lock, eager_composites(), super().faking():
+        with (
+            lock,
+            eager_composites(),
+            _without_saved_tensor_hooks(),
+            torch.autograd.set_detect_anomaly(False),
+            super().faking(),
+        ):
             yield
 
     def trace(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Differentiated:
         with self.faking():
             arguments = [self.argument(*each) for each in enumerate(zip(self.examples, example_inputs, strict=True))]
-            histories = [getattr(argument, "grad_fn", None) for argument in arguments]
+            histories = {position: arguments[position].grad_fn for position in self.expansion.inputs}
+            versions = {position: _version(arguments[position]) for position in self.expansion.inputs}
             with self.recorder:
                 outputs = self.run(graph, arguments)
             if any(self.describe(arguments[position]) != ref for position, ref in self.expansion.inputs.items()):
                 raise Unlowerable("it changes the shape of an argument in place")
-            changed = (n for n in self.expansion.inputs if arguments[n].grad_fn is not histories[n])
+            changed = (
+                position for position, history in histories.items() if arguments[position].grad_fn is not history
+            )
             rewritten = {position: self.carrier(arguments[position]) for position in changed}
             routes = [self.route(output, outputs, arguments) for output in outputs]
             results = self.describe([*outputs, *self.carriers])
+            self.keep_floats()
 
         forward = self.expansion
         forward.calls, forward.constants = self.take_calls(), self.constants()
-        self.forward_storages = self.recorder.storages
+        forward.versioned = {position for position, old in versions.items() if _version(arguments[position]) != old}
+        forward.detached_outputs = {
+            place for place, output in enumerate(outputs) if self.is_detached(output, arguments)
+        }
+        self.parts = _parts(self.carriers, {histories[position]: position for position in self.leaves})
         self.choose_saved()
         forward.outputs = (*results, *self.saved, *(symbol.expr for symbol in self.symbols))
         forward.whole_outputs = set(range(len(forward.outputs)))
         return Differentiated(
-            forward, routes, len(self.carriers), self.saved, list(self.leaves), rewritten, self.backward, self.derivable
+            forward, routes, len(self.carriers), self.saved, self.parts, rewritten, self.backward, self.derivable
         )
 
     # ---- forward
@@ -219,6 +249,23 @@ class _Differentiator(Walk):
         is_shared = sum(other is base or getattr(other, "_base", None) is base for other in outputs) > 1
         return Route("carrier", self.carrier(base if is_shared else output), is_shared and output is not base)
 
+    def is_detached(self, output: Any, arguments: Sequence[Any]) -> bool:
+        if not isinstance(output, Tensor) or output.requires_grad:
+            return False
+        base = output if output._base is None else output._base
+        is_first = base is self.recorder.first_tensor[self.recorder.storage(output)]
+        return not (is_first or any(base is argument for argument in arguments))
+
+    def keep_floats(self) -> None:
+        """Each goes into a tensor of its own, since the one that it came from may be written before it is needed."""
+        numbers = leaves([result for *_, result in self.recorder.calls])
+        for number in (number for number in numbers if isinstance(number, torch.SymFloat | torch.SymBool)):
+            kept = torch.empty((), dtype=torch.float64, device="cpu")
+            self.recorder.record(aten.find("scalar_tensor"), (number,), {}, kept)
+            self.rereadings.append(
+                Call(aten.find("_local_scalar_dense"), (self.describe(kept),), {}, self.convert(number))
+            )
+
     def describe(self, tree: Any) -> Any:
         return map_leaves(self.convert, self.recorder.describe(tree))
 
@@ -236,19 +283,25 @@ class _Differentiator(Walk):
 
     def choose_saved(self) -> None:
         """Traces backward now, while guards can still be added. An output may lack a derivative and never be asked."""
-        count = len(self.carriers)
-        traces = self.trace_if_derivable((True,) * count) if count else []
-        if not traces:
-            alone = (tuple(n == number for n in range(count)) for number in range(count))
-            traces = [trace for present in alone for trace in self.trace_if_derivable(present)]
-        parts = leaves([(call.arguments, call.keywords) for _, calls, _ in traces for call in calls])
-        read = {part.storage for part in (*parts, *leaves([grads for *_, grads in traces])) if isinstance(part, Ref)}
-        read = {storage for storage in read if storage < self.forward_storages} - self.recorder.constants.keys()
-        self.saved = [self.convert(self.recorder.first_seen[storage]) for storage in sorted(read)]
+        made = set(range(self.recorder.storages)) - self.recorder.constants.keys()
+        reads = [self.read_by(part) & made for part in self.parts]
+        places = {storage: place for place, storage in enumerate(sorted(set().union(*reads)))}
+        self.saved = [self.convert(self.recorder.first_seen[storage]) for storage in places]
+        for part, read in zip(self.parts, reads, strict=True):
+            part.saved = sorted(places[storage] for storage in read)
         sizes = [size for call in self.expansion.calls for size in call.sizes]
         self.symbols = sorted(symbols_of(*sizes) | self.expansion.symbols.keys())
 
-    def trace_if_derivable(self, present: tuple[bool, ...]) -> list[_Backward]:
+    def read_by(self, part: Part) -> set[int]:
+        traces = self.trace_if_derivable(tuple(part.carriers))
+        traces = traces or [trace for carrier in part.carriers for trace in self.trace_if_derivable((carrier,))]
+        used = [([(call.arguments, call.keywords) for call in calls], grads) for _, calls, grads in traces]
+        return {ref.storage for ref in leaves(used) if isinstance(ref, Ref)}
+
+    def part_of(self, carrier: int) -> Part:
+        return next(part for part in self.parts if carrier in part.carriers)
+
+    def trace_if_derivable(self, present: tuple[int, ...]) -> list[_Backward]:
         try:
             trace = self.backward_calls(present)
         except RuntimeError as error:
@@ -258,34 +311,72 @@ class _Differentiator(Walk):
         self.derivable.append(present)
         return [trace]
 
-    def _trace_backward(self, present: tuple[bool, ...]) -> _Backward:
-        carriers = [carrier for carrier, is_present in zip(self.carriers, present, strict=True) if is_present]
+    def _trace_backward(self, present: tuple[int, ...]) -> _Backward:
+        carriers = [self.carriers[number] for number in present]
+        inputs = [self.leaves[position] for position in self.part_of(present[0]).differentiable]
         self.recorder.calls, self.notes = [], []
         with self.faking(), torch.autocast("cpu", enabled=False), torch.autograd.set_multithreading_enabled(False):
             tangents = [torch.empty_like(carrier) for carrier in carriers]
             for tangent in tangents:
                 self.recorder.introduce(tangent)
             with self.recorder:
-                grads = torch.autograd.grad(carriers, list(self.leaves.values()), tangents, True, allow_unused=True)
+                grads = torch.autograd.grad(carriers, inputs, tangents, True, allow_unused=True)
             described = self.describe(tangents), self.take_calls(), self.describe(list(grads))
-        # Floats that were read from tensors are read again, where they are needed.
         if any(isinstance(part, Formula) for call in described[1] for part in leaves((call.arguments, call.keywords))):
-            described[1][:0] = [call for call in self.expansion.calls if isinstance(call.result, Formula)]
+            described[1][:0] = self.rereadings
         return described
 
-    def backward(self, present: tuple[bool, ...]) -> Expansion:
+    def backward(self, present: tuple[int, ...]) -> Expansion:
         tangents, calls, grads = self.backward_calls(present)
-        first_tangent = len(self.saved) + len(self.symbols)
+        saved = [self.saved[place] for place in self.part_of(present[0]).saved]
+        first_tangent = len(saved) + len(self.symbols)
         return Expansion(
             first_tangent + len(tangents),
-            inputs=dict(enumerate(self.saved)) | dict(enumerate(tangents, first_tangent)),
+            inputs=dict(enumerate(saved)) | dict(enumerate(tangents, first_tangent)),
             constants=self.constants(),
-            symbols={symbol: SymbolSource(n, "value") for n, symbol in enumerate(self.symbols, len(self.saved))},
+            symbols={symbol: SymbolSource(n, "value") for n, symbol in enumerate(self.symbols, len(saved))},
             derived=self.numbers.derived,
             calls=calls,
             outputs=tuple(grads),
             whole_outputs=set(range(len(grads))),
         )
+
+
+def _parts(carriers: Sequence[Tensor], positions: dict[Node, int]) -> list[Part]:
+    """`positions` has the history that each argument came with."""
+    groups = list(range(len(carriers)))
+    reached: list[set[int]] = [set() for _ in carriers]
+    finders: dict[Node, int] = {}
+    for number, carrier in enumerate(carriers):
+        waiting = [carrier.grad_fn]
+        while waiting:
+            if (node := waiting.pop()) is None:
+                continue
+            if node in positions:
+                reached[number].add(positions[node])
+            elif node not in finders:
+                finders[node] = number
+                waiting += [earlier for earlier, _ in node.next_functions]
+            elif (met := groups[finders[node]]) != number:
+                groups = [number if group == met else group for group in groups]
+    if len(set(groups)) > _MOST_PARTS:
+        groups = [0] * len(groups)
+    members = [[number for number, own in enumerate(groups) if own == group] for group in dict.fromkeys(groups)]
+    return [Part(numbers, sorted({position for n in numbers for position in reached[n]})) for numbers in members]
+
+
+@contextlib.contextmanager
+def _without_saved_tensor_hooks() -> Iterator[None]:
+    """The caller's hooks, such as those of a checkpoint around the call, must not be handed fake tensors."""
+    with contextlib.ExitStack() as stack:
+        while hooks := aten.saved_tensor_hooks():
+            torch._C._autograd._pop_saved_tensors_default_hooks()
+            stack.callback(torch._C._autograd._push_saved_tensors_default_hooks, *hooks)
+        yield
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
 
 
 def _own_memory(example: Tensor) -> Tensor:

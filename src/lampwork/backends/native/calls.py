@@ -12,7 +12,6 @@ from torch import Tensor
 from lampwork.backends.native.program import symbol_reader
 from lampwork.compat import aten
 from lampwork.compat.aten_calls import Expansion
-from lampwork.ir import nodes
 from lampwork.ir.sizes import Atom, evaluate
 from lampwork.ops.lowering import Lowered
 
@@ -21,9 +20,9 @@ Run: TypeAlias = Callable[..., Sequence[Any]]
 
 def guarded(run: Run, expansion: Expansion, lowered: Lowered, build_for_overlap: Callable[[], Run]) -> Run:
     if lowered.written:
-        run = _writing(run, lowered.written, list(expansion.all_inputs), functools.cache(build_for_overlap))
-    if any(isinstance(node, nodes.HostCall) for node in lowered.graph.nodes):
-        run = aten.as_expanded()(run)
+        run = _writing(run, lowered.written, expansion, functools.cache(build_for_overlap))
+    if expansion.detached_outputs:
+        run = _detaching(run, expansion.detached_outputs)
     return _with_constants(run, tuple(expansion.constants.values())) if expansion.constants else run
 
 
@@ -36,13 +35,13 @@ def conforming(run: Run, expansion: Expansion, positions: Collection[int]) -> Ru
         arguments = list(given)
         values: dict[Atom, int] = {symbol: read(given) for symbol, read in readers.items()}
         for position, layout in layouts.items():
-            arguments[position] = _laid_out(given[position], [evaluate(stride, values) for stride in layout])
+            arguments[position] = laid_out(given[position], [evaluate(stride, values) for stride in layout])
         return run(*arguments)
 
     return call
 
 
-def _laid_out(tensor: Tensor, strides: list[int]) -> Tensor:
+def laid_out(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     axes = list(zip(tensor.shape, tensor.stride(), strides, strict=True))
     if all(size == 1 or actual == wanted for size, actual, wanted in axes) and not aten.is_lazy(tensor):
         return tensor
@@ -65,11 +64,16 @@ def leaving_grad_mode(run: Run, enabled: bool | None) -> Run:
     return run if enabled is None else call
 
 
-def _writing(run: Run, written: set[int], tensors: list[int], for_overlap: Callable[[], Run]) -> Run:
+def _detaching(run: Run, places: set[int]) -> Run:
+    return lambda *arguments: [x.detach() if place in places else x for place, x in enumerate(run(*arguments))]
+
+
+def _writing(run: Run, written: set[int], expansion: Expansion, for_overlap: Callable[[], Run]) -> Run:
     """No guard says whether an argument that is written overlaps another, so each call looks."""
+    tensors, versioned = list(expansion.all_inputs), expansion.versioned
 
     def call(*arguments: Any) -> Sequence[Any]:
-        aten.note_writes([arguments[position] for position in written])
+        aten.note_writes([arguments[position] for position in versioned])
         return (for_overlap() if overlaps(arguments, tensors, written) else run)(*arguments)
 
     return call

@@ -12,6 +12,7 @@ from torch import fx
 from lampwork.backends.base import Executable
 from lampwork.backends.native import calls
 from lampwork.backends.native.calls import Run
+from lampwork.backends.native.draws import quicken_draws
 from lampwork.backends.native.gradients import Differentiable
 from lampwork.backends.native.program import Program
 from lampwork.codegen import program as c_program
@@ -73,9 +74,9 @@ class Compiler:
         traced = differentiate(graph, example_inputs, TABLE, self.for_branch)
 
         @functools.cache
-        def backward(present: tuple[bool, ...]) -> Run:
+        def backward(present: tuple[int, ...]) -> Run:
             expansion = traced.backward(present)
-            gradients = range(expansion.arguments - sum(present), expansion.arguments)
+            gradients = range(expansion.arguments - len(present), expansion.arguments)
             return calls.conforming(self.compile(expansion)[0], expansion, gradients)
 
         for present in traced.derivable:  # it is built when first needed, which is too late to find that it cannot be
@@ -93,6 +94,7 @@ class Compiler:
         return run, lowered.written
 
     def build(self, lowered: Lowered) -> Run:
+        quicken_draws(lowered.graph, self.target, self.options)
         plan = optimise(lowered.graph)
         if _log.isEnabledFor(logging.DEBUG):
             _log.debug("IR:\n%s", format_graph(lowered.graph))

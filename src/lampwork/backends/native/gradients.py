@@ -1,4 +1,4 @@
-"""Ties a forward program and its backward programs into torch's autograd, as one node."""
+"""Ties a forward program and its backward programs into torch's autograd, as one node for each part."""
 
 from __future__ import annotations
 
@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lampwork.backends.native.calls import Run, overlaps
-from lampwork.compat.autograd import Differentiated
+from lampwork.backends.native.calls import Run, laid_out, overlaps
+from lampwork.compat import aten
+from lampwork.compat.autograd import Differentiated, Part
 from lampwork.errors import UnsupportedError
 
 
@@ -18,7 +19,7 @@ class Differentiable:
         self,
         traced: Differentiated,
         forward: Run,
-        backward: Callable[[tuple[bool, ...]], Run],
+        backward: Callable[[tuple[int, ...]], Run],
         written: set[int],
         eager: Run,
     ) -> None:
@@ -33,35 +34,40 @@ class Differentiable:
         traced = self.traced
         if self.written and traced.carriers and overlaps(arguments, self.tensors, self.written):
             return self.eager(*arguments)  # gradients then flow between arguments, by ways that no trace has seen
-        outputs: list[Any] = []
         with torch.enable_grad():
-            carriers = _Node.apply(self, arguments, outputs, *map(arguments.__getitem__, traced.differentiable))
+            results = self.forward(*arguments)
+            outputs, carriers = list(results[: len(traced.routes)]), {}
+            for part in traced.parts:
+                tied = _Node.apply(self, part, results, *map(arguments.__getitem__, part.differentiable))
+                carriers.update(zip(part.carriers, tied, strict=True))
             for position, carrier in traced.rewritten.items():
                 arguments[position].copy_(carriers[carrier])  # of memory onto itself: only the history moves
             for place, (output, route) in enumerate(zip(outputs, traced.routes, strict=True)):
-                if route is None:
-                    outputs[place] = output.detach() if isinstance(output, Tensor) else output
-                    continue
-                base = (arguments if route.source == "argument" else carriers)[route.number]
-                outputs[place] = (
-                    base.as_strided(output.shape, output.stride(), output.storage_offset()) if route.is_view else base
-                )
+                if route is not None:
+                    base = arguments[route.number] if route.source == "argument" else carriers[route.number]
+                    outputs[place] = (
+                        base.as_strided(output.shape, output.stride(), output.storage_offset())
+                        if route.is_view
+                        else base
+                    )
         return outputs
 
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, owner: Differentiable, arguments: Sequence[Any], outputs: list[Any], *_: Tensor) -> Any:
-        traced, results = owner.traced, owner.forward(*arguments)
-        first_carrier = len(traced.routes)
-        first_saved = first_carrier + traced.carriers
-        first_size = first_saved + len(traced.saved)
-        outputs += results[:first_carrier]
-        saved = zip(results[first_saved:first_size], owner.saves_a_copy, strict=True)
-        context.save_for_backward(*(_copy(tensor) if copies else tensor for tensor, copies in saved))
-        context.programs, context.sizes = owner.backward, results[first_size:]
+    def forward(context: Any, owner: Differentiable, part: Part, results: Sequence[Any], *_: Tensor) -> Any:
+        first_carrier = len(owner.traced.routes)
+        first_saved = first_carrier + owner.traced.carriers
+        saved = [
+            (_copy(results[first_saved + n]) if owner.saves_a_copy[n] else results[first_saved + n]) for n in part.saved
+        ]
+        context.save_for_backward(*saved)
+        # A hook need only give back the same values.
+        context.strides = [tensor.stride() for tensor in saved] if aten.saved_tensor_hooks() else None
+        context.programs, context.carriers = owner.backward, part.carriers
+        context.sizes = results[first_saved + len(owner.traced.saved) :]
         context.set_materialize_grads(False)
-        return tuple(carrier.detach() for carrier in results[first_carrier:first_saved])
+        return tuple(results[first_carrier + carrier].detach() for carrier in part.carriers)
 
     @staticmethod
     def backward(context: Any, *grads: Tensor | None) -> Any:
@@ -70,10 +76,11 @@ class _Node(torch.autograd.Function):
                 "create_graph=True asks for a second derivative, which compiled code does not give; "
                 "call the original function or module for this step"
             )
-        if not (given := [grad for grad in grads if grad is not None]):
+        given = {carrier: grad for carrier, grad in zip(context.carriers, grads, strict=True) if grad is not None}
+        if not given:
             return (None,) * len(context.needs_input_grad)
-        run = context.programs(tuple(grad is not None for grad in grads))
-        return None, None, None, *run(*context.saved_tensors, *context.sizes, *given)
+        saved = map(laid_out, context.saved_tensors, context.strides) if context.strides else context.saved_tensors
+        return None, None, None, *context.programs(tuple(given))(*saved, *context.sizes, *given.values())
 
 
 def _copy(tensor: Tensor) -> Tensor:

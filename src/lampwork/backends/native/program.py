@@ -52,6 +52,8 @@ class Program:
     def __init__(self, plan: Plan, built: Library | None) -> None:
         binder = _Binder(plan)
         self._library = built
+        calls_host = any(isinstance(node, nodes.HostCall) for node in plan.graph.nodes)
+        self._execute = aten.as_expanded()(Program._run) if calls_host else Program._run
         self._positions = [node.position for node in plan.inputs]
         self._symbols = [symbol_reader(source) for source in plan.graph.symbols.values()]
         self._pack = struct.Struct(f"{_SLOT_BYTES}x{len(self._positions) + len(self._symbols)}q").pack_into
@@ -71,11 +73,15 @@ class Program:
         slots = array("q", self._blank)
         self._pack(slots, 0, *filled)
         frame = Frame(arguments, slots, self._requests)
+        self._execute(self, frame)
+        return [output(frame) for output in self._outputs]  # in the caller's grad mode, which a view remembers
+
+    def _run(self, frame: Frame) -> None:
         for deed in self._prologue:
             deed(frame)
-        if self._library and (status := self._library.run(frame, slots.buffer_info()[0], torch.get_num_threads())):
+        slots = frame.slots.buffer_info()[0]
+        if self._library and (status := self._library.run(frame, slots, torch.get_num_threads())):
             raise self._failure(status, frame)
-        return [output(frame) for output in self._outputs]
 
     def _check_storages(self, arguments: Sequence[Any], pointers: list[int]) -> None:
         for position, pointer in zip(self._positions, pointers, strict=True):
