@@ -42,9 +42,8 @@ conformance: $(VENV)/.has-extra-test ## Run torch's operator samples, and write 
 # The sanitizer must be loaded before Python, and the C++ library with it, or torch's exceptions would abort.
 fuzz: $(VENV)/.has-extra-test ## Run random programs, with the C under AddressSanitizer and UBSan (needs gcc)
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" \
-	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 \
-	LAMPWORK_CC="gcc -fsanitize=address,undefined -fno-sanitize-recover=all" LAMPWORK_CACHE=0 \
-	$(BIN)/python -m tests.fuzz.sweep $(ARGS)
+	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 LAMPWORK_CC=gcc LAMPWORK_CACHE=0 \
+	$(BIN)/python -m tests.fuzz.sweep --sanitize $(ARGS)
 
 # torch goes in first and by version, or pip would take the newest release. One that is there already is kept.
 $(VENV)/.has-torch:

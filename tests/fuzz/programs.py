@@ -47,8 +47,8 @@ class Program:
 class Writer:
     """Adds steps one by one, running each to learn whether it is valid."""
 
-    def __init__(self, draw, arguments):
-        self.draw, self.body = draw, []
+    def __init__(self, draw, arguments, dynamic):
+        self.draw, self.dynamic, self.body = draw, dynamic, []
         self.values = {f"x{n}": tensor for n, tensor in enumerate(arguments)}
 
     def one_of(self, *options):
@@ -165,7 +165,11 @@ class Writer:
         x = self.name()
         if kind == self.write and overlaps_itself(self.values[x]):
             return
-        self.attempt(kind(x))
+        expression = kind(x)
+        # Whether these copy can hinge on a size, and a dynamic graph copies unless it never needs to.
+        may_copy = any(word in expression for word in (".reshape(", ".flatten(", ".contiguous("))
+        is_unsure = self.dynamic and may_copy
+        self.attempt(f"{expression}.clone(memory_format=torch.contiguous_format)" if is_unsure else expression)
 
     def attempt(self, expression):
         """Keeps a step that eager accepts, and whose values stay exact."""
@@ -218,8 +222,9 @@ def programs(draw):
         order = draw(st.permutations(range(len(shape)))) if draw(st.booleans()) else range(len(shape))
         inputs.append((draw(st.sampled_from(DTYPES)), tuple(shape), tuple(order)))
 
-    writer = Writer(draw, Program(tuple(inputs), (), False).arguments())
+    dynamic = draw(st.integers(0, 5)) == 5
+    writer = Writer(draw, Program(tuple(inputs), (), False).arguments(), dynamic)
     for _ in range(draw(st.integers(4, 16))):
         writer.step()
     outputs = dict.fromkeys([list(writer.values)[-1], *(writer.name() for _ in range(draw(st.integers(0, 3))))])
-    return Program(tuple(inputs), (*writer.body, f"return {', '.join(outputs)},"), draw(st.integers(0, 5)) == 5)
+    return Program(tuple(inputs), (*writer.body, f"return {', '.join(outputs)},"), dynamic)

@@ -9,11 +9,13 @@ import torch
 import typer
 
 import lampwork as lw
+from lampwork.codegen import toolchain
 from lampwork.codegen.targets import runnable_targets
 from tests.fuzz.judge import check
 from tests.fuzz.programs import programs
 
 ROUND, BATCH = 200, 10
+SANITIZERS = ("-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-O0")  # which builds four times as fast
 
 
 def draw_programs(seed, count):
@@ -62,9 +64,12 @@ def main(
     count: Annotated[int, typer.Option(help="How many programs.")] = 10_000,
     seed: Annotated[int, typer.Option(help="Of the first round; the next rounds count on from it.")] = 0,
     threads: Annotated[int, typer.Option(min=1)] = 2,
+    sanitize: Annotated[bool, typer.Option(help="Needs the sanitizer to be loaded, as `make fuzz` does.")] = False,
 ):
     """Exits with 1 if a program differs from eager."""
     torch.set_num_threads(threads)
+    if sanitize:
+        toolchain.COMMON_FLAGS += SANITIZERS
     done = failures = 0
     while done < count:
         drawn, target = (

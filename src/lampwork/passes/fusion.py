@@ -35,7 +35,7 @@ _COMPUTED = (nodes.Constant, nodes.Iota, nodes.Elementwise, nodes.View, nodes.Ga
 
 class Demand(NamedTuple):
     draft: Draft
-    index: Index
+    at: Index
 
 
 def fuse(graph: Graph) -> list[Step]:
@@ -173,7 +173,7 @@ class _Fusion:
         target = draft.node.operands[0]
         if draft.ordered or self.graph.inputs_overlap or not isinstance(node, nodes.View | nodes.Elementwise):
             return True
-        index = compose(node.index, demand.index) if isinstance(node, nodes.View) else demand.index
+        index = compose(node.index, demand.at) if isinstance(node, nodes.View) else demand.at
         return len(index) != target.rank or dot(index, target.strides) != draft.stores_at
 
     # ---- kernels

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
-
 from lampwork.ir import nodes
 from lampwork.ir.indexing import LONGEST_INDEX, compose, coordinates
 from lampwork.ir.nodes import Graph, Node, Value
@@ -36,7 +34,7 @@ def simplify(graph: Graph) -> None:
     written = {old for node in graph.nodes for old, _ in node.overwrites}
     stale: set[Value] = set()
     same: dict[Value, Value] = {}
-    seen: dict[Hashable, Node] = {}
+    seen: dict[tuple[object, ...], Node] = {}
     kept = []
 
     def is_plain(value: Value) -> bool:
@@ -73,7 +71,7 @@ def _is_identity(node: Node) -> bool:
     return isinstance(node, nodes.Elementwise) and node.primitive == "copy"
 
 
-def _signature(node: Node) -> Hashable:
+def _signature(node: Node) -> tuple[object, ...]:
     # As text, since 0.0 == -0.0 and NaN != NaN.
     details = repr(node.number) if isinstance(node, nodes.Constant) else tuple(value for _, value in attributes(node))
     return type(node), node.operands, details, tuple((result.dtype, result.shape) for result in node.results)

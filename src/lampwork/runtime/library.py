@@ -25,7 +25,6 @@ class Server(Protocol):
 _Serve = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_int32)
 
 
-@_Serve
 def _serve(server: Server, request: int) -> int:
     try:
         server.serve(request)
@@ -48,7 +47,7 @@ class _SharedHost:
     """All programs use the block cache and thread pool of the first that was loaded."""
 
     def __init__(self) -> None:
-        self.table = _Host(serve=_serve)
+        self.table = _Host(serve=_Serve(_serve))
         self.own_pool: int | None = None
         self.forked = False
         self.lock = threading.Lock()
