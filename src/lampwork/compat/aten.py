@@ -104,6 +104,11 @@ def is_lazy(tensor: Tensor) -> bool:
     return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()
 
 
+def has_memory(tensor: Tensor) -> bool:
+    """A sparse tensor has none of its own, and neither has one that `vmap` has batched."""
+    return torch._C._has_storage(tensor)
+
+
 def window(
     base: Tensor,
     dtype: torch.dtype,

@@ -28,10 +28,20 @@ def run(recorder: Recorder, function: Callable[..., Any], args: Any, keywords: A
     if any(function is assertion for assertion in _ASSERTIONS):
         message = args[1] if len(args) > 1 and isinstance(args[1], str) else "Expected cond to be True, but got False."
         return recorder.record(torch.ops.aten._assert_scalar.default, (args[0], message), {}, None)
+    if function is torch.nn.functional.one_hot:
+        return _one_hot(*args, **keywords)
     if not isinstance(function, HigherOrderOperator):
         return function(*args, **keywords)
     with _pop_mode_temporarily():
         return _run_control(recorder, function, args, compile_branch)
+
+
+def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
+    """On fake tensors torch leaves out its check, and a class that is out of range gives a row of zeros."""
+    result = torch.nn.functional.one_hot(input, num_classes)
+    is_valid = (input >= 0) & (input < result.shape[-1])
+    torch._assert_async(is_valid.all(), "Class values must be non-negative and smaller than num_classes.")
+    return result
 
 
 def _run_control(recorder: Recorder, function: HigherOrderOperator, args: Any, compile_branch: Compile) -> Any:

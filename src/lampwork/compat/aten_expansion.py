@@ -42,15 +42,14 @@ def expand(graph: fx.GraphModule, rules: Rules, compile_branch: aten_control.Com
         n for n, output in enumerate(outputs) if isinstance(output, _Traced) and not output.is_view
     }
     expansion.versioned = {position for position, ref in expansion.inputs.items() if expander.writes[ref.storage]}
-    examples = [
-        example_of(node) if isinstance(node, fx.Node) else None for node in _leaves(graph.graph.output_node().args)
-    ]
-    arguments = {ref.storage for ref in expansion.inputs.values()}
+    returned = [example_of(x) if isinstance(x, fx.Node) else None for x in _leaves(graph.graph.output_node().args)]
+    arguments = {ref.storage: expander.examples[position] for position, ref in expansion.inputs.items()}
     expansion.detached_outputs = {
         n
-        for n, (output, example) in enumerate(zip(outputs, examples, strict=True))
+        for n, (output, example) in enumerate(zip(outputs, returned, strict=True))
         if isinstance(output, _Traced) and output.is_view and output.ref.storage in arguments
-        if isinstance(example, Tensor) and not (example._is_view() or example.requires_grad)
+        if isinstance(example, Tensor) and not example.requires_grad
+        if arguments[output.ref.storage].requires_grad or not example._is_view()
     }
     return expansion
 

@@ -169,6 +169,9 @@ class Recorder(TorchDispatchMode):
                 if is_symbolic or not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE):
                     return operator.decompose(*args, **keywords)
                 return operator._op_dk(_COMPOSITE, *args, **keywords)  # what eager runs
+        if operator.namespace == "aten" and operator.name().startswith("aten::_foreach_"):
+            with self:  # on a CPU, eager too calls an operator for each tensor
+                return operator._op_dk(DispatchKey.CompositeExplicitAutograd, *args, **keywords)
         twin = aten.functional_twin(operator)
         if twin and (self.rules.has_lowering(twin) or self.rules.decomposition(twin)):
             return self._compute_and_copy(twin, operator, args, keywords)

@@ -30,10 +30,12 @@ _CONTIGUOUS = (
     _aten.upsample_linear1d,
     _aten.nll_loss2d_forward,
     _aten.mvlgamma,
+    _aten.log_sigmoid_forward,
 )
 _CONTIGUOUS_OR_CHANNELS_LAST = (
     *(_aten.native_batch_norm, _aten._native_batch_norm_legit, _aten._native_batch_norm_legit_functional),
     *(_aten._native_batch_norm_legit_no_training, _aten._batch_norm_with_update, _aten.max_unpool2d),
+    *(_aten.channel_shuffle, _aten.roll),
 )
 _RESIZES = {
     **{f"upsample_nearest{rank}d": rank for rank in (1, 2, 3)},
@@ -54,7 +56,10 @@ def as_eager_lays_out(operator: Operator, arguments: Sequence[Any], result: Any)
     packet = operator.overloadpacket
     if packet in _CONTIGUOUS or packet in _CONTIGUOUS_OR_CHANNELS_LAST:
         first, *others = result if isinstance(result, tuple) else (result,)
-        layout = torch.contiguous_format if packet in _CONTIGUOUS else suggest_memory_format(arguments[0])
+        is_flattened = packet is _aten.roll and not any(arguments[2:])
+        layout = (
+            torch.contiguous_format if packet in _CONTIGUOUS or is_flattened else suggest_memory_format(arguments[0])
+        )
         first = torch.empty_like(first, memory_format=layout)
         return (first, *others) if isinstance(result, tuple) else first
 
@@ -65,8 +70,23 @@ def as_eager_lays_out(operator: Operator, arguments: Sequence[Any], result: Any)
     operands = [argument for argument in arguments if isinstance(argument, Tensor)]
     if all(map(is_contiguous_or_false, operands)) or any(operand is result for operand in operands):
         return result
-    order, _ = compute_elementwise_output_logical_to_physical_perm(*(one.expand(result.shape) for one in operands))
+    order, _ = compute_elementwise_output_logical_to_physical_perm(
+        *(_typical(one.expand(result.shape)) for one in operands)
+    )
     return torch.empty_permuted(result.shape, order, dtype=result.dtype, device=result.device)
+
+
+def _typical(tensor: Tensor) -> Tensor:
+    """With numbers for its symbols, since torch takes strides that it cannot compare to be in order already."""
+
+    def number(size: Any) -> int:
+        if not isinstance(size, torch.SymInt):
+            return int(size)
+        hints = size.node.shape_env.backed_var_to_val
+        return int(size.node.expr.xreplace({s: max(hints.get(s, 0), 2) for s in size.node.expr.free_symbols}))
+
+    shape = [max(number(size), 2) if isinstance(size, torch.SymInt) else size for size in tensor.shape]
+    return torch.empty_strided(shape, [max(number(stride), 0) for stride in tensor.stride()])
 
 
 @contextlib.contextmanager

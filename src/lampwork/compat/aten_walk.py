@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -49,6 +50,23 @@ def source_line(node: fx.Node) -> SourceLine | None:
     trace = node.meta.get("stack_trace") or ""
     frame = _FRAME.search(trace, max(trace.rfind('File "'), 0))
     return SourceLine(frame["file"], int(frame["line"]), frame["text"].strip()) if frame else None
+
+
+def lift_held_tensors(graph: fx.GraphModule) -> tuple[fx.GraphModule, list[Tensor]]:
+    """Dynamo keeps an optimiser's parameters and state in the graph. This makes them its last arguments."""
+    reads = [node for node in graph.graph.nodes if node.op == "get_attr" and isinstance(example_of(node), FakeTensor)]
+    held = {node.target: attrgetter(str(node.target))(graph) for node in reads}
+    held = {name: tensor for name, tensor in held.items() if not isinstance(tensor, FakeTensor)}
+    if not held:
+        return graph, []
+    lifted = fx.Graph()
+    copies = {node: lifted.node_copy(node) for node in graph.graph.find_nodes(op="placeholder")}
+    arguments = {name: lifted.placeholder(f"held_{number}") for number, name in enumerate(held)}
+    for node in (node for node in reads if node.target in held):
+        copies[node] = arguments[node.target]
+        copies[node].meta = node.meta
+    lifted.output(lifted.graph_copy(graph.graph, copies))
+    return fx.GraphModule(graph, lifted), list(held.values())
 
 
 class Walk:

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, fx
 from torch._C._autograd import CreationMeta, _get_creation_meta
 from torch.autograd.graph import Node
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import checkpoint
 
@@ -204,9 +205,12 @@ class _Differentiator(Walk):
     def checkpoint(self, region: fx.GraphModule, arguments: Sequence[Any]) -> Any:
         """The backward pass runs the region again, on the same random numbers."""
         state = self.random_state()
+        before = [(x, _version(x)) for x in arguments if isinstance(x, Tensor)]
 
         @contextlib.contextmanager
         def same_draws() -> Iterator[None]:
+            if any(_version(tensor) != version for tensor, version in only_read):
+                raise Unlowerable("it writes to an input of a checkpoint")
             now = self.random_state()
             self.recorder.record(torch.set_rng_state, (state,), {}, None)
             try:
@@ -214,14 +218,16 @@ class _Differentiator(Walk):
             finally:
                 self.recorder.record(torch.set_rng_state, (now,), {}, None)
 
-        return checkpoint(
-            lambda *inputs: self.run(region, inputs),
-            *arguments,
+        # Dynamo makes inputs of buffers too, and `checkpoint` would refuse a region that updates one.
+        result = checkpoint(
+            lambda: self.run(region, arguments),
             use_reentrant=False,
             preserve_rng_state=False,
             determinism_check="none",
             context_fn=lambda: (contextlib.nullcontext(), same_draws()),
         )
+        only_read = [(tensor, version) for tensor, version in before if _version(tensor) == version]
+        return result
 
     def random_state(self) -> Any:
         with _disable_current_modes():
@@ -239,8 +245,7 @@ class _Differentiator(Walk):
         """A view that shares memory with another result is remade from its base, so that autograd knows of that."""
         if not isinstance(output, Tensor):
             return None
-        is_plain_view = output._is_view() and _get_creation_meta(output) != CreationMeta.IN_CUSTOM_FUNCTION
-        base = output._base if is_plain_view and output._base.dtype == output.dtype else output
+        base = _plain_base(output)
         position = next((n for n, argument in enumerate(arguments) if argument is base), None)
         if position is not None and (output is base or output.grad_fn is not None):
             return Route("argument", position, output is not base)
@@ -304,7 +309,7 @@ class _Differentiator(Walk):
     def trace_if_derivable(self, present: tuple[int, ...]) -> list[_Backward]:
         try:
             trace = self.backward_calls(present)
-        except RuntimeError as error:
+        except (RuntimeError, AssertionError) as error:
             if _NO_DERIVATIVE.search(str(error)):
                 return []  # it is raised again, should this gradient ever be wanted
             raise Unlowerable(f"its backward pass could not be traced: {first_line(error)}") from error
@@ -340,6 +345,15 @@ class _Differentiator(Walk):
             outputs=tuple(grads),
             whole_outputs=set(range(len(grads))),
         )
+
+
+def _plain_base(tensor: Tensor) -> Tensor:
+    """What `as_strided` can remake a view from, history and all, or else the tensor itself."""
+    base = tensor._base
+    if base is None or base.dtype != tensor.dtype or _get_creation_meta(tensor) == CreationMeta.IN_CUSTOM_FUNCTION:
+        return tensor
+    is_expanded = any(statically_known_true(step == 0) for step in base.stride())
+    return tensor if is_expanded else base  # autograd would share a gradient out among the repeats
 
 
 def _parts(carriers: Sequence[Tensor], positions: dict[Node, int]) -> list[Part]:

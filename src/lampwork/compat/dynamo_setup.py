@@ -18,13 +18,13 @@ from torch import fx
 from torch._dynamo import convert_frame, exc
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.source import AttrSource, TypeSource
+from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySource, TypeSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import Source
 from torch.fx.experimental import _config
 
 from lampwork.compat.aten_repairs import true_bounds
-from lampwork.compat.dynamo_sizes import NeedsSpecialSizes, SizeHistory, guard_special_sizes
+from lampwork.compat.dynamo_sizes import NeedsSpecialSizes, SizeHistory, guard_special_sizes, squeezing_by_data
 from lampwork.compat.dynamo_trims import trimmed
 from lampwork.compat.tracing import Cause, Untraceable, user_line
 from lampwork.errors import LampworkError
@@ -65,7 +65,12 @@ _SETTINGS = {
 @contextlib.contextmanager
 def settings() -> Iterator[None]:
     # Without duck shaping, sizes that happen to be equal stay independent.
-    with torch._dynamo.config.patch(_SETTINGS), shape_config.patch(use_duck_shape=False), true_bounds():
+    with (
+        torch._dynamo.config.patch(_SETTINGS),
+        shape_config.patch(use_duck_shape=False),
+        true_bounds(),
+        squeezing_by_data(),
+    ):
         yield
 
 
@@ -90,6 +95,7 @@ def compile_graph(compiler: Compiler, graph: fx.GraphModule, example_inputs: Seq
     """What Dynamo's backend does: adds the guards that Dynamo leaves out, and compiles."""
     output = InstructionTranslator.current_tx().output
     add_missing_guards(output)
+    _guard_storage_offsets(output, graph)
     if shape_config.backed_size_oblivious:
         guard_special_sizes(graph, output.shape_env)
     try:
@@ -113,6 +119,19 @@ def add_missing_guards(output: OutputGraph) -> None:
             assumed = name == "__call__" and issubclass(kind, torch.nn.Module)  # Dynamo skips to `forward`
             if isinstance(method, types.FunctionType) and (assumed or id(method.__code__) in traced):
                 guard_function(output, AttrSource(TypeSource(source), name), method)
+
+
+def _guard_storage_offsets(output: OutputGraph, graph: fx.GraphModule) -> None:
+    """An offset that is given to `as_strided` counts from the start of a storage, wherever an argument lies in it."""
+    if not any(
+        "as_strided" in str(node.target) and (len(node.args) > 3 or "storage_offset" in node.kwargs)
+        for node in graph.graph.nodes
+    ):
+        return
+    for argument in output.graphargs:
+        if argument.source and argument.is_tensor and not argument.pass_arg_as_tensor:
+            offset = TensorPropertySource(argument.source, TensorProperty.STORAGE_OFFSET)
+            output.guards.add(offset.make_guard(GuardBuilder.EQUALS_MATCH), collect_debug_stack=False)
 
 
 def guarded_values(output: OutputGraph, *kinds: Callable[..., Any]) -> list[tuple[Source, Any]]:

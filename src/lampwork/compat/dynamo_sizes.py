@@ -7,12 +7,15 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import fx
-from torch._dynamo import pgo
+from torch._dynamo import pgo, utils
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
 
 # Dynamo's name for an argument of a whole call, or for a variable of a frame; then what is reached from it.
 _SOURCE = re.compile(r"L\[(?:'args'\]\[(?P<position>\d+)|(?:'kwargs'\]\[)?'(?P<name>\w+)')\](?P<rest>.*)")
@@ -91,13 +94,28 @@ def guard_special_sizes(graph: fx.GraphModule, shape_env: ShapeEnv) -> None:
     """
     for symbol, sources in list(shape_env.var_to_sources.items()):
         is_size = any(isinstance(one, TensorPropertySource) and one.prop is TensorProperty.SIZE for one in sources)
-        if is_size and not shape_env.evaluate_expr(shape_env.replace(symbol) >= 1):
+        if is_size and shape_env.backed_var_to_val[symbol] < 1:
             raise NeedsSpecialSizes
+        if is_size:  # as a range, since sympy has been told that the symbol is positive and drops `symbol >= 1`
+            shape_env._update_var_to_range(symbol, ValueRanges(1, int_oo))
     for module in graph.modules():
         for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
             for size in _squeezed_sizes(node):
                 if isinstance(size, torch.SymInt) and size.node.has_hint() and size == 1:
                     raise NeedsSpecialSizes
+
+
+def squeezing_by_data() -> contextlib.AbstractContextManager[Any]:
+    """Breaks the graph at `nonzero().squeeze()`, where torch would assume that a size from data is not 1."""
+    run_node = utils.run_node
+
+    def run_checked(tracer: Any, node: fx.Node, *rest: Any) -> Any:
+        for size in _squeezed_sizes(node):
+            if isinstance(size, torch.SymInt) and not size.node.has_hint():
+                bool(size == 1)  # it raises, unless a `torch._check` has settled it
+        return run_node(tracer, node, *rest)
+
+    return mock.patch.object(utils, "run_node", run_checked)
 
 
 def _squeezed_sizes(node: fx.Node) -> Sequence[int | torch.SymInt]:

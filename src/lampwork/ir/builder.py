@@ -11,12 +11,14 @@ from lampwork.ir import nodes
 from lampwork.ir.indexing import LONGEST_INDEX, Index, compose, coordinates, flatten, unflatten
 from lampwork.ir.nodes import Node, Reduction, SourceLine, Value
 from lampwork.ir.primitives import HALVES, PRIMITIVES, convert_number, widened
-from lampwork.ir.sizes import Expr, Shape, Size, Symbol, as_atom, complexity
+from lampwork.ir.sizes import Expr, Shape, Size, Symbol, as_atom, at_most, complexity, minimum
 
 Number: TypeAlias = bool | int | float | Expr
 Operand: TypeAlias = "Array | Number"
 Indexer: TypeAlias = Callable[..., Sequence[Size]]
 """Takes one coordinate for each axis, and returns the index to read or write."""
+
+_MISMATCH = "shape mismatch: the sizes of two tensors do not fit together"
 
 
 def _operator(primitive: str, swapped: bool = False) -> Callable[[Array, Operand], Array]:
@@ -157,12 +159,35 @@ class Builder:
         return self.view(value, shape, lambda *index: unflatten(flatten(index, shape), value.shape))
 
     def broadcast(self, value: Array, shape: Sequence[Size]) -> Array:
-        """Also restates sizes that a guard has found equal, though their expressions differ."""
+        """Also restates sizes that a guard has found equal, though their expressions differ.
+
+        They are checked all the same, since some of torch's fake kernels compare nothing.
+        """
         if tuple(shape) == value.shape:
             return value
         added = len(shape) - value.rank
+        for size, wanted in zip(value.shape, shape[added:], strict=True):
+            if size != 1 and 0 not in shape:
+                self.require_equal(size, wanted)
         return self.view(
             value, shape, lambda *index: [0 if size == 1 else index[added + n] for n, size in enumerate(value.shape)]
+        )
+
+    def stretch(self, value: Array, shape: Shape) -> Array:
+        """Broadcasts, where no guard has said which sizes are 1."""
+        added = len(shape) - value.rank
+        pairs = list(zip(value.shape, shape[added:], strict=True))
+        for size, wanted in pairs:
+            if size not in (1, wanted):
+                actual = self.cast(size, torch.int64)
+                self.check(actual.eq(1) | actual.eq(wanted), RuntimeError, _MISMATCH)
+        return self.view(
+            value,
+            shape,
+            lambda *index: [
+                i if size == wanted else minimum(i, size - 1)
+                for i, (size, wanted) in zip(index[added:], pairs, strict=True)
+            ],
         )
 
     def permute(self, value: Array, order: Sequence[int]) -> Array:
@@ -226,6 +251,15 @@ class Builder:
 
     def check(self, condition: Array, error: type[Exception], message: str) -> None:
         self.append(nodes.Check(error, message), (condition,))
+
+    def require_equal(self, size: Size, wanted: Size) -> None:
+        if size != wanted:
+            self.check(self.cast(size, torch.int64).eq(wanted), RuntimeError, _MISMATCH)
+
+    def require_positive(self, size: Size, error: type[Exception], message: str) -> None:
+        """For a size that torch's tracing lets become zero, though eager would refuse that."""
+        if not at_most(1, size):
+            self.check(self.cast(size, torch.int64) > 0, error, message)
 
     def bind(self, size: Size, scalar: Array) -> None:
         """Gives a new symbol the value of a scalar, or checks that any other size has it."""

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
 from lampwork.compat import aten
 from lampwork.compat.aten_calls import Ref
@@ -21,6 +23,7 @@ from lampwork.ops.reductions import fold
 from lampwork.ops.table import Declined, decomposes, lowers
 
 _ATTENTION = aten.find("scaled_dot_product_attention")
+_MASK_OF_PADDING = 1
 
 
 def _scale(query: Array, scale: Operand | None) -> Array:
@@ -51,6 +54,7 @@ def attend(
 ) -> tuple[Array, Array]:
     """On (batch, head, token, dim). Also returns the log-sum-exp, as (batch, head, query)."""
     b, (batch, heads, queries, _) = query.builder, query.shape
+    b.require_equal(value.shape[2], key.shape[2])
     if query.dtype not in TUNED:
         scores = _scores(query, key, mask, causal, scale)
         largest = fold("maximum", scores, -1)
@@ -91,6 +95,34 @@ def attention_with_dropout(*arguments: Any, **keywords: Any) -> Any:
     """Spelled out as eager does, so that it draws the same numbers."""
     dropout = aten.bind(_ATTENTION, arguments, keywords)[4]
     return NotImplemented if equals(dropout, 0) else _ATTENTION.decompose(*arguments, **keywords)
+
+
+@decomposes("_transformer_encoder_layer_fwd")
+def encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Tensor:
+    """The fast path of `nn.TransformerEncoderLayer`."""
+    projections, (uses_gelu, norm_first, eps), norms, feed = rest[:4], rest[4:7], rest[7:11], rest[11:15]
+    mask, mask_type = (*rest[15:], None, None)[:2]
+
+    def attend_to_itself(x: Tensor) -> Tensor:
+        query, key, value = F.linear(x, *projections[:2]).unflatten(-1, (3, heads, -1)).permute(2, 0, 3, 1, 4)
+        if mask is None:
+            mixed = F.scaled_dot_product_attention(query, key, value)
+        else:
+            hidden = mask.bool()[:, None, None] if mask_type == _MASK_OF_PADDING else mask.bool()
+            mixed = F.scaled_dot_product_attention(query, key, value, ~hidden)
+            mixed = mixed.masked_fill(hidden.all(-1, keepdim=True), math.nan)  # eager has a plain softmax here
+        return F.linear(mixed.transpose(1, 2).flatten(2), *projections[2:])
+
+    def feed_forward(x: Tensor) -> Tensor:
+        inner = F.linear(x, *feed[:2])
+        return F.linear(F.gelu(inner) if uses_gelu else inner.relu(), *feed[2:])
+
+    for block, (weight, bias) in ((attend_to_itself, norms[:2]), (feed_forward, norms[2:])):
+        if norm_first:
+            x = x + block(F.layer_norm(x, (width,), weight, bias, eps))
+        else:
+            x = F.layer_norm(x + block(x), (width,), weight, bias, eps)
+    return x
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu")

@@ -111,7 +111,7 @@ def roll(b: Builder, out: Ref, x: Array, shifts: Sequence[Size], dimensions: Seq
         return b.reshape(roll(b, out, b.reshape(x, (x.elements,)), shifts, (0,)), out.shape)
     for shift, dimension in zip(shifts, dimensions, strict=True):
         size = x.shape[dimension]
-        if size != 0 and (moved := shift % size) != 0:
+        if size != 0 and (moved := shift % maximum(size, 1)) != 0:
             start = replaced((0,) * x.rank, dimension, moved)
             rolled = place(b.empty(x.dtype, x.shape), b.narrow(x, dimension, 0, size - moved), start)
             x = place(rolled, b.narrow(x, dimension, size - moved, moved), (0,) * x.rank)

@@ -39,6 +39,13 @@ def mean(x: Array, dimensions: Dimensions) -> Array:
     return fold("sum", x, dimensions) / count(x, dimensions)
 
 
+def extreme(reduction: Reduction, x: Array, dimensions: Dimensions) -> Array:
+    """A fold that has no answer for nothing."""
+    error = IndexError if dimensions or dimensions == 0 or reduction.startswith("arg") else RuntimeError
+    x.builder.require_positive(count(x, dimensions), error, "Expected reduction dim to have non-zero size.")
+    return fold(reduction, x, dimensions)
+
+
 def _as(out: Ref, value: Array) -> Array:
     return value.builder.reshape(value, out.shape)
 
@@ -52,10 +59,10 @@ def _all_or_some(name: str, overloads: Sequence[str], formula: Any) -> None:
 _all_or_some("sum", ["sum.dim_IntList"], lambda x, dims, out: fold("sum", x.to(out.dtype), dims))
 _all_or_some("prod", ["prod.dim_int"], lambda x, dims, out: fold("product", x.to(out.dtype), dims))
 _all_or_some("mean", ["mean.dim"], lambda x, dims, out: mean(x.to(out.dtype), dims))
-_all_or_some("max", ["amax"], lambda x, dims, out: fold("maximum", x, dims))
-_all_or_some("min", ["amin"], lambda x, dims, out: fold("minimum", x, dims))
-lowers("argmax")(lambda b, out, x, dimension, _: _as(out, fold("argmax", x, dimension)))
-lowers("argmin")(lambda b, out, x, dimension, _: _as(out, fold("argmin", x, dimension)))
+_all_or_some("max", ["amax"], lambda x, dims, out: extreme("maximum", x, dims))
+_all_or_some("min", ["amin"], lambda x, dims, out: extreme("minimum", x, dims))
+lowers("argmax")(lambda b, out, x, dimension, _: _as(out, extreme("argmax", x, dimension)))
+lowers("argmin")(lambda b, out, x, dimension, _: _as(out, extreme("argmin", x, dimension)))
 lowers("nansum")(lambda b, out, x, dims, *_: _as(out, fold("sum", is_nan(x).select(0, x).to(out.dtype), dims)))
 
 
@@ -77,13 +84,13 @@ _truth("all", "minimum")
 
 @lowers("aminmax")
 def both_extremes(b: Builder, out: tuple[Ref, Ref], x: Array, dimension: int | None, _: bool) -> tuple[Array, Array]:
-    return _as(out[0], fold("minimum", x, dimension)), _as(out[1], fold("maximum", x, dimension))
+    return _as(out[0], extreme("minimum", x, dimension)), _as(out[1], fold("maximum", x, dimension))
 
 
 def _extreme_with_position(name: str, value: Reduction, position: Reduction) -> None:
     @lowers(name)
     def rule(b: Builder, out: tuple[Ref, Ref], x: Array, dimension: int, _: bool) -> tuple[Array, Array]:
-        return _as(out[0], fold(value, x, dimension)), _as(out[1], fold(position, x, dimension))
+        return _as(out[0], extreme(value, x, dimension)), _as(out[1], fold(position, x, dimension))
 
 
 _extreme_with_position("max.dim", "maximum", "argmax")
@@ -161,7 +168,9 @@ def _cumulative(name: str, primitive: str) -> None:
     @lowers(name)
     def rule(b: Builder, out: Ref, x: Array, dimension: int, _: Any) -> Array:
         x = x.to(out.dtype)  # eager keeps the running total of float32 in float64, and of halves in float32
-        return scan(primitive, x.to(torch.float64) if x.dtype == torch.float32 else x.widen(), dimension)
+        x = x.to(torch.float64) if x.dtype == torch.float32 else x.widen()
+        starts_from_zero = primitive == "add" and x.dtype.is_floating_point  # so no total is a negative zero
+        return scan(primitive, x + 0 if starts_from_zero else x, dimension)
 
 
 _cumulative("cumsum", "add")

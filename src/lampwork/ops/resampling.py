@@ -107,6 +107,8 @@ def _resizing(name: str, rank: int, taps: Callable[[_Axis], list[Tap]]) -> None:
     def axes(b: Builder, image: Ref, before: Shape, after: Shape, options: Sequence[Any]) -> list[tuple[int, _Axis]]:
         if blends and not image.dtype.is_floating_point:
             raise Declined
+        for size in dict.fromkeys((*before[1:], *after[2:])):
+            b.require_positive(size, RuntimeError, "Input and output sizes should be greater than 0")
         dtype = widened(image.dtype) if image.dtype.is_floating_point else torch.float32
         align_corners, scales = (options[0], options[1:]) if blends else (False, options)
         is_channels_last = (b.cast(image.shape[1], torch.int64) > 3) & (rank > 1 and image.strides[1] == 1)

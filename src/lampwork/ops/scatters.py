@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,9 +15,9 @@ from lampwork.ir import nodes
 from lampwork.ir.builder import Array, Builder, Indexer, Operand, Position, replaced
 from lampwork.ir.indexing import unflatten
 from lampwork.ir.primitives import HALVES
-from lampwork.ir.sizes import Shape, Size
+from lampwork.ir.sizes import Shape, Size, maximum
 from lampwork.ops.elementwise import floor_divide, require_representable
-from lampwork.ops.gathers import checked, out_of_bounds, require_shape, spread, subscript, with_an_axis
+from lampwork.ops.gathers import checked, out_of_bounds, spread, subscript, with_an_axis
 from lampwork.ops.memory import Target
 from lampwork.ops.promotion import equals
 from lampwork.ops.table import Declined, lowers, updates
@@ -167,14 +169,15 @@ def index_put(
         new = (old.widen() + value.widen()).to(old.dtype) if accumulate else value
         target.write(spread(given[0][1], target.shape, given[0][0]).select(new, old))
         return
+    # Torch's fake kernel compares no shapes, so no guard holds them together.
+    if not any(index.dtype in (torch.bool, torch.uint8) for _, index in given):
+        columns = itertools.zip_longest(*(reversed(index.shape) for _, index in given), fillvalue=1)
+        block = tuple(functools.reduce(maximum, [size for size in sizes if size != 1] or [1]) for sizes in columns)[
+            ::-1
+        ]
+        indices = [index and b.stretch(index, block) for index in indices]
     walked, positions, indexer = subscript(target.shape, indices)
-    values = b.reshape(values, values.shape[max(values.rank - len(walked), 0) :])
-    if any(index.dtype in (torch.bool, torch.uint8) for _, index in given):
-        last = walked[len(walked) - values.rank :]
-        require_shape(
-            values, tuple(1 if size == 1 else wanted for size, wanted in zip(values.shape, last, strict=True))
-        )
-    values = b.broadcast(values, walked)
+    values = b.stretch(b.reshape(values, values.shape[max(values.rank - len(walked), 0) :]), walked)
     target.scatter(values, indexer, positions, "add" if accumulate else None)
 
 

@@ -55,6 +55,16 @@ def _with_constants(run: Run, constants: tuple[Tensor, ...]) -> Run:
     return lambda *arguments: run(*arguments, *constants)
 
 
+def holding(run: Run, held: Sequence[Tensor], eager: Run) -> Run:
+    """For tensors that are guarded by identity alone, which `Module.to` keeps while it replaces their memory."""
+
+    def layouts() -> list[Any]:
+        return [(tensor.dtype, tensor.is_cpu, tensor.shape, tensor.stride(), tensor.requires_grad) for tensor in held]
+
+    traced = layouts()
+    return lambda *arguments: run(*arguments, *held) if layouts() == traced else eager(*arguments)
+
+
 def leaving_grad_mode(run: Run, enabled: bool | None) -> Run:
     def call(*arguments: Any) -> Sequence[Any]:
         outputs = run(*arguments)

@@ -20,6 +20,7 @@ from lampwork.codegen.targets import choose_target
 from lampwork.compat import aten
 from lampwork.compat.aten_calls import Expansion, Unlowerable
 from lampwork.compat.aten_expansion import expand
+from lampwork.compat.aten_walk import lift_held_tensors
 from lampwork.compat.autograd import differentiate, needs_gradients
 from lampwork.errors import UnsupportedError
 from lampwork.ir.printer import format_graph
@@ -43,9 +44,12 @@ def warm_up(options: Options) -> None:
 def compile_native(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Executable:
     compiler = Compiler(options)
     try:
-        if needs_gradients(graph, example_inputs):
-            return compiler.describe(compiler.for_training(graph, example_inputs))
-        return compiler.describe(compiler.for_inference(graph))
+        lifted, held = lift_held_tensors(graph)
+        inputs = [*example_inputs, *held]
+        run = (
+            compiler.for_training(lifted, inputs) if needs_gradients(lifted, inputs) else compiler.for_inference(lifted)
+        )
+        return compiler.describe(calls.holding(run, held, graph.forward) if held else run)
     except Unlowerable as reason:
         return compiler.describe(compiler.leave_to_torch(graph, reason))
 
@@ -76,8 +80,7 @@ class Compiler:
         @functools.cache
         def backward(present: tuple[int, ...]) -> Run:
             expansion = traced.backward(present)
-            gradients = range(expansion.arguments - len(present), expansion.arguments)
-            return calls.conforming(self.compile(expansion)[0], expansion, gradients)
+            return calls.conforming(self.compile(expansion)[0], expansion, expansion.inputs)
 
         for present in traced.derivable:  # it is built when first needed, which is too late to find that it cannot be
             self.require_native(lower(traced.backward(present)))

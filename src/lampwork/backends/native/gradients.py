@@ -36,7 +36,8 @@ class Differentiable:
             return self.eager(*arguments)  # gradients then flow between arguments, by ways that no trace has seen
         with torch.enable_grad():
             results = self.forward(*arguments)
-            outputs, carriers = list(results[: len(traced.routes)]), {}
+            outputs = list(results[: len(traced.routes)])
+            carriers: dict[int, Tensor] = {}
             for part in traced.parts:
                 tied = _Node.apply(self, part, results, *map(arguments.__getitem__, part.differentiable))
                 carriers.update(zip(part.carriers, tied, strict=True))
@@ -76,11 +77,23 @@ class _Node(torch.autograd.Function):
                 "create_graph=True asks for a second derivative, which compiled code does not give; "
                 "call the original function or module for this step"
             )
-        given = {carrier: grad for carrier, grad in zip(context.carriers, grads, strict=True) if grad is not None}
+        given = {
+            carrier: _plain(grad) for carrier, grad in zip(context.carriers, grads, strict=True) if grad is not None
+        }
         if not given:
             return (None,) * len(context.needs_input_grad)
         saved = map(laid_out, context.saved_tensors, context.strides) if context.strides else context.saved_tensors
         return None, None, None, *context.programs(tuple(given))(*saved, *context.sizes, *given.values())
+
+
+def _plain(grad: Tensor) -> Tensor:
+    grad = grad if grad.layout == torch.strided else grad.to_dense()
+    if not aten.has_memory(grad):
+        raise UnsupportedError(
+            "compiled code takes no batched gradients, as from vectorize=True or is_grads_batched=True; "
+            "call the original function or module for this step"
+        )
+    return grad
 
 
 def _copy(tensor: Tensor) -> Tensor:
