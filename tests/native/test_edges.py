@@ -124,6 +124,15 @@ def test_a_float_reaches_backward_as_it_was_read():
     assert_story_agrees(lambda compile: torch.autograd.grad(compile(function)(x := leaf(5))[0].sum(), x))
 
 
+def test_a_division_in_a_gradient_formula_does_not_raise():
+    def story(compile):
+        function = compile(lambda x: x[3:].var(0).sum())
+        return [torch.autograd.grad(function(x), x) for x in (leaf(7, 2), leaf(4, 2))]
+
+    with pytest.warns(UserWarning, match="degrees of freedom"):
+        assert_story_agrees(story, dynamic=True)
+
+
 def test_batch_norm_is_called_twice_before_backward():
     def story(compile):
         model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4))

@@ -15,6 +15,9 @@ from lampwork.compat.aten import Operator
 from lampwork.ir.nodes import SourceLine, SymbolSource, leaves
 from lampwork.ir.sizes import Shape, Size, Symbol
 
+DIVISION_BY_ZERO = "division by zero"
+"""The message of an assertion that raises `ZeroDivisionError`."""
+
 
 class Unlowerable(Exception):
     """The graph has something that the IR cannot describe, so all of it must run in torch."""

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, fx
 from torch._ops import HigherOrderOperator
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
-from lampwork.compat.aten_calls import Unlowerable
+from lampwork.compat.aten_calls import DIVISION_BY_ZERO, Unlowerable
 from lampwork.compat.aten_recorder import Recorder
+from lampwork.compat.symbolic import SYMBOLIC
 
 Compile: TypeAlias = Callable[[fx.GraphModule], Callable[..., Sequence[Any]]]
 
 _ASSERTIONS = (torch._check, torch.ops.aten._assert_scalar.default)
+_DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 
 
 def name_of(function: Callable[..., Any]) -> str | None:
@@ -28,12 +32,20 @@ def run(recorder: Recorder, function: Callable[..., Any], args: Any, keywords: A
     if any(function is assertion for assertion in _ASSERTIONS):
         message = args[1] if len(args) > 1 and isinstance(args[1], str) else "Expected cond to be True, but got False."
         return recorder.record(torch.ops.aten._assert_scalar.default, (args[0], message), {}, None)
+    if any(function is division for division in _DIVISIONS):
+        _check_divisor(recorder, *args)
     if function is torch.nn.functional.one_hot:
         return _one_hot(*args, **keywords)
     if not isinstance(function, HigherOrderOperator):
         return function(*args, **keywords)
     with _pop_mode_temporarily():
         return _run_control(recorder, function, args, compile_branch)
+
+
+def _check_divisor(recorder: Recorder, dividend: Any, divisor: Any) -> None:
+    """Python's own divisions raise, though those inside torch's formulas do not."""
+    if isinstance(divisor, SYMBOLIC) and not isinstance(dividend, Tensor) and not statically_known_true(divisor != 0):
+        recorder.record(torch.ops.aten._assert_scalar.default, (divisor != 0, DIVISION_BY_ZERO), {}, None)
 
 
 def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:

@@ -66,7 +66,7 @@ class Numbers:
         formula = self._formula(expression)
         operands = [operand for operand in formula.operands if isinstance(operand, Size)]
         if len(operands) == len(formula.operands):
-            if formula.function in _SIZE_FUNCTIONS and not _may_divide_by_zero(formula):
+            if formula.function in _SIZE_FUNCTIONS:
                 return functools.reduce(_SIZE_FUNCTIONS[formula.function], operands)
             if formula.function in ("Pow", "PowByNatural") and isinstance(operands[1], int) and operands[1] >= 0:
                 return sizes.product([operands[0]] * operands[1])
@@ -96,13 +96,4 @@ def _is_integer(expression: Any) -> bool:
     follows_operands = type(expression).__name__ in (*_SIZE_FUNCTIONS, "Identity")
     return bool(getattr(expression, "is_integer", False)) and (
         not follows_operands or all(map(_is_integer, expression.args))
-    )
-
-
-def _may_divide_by_zero(formula: Formula) -> bool:
-    """By a number that is no size. That must raise, and polynomials do not."""
-    divisor = formula.operands[-1]
-    is_division = _SIZE_FUNCTIONS[formula.function] in (operator.floordiv, operator.mod)
-    return (
-        is_division and isinstance(divisor, Size) and any(symbol.least is None for symbol in sizes.symbols_of(divisor))
     )

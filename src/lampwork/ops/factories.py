@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lampwork.compat.aten_calls import Ref
+from lampwork.compat.aten_calls import DIVISION_BY_ZERO, Ref
 from lampwork.ir.builder import Array, Builder, Operand
 from lampwork.ir.primitives import widened
 from lampwork.ops.elementwise import require_representable
@@ -78,4 +78,6 @@ def zero(b: Builder, target: Target) -> None:
 @lowers("_assert_scalar", "_assert_async.msg", "_assert_async")
 def assertion(b: Builder, out: None, condition: Operand, message: str = "an assertion on a tensor failed") -> None:
     if condition is not True:
-        b.check(b.cast(condition, torch.bool), RuntimeError, message)
+        b.check(
+            b.cast(condition, torch.bool), ZeroDivisionError if message == DIVISION_BY_ZERO else RuntimeError, message
+        )

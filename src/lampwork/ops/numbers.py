@@ -22,7 +22,6 @@ _FOLDS |= {"BitwiseFn_bitwise_and": "and", "BitwiseFn_bitwise_or": "or", "Bitwis
 _SWAPPED = {"StrictGreaterThan": "lt", "GreaterThan": "le"}
 _OF_FLOATS = {"FloatTrueDiv": "div", "IntTrueDiv": "div", "FloatPow": "pow", "Pow": "pow", "TruncToFloat": "trunc"}
 _TO_INTEGERS = {"TruncToInt": "trunc", "FloorToInt": "floor", "CeilToInt": "ceil", "RoundToInt": "round"}
-_DIVISIONS = ("FloatTrueDiv", "IntTrueDiv", "FloorDiv", "Mod", "PythonMod")
 
 
 class Numbers:
@@ -95,8 +94,6 @@ VIEWS_BY_DATA: dict[Any, Callable[..., None]] = {aten.find("slice.Tensor"): _sli
 def _apply(name: str, operands: list[Array]) -> Array:
     first, *rest = operands
     real = first.to(torch.float64)
-    if name in _DIVISIONS:
-        first.builder.check(rest[0].ne(0), ZeroDivisionError, "division by zero")
     if name in _FOLDS:
         return functools.reduce(lambda a, b: a.apply(_FOLDS[name], b), operands)
     if name in _SWAPPED:
