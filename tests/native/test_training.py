@@ -177,3 +177,11 @@ def test_write_by_a_program_spoils_a_saved_tensor():
     lw.compile(lambda x: x.mul_(2), strict=True)(x)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         y.backward()
+
+
+def test_a_saved_result_whose_fake_kernel_has_other_strides():
+    def function(exponent):
+        return torch.ldexp(base, exponent.T)
+
+    base, exponent = torch.randn(5, 1, 10).permute(2, 1, 0), torch.randn(5, 10)
+    torch.testing.assert_close(gradient_of(lw.compile(function), exponent), gradient_of(function, exponent))

@@ -52,6 +52,14 @@ def has_unfaithful_fake(operator: Operator, arguments: Sequence[Any]) -> bool:
     return is_along_a_dimension or operator is _aten.unique_dim.default
 
 
+def run_fake(operator: Operator, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
+    """Torch's fake kernels for the gradients of resizing take no symbolic size."""
+    if (name := operator.__name__).endswith("_backward.default") and name.partition("_backward")[0] in _RESIZES:
+        grad, _, shape = arguments[:3]
+        return torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=suggest_memory_format(grad))
+    return operator(*arguments, **keywords)
+
+
 def as_eager_lays_out(operator: Operator, arguments: Sequence[Any], result: Any) -> Any:
     packet = operator.overloadpacket
     if packet in _CONTIGUOUS or packet in _CONTIGUOUS_OR_CHANNELS_LAST:

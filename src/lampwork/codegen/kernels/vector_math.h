@@ -121,12 +121,13 @@ static __attribute__((cold, noinline, unused)) lw_vf lw_huge_angles(lw_vf x, lw_
     return y;
 }
 
-LW_INLINE lw_vf lw_sin(lw_vf x) {
+/* These two are long enough that a call costs little, and inlining them many times costs the compiler much. */
+static __attribute__((noinline, unused)) lw_vf lw_sin(lw_vf x) {
     lw_vf y = lw_flip_sign(lw_turned_sin(lw_abs(x), 0), x);
     return lw_any(lw_abs(x) > LW_LARGEST_ANGLE) ? lw_huge_angles(x, y, false) : y;
 }
 
-LW_INLINE lw_vf lw_cos(lw_vf x) {
+static __attribute__((noinline, unused)) lw_vf lw_cos(lw_vf x) {
     lw_vf y = lw_turned_sin(lw_abs(x), 1);
     return lw_any(lw_abs(x) > LW_LARGEST_ANGLE) ? lw_huge_angles(x, y, true) : y;
 }
