@@ -161,7 +161,9 @@ def test_long_dropout_masks_are_eagers():
     """A lone word first puts each draw astride the generator's blocks."""
 
     def function(x):
-        return [(torch.rand(n), F.dropout(x[: 2048 + 311 * n], p)) for n, p in enumerate((0.1, 0.5, 0.99, 1e-9))], torch.randn(3)
+        return [
+            (torch.rand(n), F.dropout(x[: 2048 + 311 * n], p)) for n, p in enumerate((0.1, 0.5, 0.99, 1e-9))
+        ], torch.randn(3)
 
     assert_agrees(function, (torch.ones(4000),), (torch.ones(4000, dtype=torch.float64),))
 

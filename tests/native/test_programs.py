@@ -124,6 +124,13 @@ def test_a_value_equals_its_own_maximum():
     assert_agrees(function, (torch.randn(40, 37),))
 
 
+@pytest.mark.parametrize("k", [1, 50, 128, 129])
+def test_top_k(k):
+    x = torch.randperm(3 * 1001).view(3, 1001).float()
+    x[1, 7] = math.nan
+    assert_agrees(lambda x: (x.topk(k), x.T.topk(k, 0, largest=False)), (x,))
+
+
 def test_users_text_stays_a_comment():
     def function(x):
         return x + len("*/ #error \\ ??/ é /*")

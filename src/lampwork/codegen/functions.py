@@ -247,7 +247,7 @@ def _attention(body: kernel.Attention) -> dict[str, str]:
 
 def _sort(body: kernel.Sort) -> dict[str, str]:
     return {
-        **_sizes(rows=body.rows, length=body.length),
+        **_sizes(rows=body.rows, length=body.length, wanted=body.wanted),
         "floating": str(body.dtype.is_floating_point).lower(),
         "descending": str(body.descending).lower(),
         **{name: f"lw_buffer(call, {number})" for number, name in enumerate(("keys", "positions", "spare"))},

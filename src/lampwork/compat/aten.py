@@ -114,7 +114,7 @@ def window(
     dtype: torch.dtype,
     shape: Sequence[int],
     strides: Sequence[int],
-    offset: int,
+    offset: int | torch.SymInt,
     conjugate: bool,
     negative: bool,
 ) -> Tensor:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from lampwork.compat.aten import Operator
-from lampwork.ir.nodes import SourceLine, SymbolSource, leaves
+from lampwork.ir.nodes import SourceLine, SymbolSource, leaves, map_leaves
 from lampwork.ir.sizes import Shape, Size, Symbol
 
 DIVISION_BY_ZERO = "division by zero"
@@ -52,6 +52,12 @@ class Call(NamedTuple):
     result: Any
     origin: SourceLine | None = None
     autocast: torch.dtype | None = None
+
+    def with_leaves(
+        self, function: Callable[[Any], Any], origin: SourceLine | None, autocast: torch.dtype | None
+    ) -> Call:
+        arguments, keywords, result = map_leaves(function, (self.arguments, self.keywords, self.result))
+        return Call(self.operator, arguments, keywords, result, origin, autocast)
 
     @property
     def sizes(self) -> list[Size]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, fx
@@ -13,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
 from lampwork.compat.aten_calls import DIVISION_BY_ZERO, Unlowerable
-from lampwork.compat.aten_recorder import Recorder
+from lampwork.compat.aten_recorder import Recorder, memory_of
 from lampwork.compat.symbolic import SYMBOLIC
 
 Compile: TypeAlias = Callable[[fx.GraphModule], Callable[..., Sequence[Any]]]
@@ -62,15 +63,16 @@ def _run_control(recorder: Recorder, function: HigherOrderOperator, args: Any, c
         control: Callable[..., Any] = Cond(*map(compile_branch, branches))
         operands = (predicate, *operands)
     elif function.name() == "while_loop":
-        *graphs, carried, constant = args
-        control = WhileLoop(*map(compile_branch, graphs), carried=len(carried))
+        condition, body, carried, constant = args
+        control = WhileLoop(compile_branch(condition), compile_branch(body), len(carried))
         operands = (*carried, *constant)
     else:
         raise Unlowerable(f"it calls {function.name()}")
     return recorder.record(control, operands, {}, function(*args))
 
 
-class Cond(NamedTuple):
+@dataclass(frozen=True)
+class Cond:
     if_true: Callable[..., Sequence[Any]]
     if_false: Callable[..., Sequence[Any]]
 
@@ -78,7 +80,8 @@ class Cond(NamedTuple):
         return _owned((self.if_true if predicate else self.if_false)(*operands), operands)
 
 
-class WhileLoop(NamedTuple):
+@dataclass(frozen=True)
+class WhileLoop:
     condition: Callable[..., Sequence[Any]]
     body: Callable[..., Sequence[Any]]
     carried: int
@@ -92,10 +95,7 @@ class WhileLoop(NamedTuple):
 
 def _owned(results: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
     """The program takes each result for new memory, and may write to it."""
-    tensors = [operand for operand in operands if isinstance(operand, Tensor)]
+    taken = {memory_of(operand) for operand in operands if isinstance(operand, Tensor)}
     return [
-        result.clone()
-        if isinstance(result, Tensor) and any(torch._C._is_alias_of(result, t) for t in tensors)
-        else result
-        for result in results
+        result.clone() if isinstance(result, Tensor) and memory_of(result) in taken else result for result in results
     ]

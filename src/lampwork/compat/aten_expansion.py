@@ -146,9 +146,7 @@ class _Expander(Walk):
             return tensors[leaf.number] if isinstance(leaf, _Argument) else leaf
 
         origin = source_line(node) if record.calls else None
-        for call in record.calls:
-            parts = map_leaves(place, (call.arguments, call.keywords, call.result))
-            self.expansion.calls.append(Call(call.operator, *parts, origin, call.autocast))
+        self.expansion.calls += (call.with_leaves(place, origin, call.autocast) for call in record.calls)
         return _map_keeping_type(place, record.result)
 
     def record(
@@ -182,7 +180,7 @@ class _Expander(Walk):
             owned.add(ref.storage)
             return traced
 
-        calls = [Call(name, *map_leaves(self.convert, parts), None, autocast) for name, *parts in recorder.calls]
+        calls = [call.with_leaves(self.convert, None, autocast) for call in recorder.calls]
         traced = _map_keeping_type(trace, result)
         for storage, constant in recorder.constants.items():
             self.expansion.constants[self.convert(snapshot(constant, self.storages + storage - len(storages)))] = (
@@ -197,7 +195,9 @@ class _Expander(Walk):
         is_pure = recorder.dispatched and not (recorder.constants or recorder.changed_a_view)
         is_repeatable = is_pure and not _depends_on_data([result, recorder.calls])
         targets = [
-            aten.declared_writes(name, *parts[:2]) for name, *parts in recorder.calls if isinstance(name, aten.Operator)
+            aten.declared_writes(call.operator, call.arguments, call.keywords)
+            for call in recorder.calls
+            if isinstance(call.operator, aten.Operator)
         ]
         return _Record(calls, traced, recorder.storages, [ref.storage for ref in leaves(targets) if ref], is_repeatable)
 
@@ -212,7 +212,7 @@ def _below_autograd() -> Iterator[None]:
 def _key(node: fx.Node, args: Any, keywords: Any, tensors: list[_Traced], storages: list[int]) -> Hashable:
     """All that can change what a node does, or None."""
 
-    def describe(part: Any) -> Hashable:
+    def describe(part: Any) -> Any:
         if isinstance(part, _Traced):
             return tensors.index(part)
         if isinstance(part, tuple | list):

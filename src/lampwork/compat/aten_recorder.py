@@ -15,7 +15,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from lampwork.compat import aten
 from lampwork.compat.aten import Operator
-from lampwork.compat.aten_calls import Unlowerable
+from lampwork.compat.aten_calls import Call, Unlowerable
 from lampwork.compat.aten_repairs import as_eager_lays_out, has_unfaithful_fake, run_fake
 from lampwork.compat.symbolic import SYMBOLIC
 from lampwork.ir.nodes import leaves, map_leaves
@@ -73,9 +73,9 @@ class Recorder(TorchDispatchMode):
     """Storages are numbered from 0: first those of the arguments, then the new ones."""
 
     def __init__(self, rules: Rules, arguments: Sequence[tuple[Tensor, int]]) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.rules = rules
-        self.calls: list[tuple[Any, Any, Any, Any]] = []
+        self.calls: list[Call] = []
         self.constants: dict[int, Tensor] = {}
         self.storages = len({storage for _, storage in arguments})
         self.dispatched = False
@@ -83,7 +83,7 @@ class Recorder(TorchDispatchMode):
         self.first_seen: dict[int, Snapshot] = {}
         self.first_tensor: dict[int, Tensor] = {}
         self._storage_of = {id(tensor): (storage, tensor) for tensor, storage in arguments}  # the tensor keeps its id
-        self._by_memory = {_memory(tensor): storage for tensor, storage in arguments}
+        self._by_memory = {memory_of(tensor): storage for tensor, storage in arguments}
         self._autocast = torch.is_autocast_enabled("cpu")
 
     def describe(self, tree: Any) -> Any:
@@ -92,8 +92,8 @@ class Recorder(TorchDispatchMode):
     def storage(self, tensor: Tensor) -> int:
         if id(tensor) in self._storage_of:
             return self._storage_of[id(tensor)][0]
-        if _memory(tensor) in self._by_memory:
-            return self._by_memory[_memory(tensor)]
+        if memory_of(tensor) in self._by_memory:
+            return self._by_memory[memory_of(tensor)]
         if isinstance(tensor, FakeTensor):
             raise Unlowerable("a tensor came from outside the graph")
         self.constants[self.introduce(tensor)] = tensor
@@ -103,11 +103,11 @@ class Recorder(TorchDispatchMode):
         """Numbers a tensor's storage. Fakes of different storages may share memory, so its likely bases go first."""
         if id(tensor) not in self._storage_of:
             require_plain(tensor)
-            base = next((other for other in bases if _memory(other) == _memory(tensor)), None)
+            base = next((other for other in bases if memory_of(other) == memory_of(tensor)), None)
             storage = self.storages if base is None else self.storage(base)
             self._storage_of[id(tensor)] = (storage, tensor)
             if base is None:
-                self._by_memory[_memory(tensor)] = storage
+                self._by_memory[memory_of(tensor)] = storage
                 self.first_seen[storage] = snapshot(tensor, storage)
                 self.first_tensor[storage] = tensor
                 self.storages += 1
@@ -151,7 +151,7 @@ class Recorder(TorchDispatchMode):
                 return result
             if aten.out_names(operator) and before != self.describe((args, keywords)):
                 raise Unlowerable(f"{operator} resizes its result")
-        self.calls.append((operator, *before, self.describe(result)))
+        self.calls.append(Call(operator, before[0], before[1], self.describe(result)))
         return result
 
     def _run(self, operator: Operator, args: Any, keywords: Any) -> Any:
@@ -213,8 +213,8 @@ def _from_data(parts: Sequence[Any]) -> set[Any]:
     return {symbol for part in parts if _is_symbolic(part) for symbol in free_unbacked_symbols(part)}
 
 
-def _memory(tensor: Tensor) -> int:
-    return int(torch._C._storage_address(tensor))
+def memory_of(tensor: Tensor) -> int:
+    return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
 
 
 def _is_composite(operator: Operator) -> bool:

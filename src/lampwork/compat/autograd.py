@@ -98,7 +98,7 @@ class _Writable(torch.autograd.Function):
         return leaf.detach()
 
     @staticmethod
-    def backward(context: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
+    def backward(context: Any, grad: Tensor) -> Tensor:
         return grad
 
 
@@ -174,7 +174,7 @@ class _Differentiator(Walk):
             return fake
         self.leaves[position] = fake.requires_grad_()
         with torch.enable_grad():
-            return _Writable.apply(fake)
+            return _Writable.apply(fake)  # type: ignore[no-untyped-call]
 
     def constant(self, tensor: Tensor, fake: Tensor) -> Tensor:
         self.recorder.constants.setdefault(self.recorder.introduce(fake), tensor)
@@ -263,7 +263,7 @@ class _Differentiator(Walk):
 
     def keep_floats(self) -> None:
         """Each goes into a tensor of its own, since the one that it came from may be written before it is needed."""
-        numbers = leaves([result for *_, result in self.recorder.calls])
+        numbers = leaves([call.result for call in self.recorder.calls])
         for number in (number for number in numbers if isinstance(number, torch.SymFloat | torch.SymBool)):
             kept = torch.empty((), dtype=torch.float64, device="cpu")
             self.recorder.record(aten.find("scalar_tensor"), (number,), {}, kept)
@@ -277,7 +277,7 @@ class _Differentiator(Walk):
     def take_calls(self) -> list[Call]:
         self.note(None)
         recorded = zip(self.recorder.calls, self.notes, strict=True)
-        calls = [Call(name, *map_leaves(self.convert, parts), *note) for (name, *parts), note in recorded]
+        calls = [call.with_leaves(self.convert, *note) for call, note in recorded]
         self.recorder.calls, self.notes = [], []
         return calls
 

@@ -106,7 +106,7 @@ class _Interpreter:
             return torch.maximum(first, second) if isinstance(atom, Maximum) else first // second.where(second != 0, 1)
 
         terms = size.terms if isinstance(size, Expr) else (((), size),)
-        return sum((math.prod(map(of_atom, atoms)) * factor for atoms, factor in terms), torch.tensor(0))
+        return torch.as_tensor(sum(math.prod(map(of_atom, atoms)) * factor for atoms, factor in terms))
 
     def locate(self, index: Index, indexed: Value, shape: list[int], positions: Sequence[Tensor]) -> Tensor:
         """The row-major position in `indexed` that each element of `shape` maps to."""

@@ -155,6 +155,8 @@ class Sort(Node):
     """The positions that sort the last axis, stably, with NaN as the greatest."""
 
     descending: bool
+    wanted: Size = 0
+    """If not 0, only this many of the first positions will be read."""
 
 
 # ---- tuned kernels; `codegen/kernels/kernels.h` gives their operands' axes

@@ -77,7 +77,7 @@ def _as(results: Results, *values: Array | None) -> list[Array | None]:
     def reshape(out: Ref, value: Array) -> Array:
         return value.builder.empty(out.dtype, out.shape) if 0 in out.shape else value.builder.reshape(value, out.shape)
 
-    return [out and value and reshape(out, value) for out, value in zip(results, values, strict=False)]
+    return [reshape(out, value) if out and value else None for out, value in zip(results, values, strict=False)]
 
 
 # ---- layer and group norm
@@ -146,7 +146,7 @@ def _batch_norm(
     if 0 in x.shape:
         raise Declined
     momentum, eps = (b.cast(number, dtype) for number in numbers)
-    old = [one and _by_channel(one.to(dtype), x.rank) for one in running]
+    old = [_by_channel(one and one.to(dtype), x.rank) for one in running]
     weight, bias = _by_channel(weight, x.rank), _by_channel(bias, x.rank)
     if not training:
         centre, scale = old[0], 1 / (old[1] + eps).apply("sqrt")

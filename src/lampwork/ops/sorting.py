@@ -21,10 +21,10 @@ _LONGEST_SEARCHED = 256
 """A search by counting is linear, so longer lists are left to eager's bisection."""
 
 
-def _order(x: Array, dimension: int, descending: bool = False) -> Array:
+def _order(x: Array, dimension: int, descending: bool = False, wanted: Size = 0) -> Array:
     b = x.builder
     keys = b.transpose(with_an_axis(x), dimension, -1).to(torch.float64 if x.dtype.is_floating_point else torch.int64)
-    return b.transpose(b.emit(nodes.Sort(descending), (keys,), torch.int64, keys.shape), dimension, -1)
+    return b.transpose(b.emit(nodes.Sort(descending, wanted), (keys,), torch.int64, keys.shape), dimension, -1)
 
 
 def _with_values(out: Pair, x: Array, dimension: int, positions: Array) -> tuple[Array, Array]:
@@ -42,7 +42,7 @@ lowers("sort.stable")(lambda b, out, x, _, dimension, descending: sort(b, out, x
 
 @lowers("topk")
 def top_k(b: Builder, out: Pair, x: Array, k: Size, dimension: int, largest: bool, _: bool) -> tuple[Array, Array]:
-    return _with_values(out, x, dimension, b.narrow(_order(x, dimension, largest), dimension, 0, k))
+    return _with_values(out, x, dimension, b.narrow(_order(x, dimension, largest, k), dimension, 0, k))
 
 
 @lowers("kthvalue")

@@ -149,6 +149,7 @@ class Sort:
     rows: Size
     length: Size
     descending: bool
+    wanted: Size
 
 
 Kernel: TypeAlias = Loops | Matmul | Convolution | Attention | Sort

@@ -72,6 +72,6 @@ def sort(node: nodes.Sort, writes: Writes) -> Launch:
     (keys,) = node.operands
     spare = Value(torch.int64, (3, *keys.shape))
     spare.node = node
-    fused = kernel.Sort(keys.dtype, product(keys.shape[:-1]), keys.shape[-1], node.descending)
+    fused = kernel.Sort(keys.dtype, product(keys.shape[:-1]), keys.shape[-1], node.descending, node.wanted)
     written = (node.result, spare)
     return Launch(fused, (writes.owner(keys), *written), written, keys.elements * _WORK_OF_A_KEY, node.origin)

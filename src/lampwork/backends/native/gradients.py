@@ -39,7 +39,8 @@ class Differentiable:
             outputs = list(results[: len(traced.routes)])
             carriers: dict[int, Tensor] = {}
             for part in traced.parts:
-                tied = _Node.apply(self, part, results, *map(arguments.__getitem__, part.differentiable))
+                inputs = map(arguments.__getitem__, part.differentiable)
+                tied = _Node.apply(self, part, results, *inputs)  # type: ignore[no-untyped-call]
                 carriers.update(zip(part.carriers, tied, strict=True))
             for position, carrier in traced.rewritten.items():
                 arguments[position].copy_(carriers[carrier])  # of memory onto itself: only the history moves

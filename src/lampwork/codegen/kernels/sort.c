@@ -5,7 +5,7 @@
 
 #include "scalar.h"
 
-enum { SHORTEST_RUN = 8, WORK_OF_A_KEY = 200 };
+enum { SHORTEST_RUN = 8, MOST_SELECTED = 128, WORK_OF_A_KEY = 200 };
 
 typedef struct {
     int64_t *ranks, *positions;
@@ -29,6 +29,22 @@ static void merge(columns from, columns to, int64_t start, int64_t middle, int64
         to.ranks[next] = from.ranks[taken];
         to.positions[next] = from.positions[taken];
     }
+}
+
+/* Keeps the best few in order. Most keys lose to the last of those at once. */
+static void select_first(const lw_sort_problem *problem, int64_t row) {
+    int64_t ranks[MOST_SELECTED + 1], positions[MOST_SELECTED + 1], kept = 0;
+    for (int64_t i = 0; i < problem->length; i++) {
+        int64_t rank = rank_of(problem, row * problem->length + i), place = kept;
+        for (; place > 0 && ranks[place - 1] > rank; place--) {
+            ranks[place] = ranks[place - 1];
+            positions[place] = positions[place - 1];
+        }
+        ranks[place] = rank;
+        positions[place] = i;
+        kept += kept < problem->wanted;
+    }
+    memcpy(problem->positions + row * problem->length, positions, (size_t)kept * sizeof *positions);
 }
 
 static void sort_row(const lw_sort_problem *problem, int64_t row) {
@@ -59,5 +75,5 @@ void lw_sort(lw_thread *thread, const lw_sort_problem *problem) {
     int64_t rows = problem->rows, tasks = lw_task_count(thread, rows, rows * problem->length * WORK_OF_A_KEY);
     LW_FOR_TASKS(task, thread, tasks)
         for (int64_t row = lw_task_start(task, tasks, rows); row < lw_task_start(task + 1, tasks, rows); row++)
-            sort_row(problem, row);
+            (problem->wanted > 0 && problem->wanted <= MOST_SELECTED ? select_first : sort_row)(problem, row);
 }

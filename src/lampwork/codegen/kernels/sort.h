@@ -6,6 +6,7 @@
 /* For each contiguous row of keys, the positions that sort it stably. NaN is the greatest. */
 typedef struct {
     int64_t rows, length;
+    int64_t wanted;   /* if not 0, only this many of the first positions need be found */
     const void *keys; /* float64 or int64 */
     bool floating, descending;
     int64_t *positions;
