@@ -14,6 +14,9 @@ PROGRAMS = {
         ("v0 = x0[:-2].unsqueeze(1).clone()", "v1 = v0.unfold(0, 2, 1)", "v2 = v1 < v1", "return v2,"),
         True,
     ),
+    "an empty result of symbolic size": Program(
+        (("bfloat16", (2,), (0,)),), ("v0 = x0[:-2].unsqueeze(0)", "v1 = v0.mT @ v0", "return v1,"), True
+    ),
 }
 
 

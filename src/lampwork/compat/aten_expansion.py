@@ -22,10 +22,10 @@ from lampwork.compat.aten_recorder import Recorder, Rules, Snapshot, snapshot
 from lampwork.compat.aten_walk import (
     PLAIN_CONSTANTS,
     Walk,
+    as_number,
     autocast_dtype,
     example_of,
     source_line,
-    stands_for_a_number,
 )
 from lampwork.compat.symbolic import SYMBOLIC
 from lampwork.ir.nodes import leaves, map_leaves
@@ -110,7 +110,7 @@ class _Expander(Walk):
         self.note_argument(position, example, self.new_storage())
         if not isinstance(example, Tensor):
             return example
-        return _Traced(self.expansion.inputs[position], example, own=example if stands_for_a_number(example) else None)
+        return _Traced(self.expansion.inputs[position], example, own=as_number(example))
 
     def constant(self, tensor: Tensor, fake: Tensor) -> _Traced:
         ref = self.convert(snapshot(tensor, self.new_storage()))

@@ -30,6 +30,7 @@ _CONTIGUOUS = (
     _aten.upsample_linear1d,
     _aten.nll_loss2d_forward,
     _aten.mvlgamma,
+    _aten.one_hot,
     _aten.log_sigmoid_forward,
 )
 _CONTIGUOUS_OR_CHANNELS_LAST = (

@@ -6,7 +6,7 @@ import contextlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, fx
@@ -32,10 +32,14 @@ def example_of(node: fx.Node) -> Any:
     return node.meta["example_value"] if "example_value" in node.meta else node.meta.get("val")
 
 
-def stands_for_a_number(example: Tensor) -> bool:
-    """A float that varies is passed as a tensor, which remembers the symbol that the guards know it by."""
+def as_number(example: Tensor) -> Tensor | None:
+    """A number that varies is passed as a tensor. This is a fresh fake of one, with the symbol that the guards know."""
     number = getattr(example, "item_memo", None)
-    return isinstance(number, SYMBOLIC) and number.node.has_hint()
+    if not (isinstance(number, SYMBOLIC) and number.node.has_hint()):
+        return None
+    fake: Any = example.detach()
+    fake.item_memo = number
+    return cast(Tensor, fake)
 
 
 def autocast_dtype() -> torch.dtype | None:

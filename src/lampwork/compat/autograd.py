@@ -26,7 +26,7 @@ from lampwork.compat import aten, aten_control
 from lampwork.compat.aten_calls import Call, Expansion, Formula, Ref, Unlowerable
 from lampwork.compat.aten_recorder import Recorder, Rules, snapshot
 from lampwork.compat.aten_repairs import eager_composites
-from lampwork.compat.aten_walk import Walk, autocast_dtype, example_of, first_line, source_line, stands_for_a_number
+from lampwork.compat.aten_walk import Walk, as_number, autocast_dtype, example_of, first_line, source_line
 from lampwork.compat.dynamo_setup import lock
 from lampwork.ir.nodes import SourceLine, SymbolSource, leaves, map_leaves
 from lampwork.ir.sizes import Symbol, symbols_of
@@ -168,7 +168,8 @@ class _Differentiator(Walk):
             self.note_argument(position, example, 0)
             return example
         self.note_argument(position, example, self.recorder.storages)
-        fake = example if stands_for_a_number(example) else _own_memory(example)
+        if (fake := as_number(example)) is None:
+            fake = _own_memory(example)
         self.recorder.introduce(fake)
         if not real.requires_grad:
             return fake

@@ -14,6 +14,7 @@ from torch import fx
 from torch._dynamo import pgo, utils
 from torch._dynamo.source import TensorProperty, TensorPropertySource
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
@@ -100,6 +101,8 @@ def guard_special_sizes(graph: fx.GraphModule, shape_env: ShapeEnv) -> None:
             shape_env._update_var_to_range(symbol, ValueRanges(1, int_oo))
     for module in graph.modules():
         for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            if _copies_needlessly(node):
+                raise NeedsSpecialSizes
             for size in _squeezed_sizes(node):
                 if isinstance(size, torch.SymInt) and size.node.has_hint() and size == 1:
                     raise NeedsSpecialSizes
@@ -118,9 +121,30 @@ def squeezing_by_data() -> contextlib.AbstractContextManager[Any]:
     return mock.patch.object(utils, "run_node", run_checked)
 
 
+def _copies_needlessly(node: fx.Node) -> bool:
+    """Whether a reshape copies where eager gives a view, for want of a guard that two products of sizes are equal."""
+    if _operator_name(node) not in ("reshape", "reshape_as"):
+        return False
+    source, result = (one.meta.get("example_value") for one in (node.all_input_nodes[0], node))
+    if not (isinstance(source, torch.Tensor) and isinstance(result, torch.Tensor)) or result._is_view():
+        return False
+    parts: list[Any] = [source.shape, source.stride(), result.shape]
+    shape, strides, target = ([n.node.hint if isinstance(n, torch.SymInt) else n for n in part] for part in parts)
+    if None in (*shape, *strides, *target) or any(
+        hint == 1 and not isinstance(n, int) for hint, n in zip(shape, parts[0], strict=True)
+    ):
+        return False  # a size of 1 is meant to share the graph of larger ones
+    with _disable_current_modes():
+        return torch.empty_strided(shape, strides, device="meta").reshape(target)._is_view()
+
+
+def _operator_name(node: fx.Node) -> str:
+    is_call = node.op in ("call_function", "call_method")
+    return getattr(node.target, "__name__", str(node.target)).partition(".")[0] if is_call else ""
+
+
 def _squeezed_sizes(node: fx.Node) -> Sequence[int | torch.SymInt]:
-    name = getattr(node.target, "__name__", str(node.target)).partition(".")[0]
-    if node.op not in ("call_function", "call_method") or name not in _SQUEEZES:
+    if _operator_name(node) not in _SQUEEZES:
         return ()
     tensor, *dims = [*node.args, *node.kwargs.values()]
     sizes: Any = node.all_input_nodes[0].meta["example_value"].shape

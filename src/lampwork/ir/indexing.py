@@ -5,7 +5,19 @@ from __future__ import annotations
 from collections.abc import Sequence
 from functools import lru_cache
 
-from lampwork.ir.sizes import Atom, Axis, Shape, Size, axes_of, dot, estimate, stride_along, substitute
+from lampwork.ir.sizes import (
+    Atom,
+    Axis,
+    Shape,
+    Size,
+    axes_of,
+    dot,
+    estimate,
+    maximum,
+    product,
+    stride_along,
+    substitute,
+)
 
 _CACHED_SHAPES = 1 << 14
 
@@ -57,13 +69,13 @@ def dense_order(shape: Shape, strides: Shape) -> tuple[int, ...] | None:
         return memory_order(strides)
     order = [dimension for dimension, size in enumerate(shape) if size == 1]
     inner: list[int] = []
-    stride: Size = 1
     while len(order) + len(inner) < len(shape):
-        found = [d for d in range(len(shape)) if strides[d] == stride and d not in order and d not in inner]
+        # Torch counts a size of 0 as 1 in strides. A tensor for which that matters has no elements.
+        dense = (product(shape[d] for d in inner), product(maximum(shape[d], 1) for d in inner))
+        found = [d for d in range(len(shape)) if strides[d] in dense and d not in order and d not in inner]
         if not found:
             return None
         inner.append(found[0])
-        stride = stride * shape[found[0]]
     return (*order, *reversed(inner))
 
 

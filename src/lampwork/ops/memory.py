@@ -18,7 +18,7 @@ from lampwork.ir.builder import Array, Builder, Indexer, Position
 from lampwork.ir.indexing import Index, compose, coordinates, dense_order, span, unflatten
 from lampwork.ir.nodes import Value
 from lampwork.ir.primitives import NATIVE, NUMBERS
-from lampwork.ir.sizes import Shape, Size, at_most, dot
+from lampwork.ir.sizes import Shape, Size, at_most, dot, maximum
 from lampwork.ops.table import Declined
 
 _CACHED_VIEWS = 1 << 12
@@ -56,7 +56,7 @@ class Memory:
         if ref.offset == 0 and dense_order(ref.shape, ref.strides) is not None:
             self.roots[ref.storage] = _Root(value, ref.strides, 0, ref)
         else:
-            gapped = self.builder.empty(ref.dtype, (ref.offset + span(ref.shape, ref.strides),))
+            gapped = self.builder.empty(ref.dtype, (maximum(ref.offset + span(ref.shape, ref.strides), 0),))
             self.roots[ref.storage] = _Root(gapped, (1,), 0, ref)
             self.scatter(ref, value, lambda *index: index)
 
