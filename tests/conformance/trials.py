@@ -12,7 +12,7 @@ from torch import Tensor
 import lampwork as lw
 from lampwork.ir.nodes import leaves, map_leaves
 from tests.conformance import exceptions
-from tests.native.agreement import assert_same, twin
+from tests.native.agreement import assert_same, layouts, twin
 
 DTYPES = ("float32", "float64", "bfloat16", "float16", "int64", "uint8", "bool")
 MOST_SAMPLES_READ = 400
@@ -95,7 +95,10 @@ def evaluate(function, calls, mode, dtype=None):
     def own(x):
         if not isinstance(x, Tensor) or x.layout != torch.strided:
             return x
-        return x.detach().to(dtype).requires_grad_(x.requires_grad) if dtype and x.is_floating_point() else twin(x)
+        if not (dtype and x.is_floating_point()):
+            return twin(x)
+        memory = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).to(dtype, copy=True)  # so the strides stay
+        return memory.as_strided(x.shape, x.stride(), x.storage_offset()).detach().requires_grad_(x.requires_grad)
 
     calls = map_leaves(own, calls)
     torch.manual_seed(0)
@@ -116,11 +119,11 @@ def evaluate(function, calls, mode, dtype=None):
 
 def is_only_rounding(actual, expected, exact):
     """Whether each result is within the tolerance of float64's, or at most twice as far from it as eager's."""
+    assert layouts(actual) == layouts(expected)
     for got, wanted, true in zip(*map(leaves, (actual, expected, exact)), strict=True):
         if not isinstance(wanted, Tensor) or not wanted.is_floating_point() or not wanted.numel():
             assert_same(got, wanted)
             continue
-        assert_same(torch.zeros_like(got), torch.zeros_like(wanted))
         rounded = true.to(wanted.dtype)
         settled = (got == wanted) | (got.isnan() & wanted.isnan()) | (got == rounded)
         ours, eagers = ((x.double() - true).abs().masked_fill(settled, 0).max() for x in (got, wanted))

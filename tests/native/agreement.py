@@ -32,6 +32,12 @@ def sharing(tensors):
     return [first == second for first, second in itertools.combinations(addresses, 2)]
 
 
+def layouts(tree):
+    """All about some tensors but their values."""
+    tensors = [leaf for leaf in leaves(tree) if isinstance(leaf, Tensor)]
+    return [(x.dtype, x.shape, significant_strides(x), x.requires_grad) for x in tensors], sharing(tensors)
+
+
 def assert_same(actual, expected, **tolerance):
     actual, expected = leaves(actual), leaves(expected)
     assert len(actual) == len(expected)
@@ -40,15 +46,12 @@ def assert_same(actual, expected, **tolerance):
             assert type(got) is type(wanted), f"{got!r}, where eager gives {wanted!r}"
         elif isinstance(wanted, Tensor):
             torch.testing.assert_close(got, wanted, equal_nan=True, **tolerance)
-            assert significant_strides(got) == significant_strides(wanted)
-            assert got.requires_grad == wanted.requires_grad
         elif isinstance(wanted, float):
             assert isinstance(got, float)
             torch.testing.assert_close(got, wanted, equal_nan=True)
         else:
             assert (type(got), got) == (type(wanted), wanted)
-    tensors = [[leaf for leaf in side if isinstance(leaf, Tensor)] for side in (actual, expected)]
-    assert sharing(tensors[0]) == sharing(tensors[1])
+    assert layouts(actual) == layouts(expected)
 
 
 def assert_builder_agrees(build, *, rtol=None, atol=None, **options):

@@ -168,6 +168,10 @@ def test_long_dropout_masks_are_eagers():
     assert_agrees(function, (torch.ones(4000),), (torch.ones(4000, dtype=torch.float64),))
 
 
+def test_an_idle_dropout_returns_its_argument_at_dynamic_sizes():
+    assert_agrees(lambda x: F.dropout(x, 0.5, training=False).add_(1), (torch.ones(5),), dynamic=True)
+
+
 def test_grad_mode_stays_as_the_function_left_it():
     def function(x):
         torch.set_grad_enabled(False)

@@ -51,7 +51,7 @@ def _check_divisor(recorder: Recorder, dividend: Any, divisor: Any) -> None:
 
 def _one_hot(input: Tensor, num_classes: int = -1) -> Tensor:
     """On fake tensors torch leaves out its check, and a class that is out of range gives a row of zeros."""
-    result = torch.nn.functional.one_hot(input, num_classes)
+    result = torch.nn.functional.one_hot(input, num_classes).contiguous()
     is_valid = (input >= 0) & (input < result.shape[-1])
     torch._assert_async(is_valid.all(), "Class values must be non-negative and smaller than num_classes.")
     return result

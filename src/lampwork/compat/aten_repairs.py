@@ -30,7 +30,6 @@ _CONTIGUOUS = (
     _aten.upsample_linear1d,
     _aten.nll_loss2d_forward,
     _aten.mvlgamma,
-    _aten.one_hot,
     _aten.log_sigmoid_forward,
 )
 _CONTIGUOUS_OR_CHANNELS_LAST = (
@@ -100,16 +99,19 @@ def _typical(tensor: Tensor) -> Tensor:
 
 @contextlib.contextmanager
 def eager_composites() -> Iterator[None]:
-    """With symbolic sizes torch would spell a resize as indexing, and wrongly where one side keeps its length."""
+    """Puts aside the Python kernels that torch has for symbolic sizes, where they do not do what eager does.
+
+    They spell a resize as indexing, wrongly where one side keeps its length, and an idle dropout as a copy.
+    """
+    resizes = {find(name): (find(f"{name}.vec"), rank) for name, rank in _RESIZES.items()}
     with contextlib.ExitStack() as stack:
-        for name, rank in _RESIZES.items():
-            plain, by_scales = find(name), find(f"{name}.vec")
-            for operator in (plain, by_scales):
-                stack.callback(operator._dispatch_cache.clear)
-                stack.enter_context(mock.patch.dict(operator.py_kernels))
-                for key in (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd):
-                    operator.py_kernels.pop(key, None)
-                operator._dispatch_cache.clear()
+        for operator in (_aten.dropout.default, *resizes, *(by_scales for by_scales, _ in resizes.values())):
+            stack.callback(operator._dispatch_cache.clear)
+            stack.enter_context(mock.patch.dict(operator.py_kernels))
+            for key in (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd):
+                operator.py_kernels.pop(key, None)
+            operator._dispatch_cache.clear()
+        for plain, (by_scales, rank) in resizes.items():
             by_scales.py_kernels[DispatchKey.CompositeImplicitAutograd] = functools.partial(_resize, plain, rank)
         yield
 

@@ -25,7 +25,6 @@ from torch.utils.checkpoint import checkpoint
 from lampwork.compat import aten, aten_control
 from lampwork.compat.aten_calls import Call, Expansion, Formula, Ref, Unlowerable
 from lampwork.compat.aten_recorder import Recorder, Rules, snapshot
-from lampwork.compat.aten_repairs import eager_composites
 from lampwork.compat.aten_walk import Walk, as_number, autocast_dtype, example_of, first_line, source_line
 from lampwork.compat.dynamo_setup import lock
 from lampwork.ir.nodes import SourceLine, SymbolSource, leaves, map_leaves
@@ -122,7 +121,6 @@ class _Differentiator(Walk):
     def faking(self) -> Iterator[None]:
         with (
             lock,
-            eager_composites(),
             _without_saved_tensor_hooks(),
             torch.autograd.set_detect_anomaly(False),
             super().faking(),

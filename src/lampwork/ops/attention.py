@@ -135,11 +135,12 @@ def fused_attention(b: Builder, out: Any, query: Array, key: Array, value: Array
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
 def fused_attention_backward(b: Builder, out: Sequence[Ref], *arguments: Any) -> tuple[Array, Array, Array]:
-    grad, query, key, value, output, log_sum_exp, _, causal, mask, scale = arguments
+    grad, query, key, value, _, _, _, causal, mask, scale = arguments
     heads, scale = query.shape[1], _scale(query, scale)
-    weights = (_scores(query, key, mask, causal, scale) - b.reshape(log_sum_exp, (*query.shape[:3], 1))).apply("exp")
+    # Not from the saved log-sum-exp: the forward kernel rounded its scores otherwise, and that error would stay.
+    weights = safe_softmax(_scores(query, key, mask, causal, scale), -1)
     to_weights = matmul(grad, b.transpose(_for_each_head(value, heads)))
-    to_scores = weights * (to_weights - fold("sum", grad.widen() * output.widen(), -1)) * scale
+    to_scores = weights * (to_weights - fold("sum", weights * to_weights, -1)) * scale
 
     def over_groups(x: Array) -> Array:
         return (
