@@ -108,12 +108,14 @@ def test_ctrl_c_during_a_compile_leaves_a_usable_process(moment, breaks):
 
     model = Model(breaks)
     fast = lw.compile(model)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
     sys.setprofile(interrupt)
     try:
         with pytest.raises(KeyboardInterrupt):
             fast(X)
     finally:
         sys.setprofile(None)
+        signal.signal(signal.SIGINT, handler)
     assert gc.isenabled()
     assert not torch.is_grad_enabled()
     assert not torch.compiler.is_compiling()

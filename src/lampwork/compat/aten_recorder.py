@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from lampwork.compat import aten
 from lampwork.compat.aten import Operator
 from lampwork.compat.aten_calls import Call, Unlowerable
-from lampwork.compat.aten_repairs import as_eager_lays_out, has_unfaithful_fake, run_fake
+from lampwork.compat.aten_repairs import as_eager_lays_out, has_unfaithful_fake, mended_fake
 from lampwork.compat.symbolic import SYMBOLIC
 from lampwork.ir.nodes import leaves, map_leaves
 
@@ -155,10 +155,10 @@ class Recorder(TorchDispatchMode):
         return result
 
     def _run(self, operator: Operator, args: Any, keywords: Any) -> Any:
-        result = operator.decompose(*args, **keywords) if _is_composite(operator) else NotImplemented
-        return as_eager_lays_out(
-            operator, args, run_fake(operator, args, keywords) if result is NotImplemented else result
-        )
+        result = mended_fake(operator, args)
+        if result is NotImplemented and _is_composite(operator):
+            result = operator.decompose(*args, **keywords)
+        return as_eager_lays_out(operator, args, operator(*args, **keywords) if result is NotImplemented else result)
 
     def _break_down(self, operator: Operator, args: Any, keywords: Any) -> Any:
         if in_aten := getattr(operator, "impl_aten", None):  # the primitives that torch's decompositions use

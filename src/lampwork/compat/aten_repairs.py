@@ -18,6 +18,7 @@ from torch._prims_common import (
     suggest_memory_format,
 )
 from torch._subclasses.fake_impls import op_implementations_dict
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lampwork.compat.aten import Operator, find
 
@@ -52,12 +53,17 @@ def has_unfaithful_fake(operator: Operator, arguments: Sequence[Any]) -> bool:
     return is_along_a_dimension or operator is _aten.unique_dim.default
 
 
-def run_fake(operator: Operator, arguments: Sequence[Any], keywords: dict[str, Any]) -> Any:
-    """Torch's fake kernels for the gradients of resizing take no symbolic size."""
-    if (name := operator.__name__).endswith("_backward.default") and name.partition("_backward")[0] in _RESIZES:
+def mended_fake(operator: Operator, arguments: Sequence[Any]) -> Any:
+    """Torch's fake kernels for resizing take no symbolic size in a gradient, nor beside a size of zero."""
+    name, _, overload = operator.__name__.partition(".")
+    if name in _RESIZES and overload in ("default", "vec") and statically_known_true(arguments[0].numel() == 0):
+        image, size = arguments[:2]
+        size = upsample_compute_output_size(image.shape, size, arguments[-1]) if overload == "vec" else size
+        return image.new_empty((*image.shape[:2], *size))
+    if name.endswith("_backward") and name.removesuffix("_backward") in _RESIZES and overload == "default":
         grad, _, shape = arguments[:3]
         return torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=suggest_memory_format(grad))
-    return operator(*arguments, **keywords)
+    return NotImplemented
 
 
 def as_eager_lays_out(operator: Operator, arguments: Sequence[Any], result: Any) -> Any:

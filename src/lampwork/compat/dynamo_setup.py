@@ -24,7 +24,7 @@ from torch._guards import Source
 from torch.fx.experimental import _config
 
 from lampwork.compat.aten_repairs import true_bounds
-from lampwork.compat.dynamo_sizes import NeedsSpecialSizes, SizeHistory, guard_special_sizes, squeezing_by_data
+from lampwork.compat.dynamo_sizes import NeedsSpecialSizes, SizeHistory, guard_special_sizes, checking_sizes
 from lampwork.compat.dynamo_trims import trimmed
 from lampwork.compat.tracing import Cause, Untraceable, user_line
 from lampwork.errors import LampworkError
@@ -69,7 +69,7 @@ def settings() -> Iterator[None]:
         torch._dynamo.config.patch(_SETTINGS),
         shape_config.patch(use_duck_shape=False),
         true_bounds(),
-        squeezing_by_data(),
+        checking_sizes(),
     ):
         yield
 

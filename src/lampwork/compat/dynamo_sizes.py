@@ -108,11 +108,17 @@ def guard_special_sizes(graph: fx.GraphModule, shape_env: ShapeEnv) -> None:
                     raise NeedsSpecialSizes
 
 
-def squeezing_by_data() -> contextlib.AbstractContextManager[Any]:
-    """Breaks the graph at `nonzero().squeeze()`, where torch would assume that a size from data is not 1."""
+def checking_sizes() -> contextlib.AbstractContextManager[Any]:
+    """Breaks the graph where torch would take a size for granted.
+
+    At `nonzero().squeeze()` it assumes that a size from data is not 1. At a batch norm it reads a second size whether
+    or not there is one, which can crash the process.
+    """
     run_node = utils.run_node
 
     def run_checked(tracer: Any, node: fx.Node, *rest: Any) -> Any:
+        if _operator_name(node) == "batch_norm" and node.all_input_nodes[0].meta["example_value"].dim() < 2:
+            raise RuntimeError("batch_norm needs an input with at least two dimensions")
         for size in _squeezed_sizes(node):
             if isinstance(size, torch.SymInt) and not size.node.has_hint():
                 bool(size == 1)  # it raises, unless a `torch._check` has settled it
