@@ -14,6 +14,8 @@ import torch.nn.functional as F
 import typer
 from torch import Tensor
 
+from lampwork.attn.backends import native
+from lampwork.attn.problem import Problem
 from lampwork.codegen.targets import choose_target
 from tests.kernels.harness import Kernels
 
@@ -72,11 +74,17 @@ def attention(
     if queries == 1:  # as in a cache of keys and values
         key, value = key.contiguous(), value.contiguous()
     mask = torch.rand(queries, keys) < 0.9 if form == "masked" else None
-    output = torch.zeros(batch, queries, heads, dim, dtype=query.dtype)
+    full_mask = None if mask is None else mask.expand(batch, heads, queries, keys)
+    results = torch.zeros(batch, queries, heads, dim, dtype=query.dtype), torch.zeros(batch, queries, heads)
+
+    def describe(key: torch.Tensor = key, value: torch.Tensor = value) -> native.Forward:
+        operands = (x.transpose(1, 2) for x in (query, key, value))
+        return native.describe(Problem(*operands, full_mask, causal="top_left" if causal else "none"), *results)
+
     return Case(
         (2 if causal else 4) * batch * heads * queries * keys * dim,
         (key, value) if queries == 1 else (),
-        lambda key=key, value=value: kernels.describe_attention(query, key, value, output, mask=mask, causal=causal),
+        describe,
         lambda key=key, value=value: F.scaled_dot_product_attention(
             query, key, value, mask, is_causal=causal, enable_gqa=key_heads < heads
         ),

@@ -8,11 +8,16 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from lampwork.attn.adapters.registration import diffusers_processor, register_attention
+from lampwork.attn.adapters.registration import register_on_import as _register_on_import
 from lampwork.config import options
 from lampwork.errors import LampworkError, PerformanceWarning, RecompileError, ToolchainError, UnsupportedError
 from lampwork.stats import counters
 
 if TYPE_CHECKING:
+    from lampwork.attn.api import attention, merge_attention, neighborhood_attention
+    from lampwork.attn.choice import attention_backends
+    from lampwork.attn.varlen import Varlen
     from lampwork.driver.api import compile
     from lampwork.driver.dispatcher import reset
     from lampwork.driver.recompiles import no_recompile
@@ -27,11 +32,18 @@ __all__ = [
     "Report",
     "ToolchainError",
     "UnsupportedError",
+    "Varlen",
+    "attention",
+    "attention_backends",
     "compile",
     "counters",
+    "diffusers_processor",
     "explain",
+    "merge_attention",
+    "neighborhood_attention",
     "no_recompile",
     "options",
+    "register_attention",
     "reset",
 ]
 
@@ -41,6 +53,11 @@ _LAZY = {
     "no_recompile": "lampwork.driver.recompiles",
     "explain": "lampwork.report.summary",
     "Report": "lampwork.report.summary",
+    "attention": "lampwork.attn.api",
+    "merge_attention": "lampwork.attn.api",
+    "neighborhood_attention": "lampwork.attn.api",
+    "attention_backends": "lampwork.attn.choice",
+    "Varlen": "lampwork.attn.varlen",
 }
 
 
@@ -53,3 +70,6 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return sorted({*globals(), *__all__})
+
+
+_register_on_import()

@@ -33,7 +33,7 @@ EXPORT void store_tile(const void *context, const lw_tile *tile) {
     }
 }
 
-typedef enum { MATMUL, CONVOLUTION, ATTENTION } kernel;
+typedef enum { MATMUL, CONVOLUTION, ATTENTION, ATTENTION_BACKWARD } kernel;
 
 typedef struct {
     lw_thread thread;
@@ -56,6 +56,7 @@ static void *work(void *argument) {
         if (j.kernel == MATMUL) lw_matmul(&j.thread, j.problems[i]);
         if (j.kernel == CONVOLUTION) lw_convolution(&j.thread, j.problems[i]);
         if (j.kernel == ATTENTION) lw_attention(&j.thread, j.problems[i]);
+        if (j.kernel == ATTENTION_BACKWARD) lw_attention_backward(&j.thread, j.problems[i]);
         lw_barrier(&j.thread);
         if (j.thread.index == 0) j.seconds[i] = now() - start;
     }

@@ -4,11 +4,13 @@ import ctypes
 import functools
 import math
 import mmap
-from ctypes import POINTER, Structure, c_bool, c_double, c_float, c_int, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_bool, c_double, c_int64, c_void_p
 from pathlib import Path
 
 import torch
 
+from lampwork.attn.backends import native
+from lampwork.attn.backends.native import Operand
 from lampwork.codegen.toolchain import KERNELS, build_library
 from lampwork.config import Options
 
@@ -16,7 +18,9 @@ HERE = Path(__file__).parent
 STRICT = ("-Wall", "-Wextra", "-Werror")
 TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.bool: 3}
 SOURCES = [
-    path for prefix in ("team", "tile", "matmul", "convolution", "attention") for path in KERNELS.glob(f"{prefix}*.c")
+    path
+    for prefix in ("team", "tile", "matmul", "convolution", "attention", "backward")
+    for path in KERNELS.glob(f"{prefix}*.c")
 ]
 
 
@@ -30,10 +34,6 @@ def _sizes(names, kind=c_int64):
     return [(name, kind) for name in names.split()]
 
 
-class Operand(Structure):
-    _fields_ = [("data", c_void_p), ("type", c_int), ("strides", c_int64 * 5)]
-
-
 class Result(Structure):
     _fields_ = _sizes("data deliveries", c_void_p) + _sizes("rows columns")
 
@@ -43,12 +43,10 @@ class Epilogue(Structure):
 
 
 class Matmul(Structure):
-    kernel = 0
     _fields_ = [*_sizes("outer inner rows columns depth"), *_sizes("left right", Operand), ("epilogue", Epilogue)]
 
 
 class Convolution(Structure):
-    kernel = 1
     _fields_ = [
         *_sizes("batch in_channels out_channels groups"),
         *_sizes("in_size out_size window stride padding dilation", c_int64 * 3),
@@ -57,15 +55,7 @@ class Convolution(Structure):
     ]
 
 
-class Attention(Structure):
-    kernel = 2
-    _fields_ = [
-        *_sizes("batch heads key_heads queries keys dim value_dim"),
-        ("scale", c_float),
-        ("causal", c_bool),
-        *_sizes("query key value mask", Operand),
-        *_sizes("output log_sum_exp", c_void_p),
-    ]
+KERNEL_NUMBERS = {Matmul: 0, Convolution: 1, native.Forward: 2, native.Backward: 3}
 
 
 def operand(tensor, reverse=None):
@@ -114,7 +104,9 @@ class Kernels:
         """Returns the seconds that each problem took."""
         addresses = (c_void_p * len(problems))(*map(ctypes.addressof, problems))
         seconds = (c_double * len(problems))()
-        self.library.run(problems[0].kernel, addresses, c_int64(len(problems)), threads, c_bool(poison), seconds)
+        self.library.run(
+            KERNEL_NUMBERS[type(problems[0])], addresses, c_int64(len(problems)), threads, c_bool(poison), seconds
+        )
         return list(seconds)
 
     def _epilogue(self, output, deliveries, rows, columns):
@@ -143,18 +135,6 @@ class Kernels:
             operand(_five_axes(image)),
             operand(_five_axes(weight)),
             self._epilogue(output, deliveries, output.shape[1], math.prod(output.shape[2:])),
-        )
-
-    def describe_attention(self, query, key, value, output, log_sum_exp=None, mask=None, causal=False, scale=None):
-        (batch, heads, queries, dim), (_, key_heads, keys, value_dim) = query.shape, value.shape
-        return Attention(
-            *(batch, heads, key_heads, queries, keys, dim, value_dim),
-            dim**-0.5 if scale is None else scale,
-            causal,
-            *map(operand, (query, key, value)),
-            Operand() if mask is None else operand(mask.expand(batch, heads, queries, keys)),
-            output.data_ptr(),
-            None if log_sum_exp is None else log_sum_exp.data_ptr(),
         )
 
 

@@ -243,3 +243,11 @@ def test_the_fast_path_of_an_encoder_layer(norm_first):
     masks = [(None, None), (None, padding), (future, None), (future, padding)]
     with torch.no_grad():
         assert_agrees(layer, *[(torch.randn(3, 5, 8), *pair) for pair in masks])
+
+
+def test_sorting_what_is_also_returned_transposed():
+    def function(x):
+        doubled = x.t() * 2
+        return doubled, doubled.sort(-1).indices
+
+    assert_agrees(function, (torch.randn(5, 7, dtype=torch.float64),))

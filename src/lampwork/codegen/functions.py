@@ -13,6 +13,8 @@ from lampwork.codegen import syntax
 from lampwork.codegen.scopes import Scopes
 from lampwork.codegen.statements import Statements
 from lampwork.codegen.syntax import MEMORY_TYPES, Writer
+from lampwork.ir import nodes
+from lampwork.ir.attention import Neighborhood
 from lampwork.ir.indexing import as_strides
 from lampwork.ir.primitives import PRIMITIVES
 from lampwork.ir.sizes import Axis, Expr, Size, Symbol, axes_of, estimate, product, symbols_of
@@ -49,6 +51,8 @@ def write_kernel(name: str, body: Kernel, symbol_slots: Mapping[Symbol, int], la
                 function.call("matmul", _matmul(body, f"{name}_tile"))
             case kernel.Convolution():
                 function.call("convolution", _convolution(body, f"{name}_tile"))
+            case kernel.AttentionBackward():
+                function.call("attention_backward", _attention_backward(body))
             case kernel.Attention():
                 function.call("attention", _attention(body))
             case kernel.Sort():
@@ -232,17 +236,27 @@ def _convolution(body: kernel.Convolution, epilogue: str) -> dict[str, str]:
 
 
 def _attention(body: kernel.Attention) -> dict[str, str]:
-    batch, heads, queries, dim = body.query.shape
-    _, key_heads, keys, value_dim = body.value.shape
-    return {
-        **_sizes(batch=batch, heads=heads, key_heads=key_heads, queries=queries, keys=keys),
-        **_sizes(dim=dim, value_dim=value_dim),
-        "scale": f"*({_pointer(body.scale)})",
-        "causal": str(body.causal).lower(),
-        **_operands(query=body.query, key=body.key, value=body.value, mask=body.mask),
-        "output": f"lw_buffer(call, {body.output})",
-        "log_sum_exp": "NULL" if body.log_sum_exp is None else f"lw_buffer(call, {body.log_sum_exp})",
-    }
+    named, (left, right, from_end, grid) = dict(body.operands), body.pattern
+    batch, heads, queries, dim = named["query"].shape
+    _, key_heads, keys, value_dim = named["value"].shape
+    fields = _sizes(batch=batch, heads=heads, key_heads=key_heads, queries=queries, keys=keys)
+    fields |= _sizes(dim=dim, value_dim=value_dim, before=left + 1, after=right + 1)
+    fields |= {"from_end": str(from_end).lower(), "softcap": body.softcap.hex()}
+    for role, operand in named.items():
+        fields[role] = _operand(operand) if role in nodes.Attention.STRIDED else f"lw_buffer(call, {operand.buffer})"
+    fields["scale"] = f"*({_pointer(named['scale'])})"
+    if "query_offsets" in named:
+        fields |= _sizes(sequences=named["query_offsets"].shape[0] - 1)
+    if "block_table" in named:
+        fields |= _sizes(page_size=keys, keys=keys * named["block_table"].shape[1])
+    if grid:
+        axes = (Neighborhood(1, 1, 1, 1, False),) * (3 - len(grid)) + grid
+        fields["grid"] = f"{{{', '.join(_array((*axis[:4], int(axis.causal))) for axis in axes)}}}"
+    return fields | {role: f"lw_buffer(call, {buffer})" for role, buffer in body.results}
+
+
+def _attention_backward(body: kernel.Attention) -> dict[str, str]:
+    return {name if name.startswith("grad_") else f"forward.{name}": text for name, text in _attention(body).items()}
 
 
 def _sort(body: kernel.Sort) -> dict[str, str]:

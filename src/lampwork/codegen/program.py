@@ -24,6 +24,7 @@ _LINKED_FOR = {
     kernel.Matmul: ("matmul", "tile"),
     kernel.Convolution: ("convolution", "matmul", "tile"),
     kernel.Attention: ("attention", "tile"),
+    kernel.AttentionBackward: ("backward_attention", "attention", "tile"),
     kernel.Sort: ("sort",),
 }
 _CHARACTERS_WORTH_A_PROCESS = 6000
@@ -56,13 +57,13 @@ def build(source: Source, target: Target, options: Options) -> Path:
 
 def prepare(target: Target, options: Options) -> None:
     """Starts on the hand-written C, which most programs will want."""
-    prepare_support(
-        _support(*_ALWAYS_LINKED, *(name for names in _LINKED_FOR.values() for name in names)), target.flags, options
-    )
+    prepare_support(support_files("tile", "matmul", "attention", "convolution", "sort"), target.flags, options)
 
 
-def _support(*prefixes: str) -> tuple[Path, ...]:
-    return tuple(dict.fromkeys(path for prefix in prefixes for path in sorted(KERNELS.glob(f"{prefix}*.c"))))
+def support_files(*prefixes: str) -> tuple[Path, ...]:
+    """The hand-written C that every program links, and the files whose names start like this."""
+    paths = (path for prefix in (*_ALWAYS_LINKED, *prefixes) for path in sorted(KERNELS.glob(f"{prefix}*.c")))
+    return tuple(dict.fromkeys(paths))
 
 
 def write_program(plan: Plan, target: Target) -> Source:
@@ -80,7 +81,7 @@ def write_program(plan: Plan, target: Target) -> Source:
 
     prototypes = "".join(f"{functions.signature(name)};\n" for name in names.values())
     linked = sorted({prefix for body in names for prefix in _LINKED_FOR.get(type(body), ())})
-    return Source(tuple(texts), _tables(plan, launched, symbol_slots), prototypes, _support(*_ALWAYS_LINKED, *linked))
+    return Source(tuple(texts), _tables(plan, launched, symbol_slots), prototypes, support_files(*linked))
 
 
 def _tables(plan: Plan, names: dict[Launch, str], symbol_slots: dict[Symbol, int]) -> str:

@@ -96,11 +96,8 @@ class Statements:
                 self.fold(place, term)
             case kernel.Store():
                 self.store(term, axis)
-            case kernel.Require() if axis:
-                failing = f"~{self.as_vector(term.operands[0])} & lw_first_lanes({self.live[axis]})"
-                self.out.line(f"if (lw_any({failing})) lw_fail(call);")
             case kernel.Require():
-                self.out.line(f"if (!v{term.operands[0]}) lw_fail(call);")
+                self.require(term, axis)
             case kernel.Running():
                 latest = f"v{term.operands[0]}"
                 combined = operations.scalar(term.primitive, term.dtype, term.dtype, (f"v{place}", latest))
@@ -153,6 +150,16 @@ class Statements:
         else:
             self.out.line(f"{VALUE_TYPES[term.dtype]} v{place}[LW_LANES];")
         self.each_lane(axis, f"v{place}[lane] = {f'-(bool)({expression})' if term.dtype == torch.bool else expression}")
+
+    def require(self, term: kernel.Require, axis: Axis | None) -> None:
+        condition, *details = map(self.as_scalar, term.operands)
+        shown = f"(const int64_t[]){{{', '.join(details)}}}" if details else "NULL"
+        test = f"if (!{condition}) lw_fail(call, {len(details)}, {shown});"
+        if axis is None:
+            self.out.line(test)
+            return
+        with self.out.block(f"if (lw_any(~{self.as_vector(term.operands[0])} & lw_first_lanes({self.live[axis]})))"):
+            self.out.line(f"for (int lane = 0; lane < {self.live[axis]}; lane++) {test}")
 
     def store(self, term: kernel.Store, axis: Axis | None) -> None:
         computed = torch.float32 if term.dtype in HALVES else term.dtype

@@ -19,9 +19,10 @@ _BUILT_IN_NAMESPACES = ("aten", "prims", "prim")
 
 
 def find(name: str) -> Operator:
-    """An ATen operator, as in `add.Tensor`. A bare name is the default overload."""
+    """An operator, as in `add.Tensor` or `lampwork::attention`. A bare name is ATen's default overload."""
+    namespace, _, name = name.rpartition("::")
     packet, _, overload = name.partition(".")
-    operator: Operator = getattr(getattr(torch.ops.aten, packet), overload or "default")
+    operator: Operator = getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), overload or "default")
     return operator
 
 
@@ -109,6 +110,12 @@ def has_memory(tensor: Tensor) -> bool:
     return torch._C._has_storage(tensor)
 
 
+def require_memory(tensor: Tensor) -> None:
+    if not tensor.data_ptr() and tensor.numel():
+        shape = tuple(tensor.shape)
+        raise RuntimeError(f"a tensor of shape {shape} has no memory: its storage was freed or resized to zero")
+
+
 def window(
     base: Tensor,
     dtype: torch.dtype,
@@ -133,6 +140,14 @@ def window(
 def as_expanded() -> Iterator[None]:
     """Runs operators as they stand: autocast has been applied already, and no gradient is wanted."""
     with torch.no_grad(), torch._C._DisableAutocast():
+        yield
+
+
+@contextlib.contextmanager
+def with_autograd() -> Iterator[None]:
+    """Inside an operator's kernel, where the dispatcher has switched it off."""
+    keys, include = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    with torch.enable_grad(), include(keys.AutogradFunctionality, False), include(keys.ADInplaceOrView, False):
         yield
 
 

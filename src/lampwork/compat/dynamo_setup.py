@@ -24,7 +24,7 @@ from torch._guards import Source
 from torch.fx.experimental import _config
 
 from lampwork.compat.aten_repairs import true_bounds
-from lampwork.compat.dynamo_sizes import NeedsSpecialSizes, SizeHistory, guard_special_sizes, checking_sizes
+from lampwork.compat.dynamo_sizes import NeedsSpecialSizes, SizeHistory, checking_sizes, guard_special_sizes
 from lampwork.compat.dynamo_trims import trimmed
 from lampwork.compat.tracing import Cause, Untraceable, user_line
 from lampwork.errors import LampworkError

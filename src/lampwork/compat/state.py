@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.utils import _pytree
 from torch.utils._device import DeviceContext
 
 _guards: Any = torch._C._dynamo.guards
@@ -115,3 +116,36 @@ def opaque_to_dynamo(function: _Function) -> _Function:
     skip = _eval_frame._FrameAction.SKIP
     _eval_frame.set_code_exec_strategy(function.__code__, _eval_frame._FrameExecStrategy(skip, skip))
     return function
+
+
+def constant_to_dynamo(function: _Function) -> _Function:
+    """Has Dynamo call a function of constants while it traces, and keep the result."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def with_varying_length(tensor: torch.Tensor) -> torch.Tensor:
+    """An alias whose first dimension Dynamo will take to be dynamic from the start."""
+    if torch.compiler.is_compiling():
+        return tensor
+    alias = tensor.detach()
+    alias._dynamo_weak_dynamic_indices = {0}  # type: ignore[attr-defined]
+    return alias
+
+
+def flatten_by_attributes(kind: type, names: Sequence[str], stored_name: str) -> None:
+    """Lets `torch.export` and its like take instances apart and rebuild them, without their constructor."""
+
+    def rebuild(values: Any, _: Any) -> Any:
+        instance: Any = object.__new__(kind)
+        for name, value in zip(names, values, strict=True):
+            setattr(instance, name, value)
+        return instance
+
+    _pytree.register_pytree_node(
+        kind,
+        lambda instance: ([getattr(instance, name) for name in names], None),
+        rebuild,
+        serialized_type_name=stored_name,
+        flatten_with_keys_fn=lambda instance: ([(_pytree.GetAttrKey(n), getattr(instance, n)) for n in names], None),
+    )

@@ -249,8 +249,9 @@ class Builder:
         shape = [size if dimension in kept else 1 for dimension, size in enumerate(value.shape)]
         return self.view(result, shape, lambda *index: [index[dimension] for dimension in kept])
 
-    def check(self, condition: Array, error: type[Exception], message: str) -> None:
-        self.append(nodes.Check(error, message), (condition,))
+    def check(self, condition: Array, error: type[Exception], message: str, *details: Operand) -> None:
+        shown = (self.broadcast(self.cast(detail, torch.int64), condition.shape) for detail in details)
+        self.append(nodes.Check(error, message), (condition, *shown))
 
     def require_equal(self, size: Size, wanted: Size) -> None:
         if size != wanted:

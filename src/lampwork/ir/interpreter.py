@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lampwork.ir import nodes
+from lampwork.ir import attention, nodes
 from lampwork.ir.indexing import Index, dense_strides
 from lampwork.ir.nodes import Graph, Node, Value, leaves, map_leaves
 from lampwork.ir.primitives import CONVERSIONS, PRIMITIVES
@@ -52,13 +52,14 @@ class _Interpreter:
                 self.scatter(node, *operands)
             case nodes.Check():
                 if not operands[0].all():
-                    raise node.error(node.message)
+                    details = [int(detail[~operands[0]][0]) for detail in operands[1:]]
+                    raise node.error(node.message.format(*details) if details else node.message)
             case nodes.ReadSize():
                 self.symbols[node.symbol] = int(operands[0])
             case nodes.HostCall():
                 self.call(node)
             case nodes.Attention():
-                for value, tensor in zip(node.results, _attention(node.causal, *operands), strict=True):
+                for value, tensor in zip(node.results, self.attend(node, operands), strict=False):
                     self.store(value, tensor)
             case _:
                 self.store(node.result, self.compute(node, operands))
@@ -127,6 +128,28 @@ class _Interpreter:
                 flat[place] = combine(flat[place], update)
         base.copy_(flat.view(base.shape))
 
+    def attend(self, node: nodes.Attention, operands: list[Tensor]) -> Sequence[Tensor]:
+        named = dict(zip(node.roles, operands, strict=True))
+        left, right, from_end, grid = node.pattern
+        grid = tuple(attention.Neighborhood._make((*self.sizes(axis[:4]), axis.causal)) for axis in grid)
+        pattern = attention.Pattern(self.size(left), self.size(right), from_end, grid)
+        dense = attention.formula(pattern, float(named["scale"]), node.softcap or None)
+        sequences = attention.Sequences(*map(named.get, attention.Sequences._fields))
+
+        def forward(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Any:
+            return attention.by_sequence(
+                dense, query, key, value, named.get("mask") if mask is None else mask, sequences
+            )
+
+        inputs = [named[role].transpose(1, 2).double() for role in ("query", "key", "value")]
+        if not isinstance(node, nodes.AttentionBackward):
+            return list(forward(*inputs))
+        if len(node.results) > len(inputs):
+            inputs.append(named["mask"].double().contiguous())
+        to_sum = named.get("grad_log_sum_exp", torch.zeros_like(named["log_sum_exp"]))
+        grads = named["grad_output"].transpose(1, 2).double(), to_sum.double()
+        return list(torch.autograd.functional.vjp(forward, tuple(inputs), grads)[1])
+
     def present(self, tree: Any, node: Node) -> Any:
         def convert(leaf: Any) -> Any:
             if isinstance(leaf, nodes.Window):
@@ -176,16 +199,3 @@ def _scan(primitive: str, rows: Tensor) -> Tensor:
     for column in range(1, rows.shape[-1]):
         result[..., column] = PRIMITIVES[primitive].reference(result[..., column - 1], rows[..., column])
     return result
-
-
-def _attention(
-    causal: bool, query: Tensor, key: Tensor, value: Tensor, scale: Tensor, mask: Tensor | None = None
-) -> tuple[Tensor, Tensor]:
-    key, value = (operand.double().repeat_interleave(query.shape[1] // key.shape[1], 1) for operand in (key, value))
-    scores = query.double() @ key.mT * scale
-    if mask is not None:
-        scores = scores + (torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask)
-    if causal:
-        scores = scores.masked_fill(torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1), -math.inf)
-    weights = scores.softmax(-1).masked_fill((scores == -math.inf).all(-1, keepdim=True), 0)
-    return (weights @ value).transpose(1, 2), scores.logsumexp(-1).nan_to_num(math.nan, math.inf, 0).transpose(1, 2)

@@ -11,10 +11,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import torch
 
+from lampwork.ir.attention import Pattern
 from lampwork.ir.indexing import Index, dense_strides
 from lampwork.ir.sizes import Shape, Size, Symbol, product
 
@@ -64,6 +65,11 @@ class Node:
     @property
     def overwrites(self) -> tuple[tuple[Value, Value], ...]:
         """Each operand that this node writes to, with the result that takes over its memory."""
+        return ()
+
+    @property
+    def reads_densely(self) -> tuple[Value, ...]:
+        """The operands that a hand-written kernel takes with no strides."""
         return ()
 
 
@@ -158,6 +164,10 @@ class Sort(Node):
     wanted: Size = 0
     """If not 0, only this many of the first positions will be read."""
 
+    @property
+    def reads_densely(self) -> tuple[Value, ...]:
+        return self.operands
+
 
 # ---- tuned kernels; `codegen/kernels/kernels.h` gives their operands' axes
 
@@ -179,12 +189,30 @@ class Convolution(Node):
 
 @dataclass(eq=False)
 class Attention(Node):
-    """Query, key, value, a float32 scale and perhaps a mask, to an output and its log-sum-exp.
+    """To an output and its log-sum-exp. `ir/attention.py` has the formula."""
 
-    A query that sees no key gives zeros for both, as in torch.
-    """
+    roles: tuple[str, ...]
+    """What each operand is, by its name in `kernels.h`."""
+    pattern: Pattern
+    softcap: float = 0.0
 
-    causal: bool
+    RESULTS: ClassVar[tuple[str, ...]] = ("output", "log_sum_exp")
+    STRIDED: ClassVar[tuple[str, ...]] = ("query", "key", "value", "mask", "grad_output")
+
+    @property
+    def named(self) -> dict[str, Value]:
+        return dict(zip(self.roles, self.operands, strict=True))
+
+    @property
+    def reads_densely(self) -> tuple[Value, ...]:
+        return tuple(operand for role, operand in self.named.items() if role not in self.STRIDED)
+
+
+@dataclass(eq=False)
+class AttentionBackward(Attention):
+    """To float32 gradients. Beside the forward pass's operands it takes that one's results, and their gradients."""
+
+    RESULTS = ("grad_query", "grad_key", "grad_value", "grad_scores")
 
 
 # ---- effects
@@ -192,7 +220,10 @@ class Attention(Node):
 
 @dataclass(eq=False)
 class Check(Node):
-    """Ends the call with an error unless every element is true."""
+    """Ends the call with an error unless every element of its first operand is true.
+
+    Any others are int64, and their elements at a place that fails are formatted into the message.
+    """
 
     error: type[Exception]
     message: str

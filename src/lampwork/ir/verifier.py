@@ -71,7 +71,9 @@ def _type_fault(node: Node) -> str | None:
         case nodes.Convolution():
             return _tuned_fault(*node.operands) if all(value.rank == 5 for value in node.operands) else "not 5 axes"
         case nodes.Attention():
-            return _tuned_fault(*node.operands[:3])
+            return (
+                _tuned_fault(*node.operands[:3]) if len(node.roles) == len(node.operands) else "an operand has no role"
+            )
         case nodes.Check() if node.operands[0].dtype != torch.bool:
             return "the condition is not boolean"
         case nodes.ReadSize() if (node.operands[0].dtype, node.operands[0].shape) != (torch.int64, ()):

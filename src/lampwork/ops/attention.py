@@ -1,4 +1,4 @@
-"""Scaled dot-product attention, and its gradient."""
+"""Attention and its gradient, as torch has them and as Lampwork does."""
 
 from __future__ import annotations
 
@@ -13,9 +13,12 @@ from torch import Tensor
 from lampwork.compat import aten
 from lampwork.compat.aten_calls import Ref
 from lampwork.ir import nodes
+from lampwork.ir.attention import UNLIMITED, Pattern, Sequences
 from lampwork.ir.builder import Array, Builder, Operand, broadcast_shapes
 from lampwork.ir.primitives import TUNED
-from lampwork.ir.sizes import Size, product
+from lampwork.ir.sizes import Size, at_most, product
+from lampwork.ops.attention_checks import check_indices
+from lampwork.ops.attention_operators import LARGEST_DIM_WITH_GRADIENTS, pattern_of
 from lampwork.ops.linear import matmul
 from lampwork.ops.norms import safe_softmax
 from lampwork.ops.promotion import equals
@@ -49,26 +52,65 @@ def _scores(query: Array, key: Array, mask: Array | None, causal: bool, scale: A
     return (b.iota(scores.shape[-2:], lambda i, j: i - j) >= 0).select(scores, -math.inf) if causal else scores
 
 
+def _named(
+    query: Array, key: Array, value: Array, scale: Array, mask: Array | None, **others: Array | None
+) -> dict[str, Array]:
+    """The operands of a node. The first three are (batch, head, token, dim)."""
+    b, table = query.builder, others.get("block_table")
+    if mask is not None:
+        keys = key.shape[2] if table is None else key.shape[2] * table.shape[1]
+        mask = mask if mask.dtype in (*TUNED, torch.bool) else mask.to(torch.float32)
+        mask = b.broadcast(mask, (*query.shape[:3], keys))
+    named = {"query": query, "key": key, "value": value, "scale": scale, "mask": mask, **others}
+    return {role: operand for role, operand in named.items() if operand is not None}
+
+
+def _run_forward(named: dict[str, Array], pattern: Pattern, softcap: float = 0.0) -> tuple[Array, ...]:
+    """To (batch, token, head, dim) and (batch, token, head)."""
+    query, (batch, heads, queries, _) = named["query"], named["query"].shape
+    output = Array(query.dtype, (batch, queries, heads, named["value"].shape[3]))
+    node = nodes.Attention(tuple(named), pattern, softcap)
+    return query.builder.append(node, list(named.values()), output, Array(torch.float32, output.shape[:3]))
+
+
+def _run_backward(
+    named: dict[str, Array], pattern: Pattern, softcap: float = 0.0, to_mask: bool = False
+) -> tuple[Array, ...]:
+    """To (batch, token, head, dim) thrice, and perhaps the scores' gradient."""
+    shapes = [
+        (x.shape[0], x.shape[2], x.shape[1], x.shape[3]) for x in map(named.__getitem__, ("query", "key", "value"))
+    ]
+    grads = [Array(torch.float32, shape) for shape in (*shapes, *([named["mask"].shape] if to_mask else []))]
+    node = nodes.AttentionBackward(tuple(named), pattern, softcap)
+    return named["query"].builder.append(node, list(named.values()), *grads)
+
+
+def _swapped(x: Array) -> Array:
+    """Between heads first, which is torch's order and the kernels', and tokens first."""
+    return x.builder.transpose(x, 1, 2)
+
+
+def _top_left(causal: bool) -> Pattern:
+    return Pattern(right=0 if causal else UNLIMITED)
+
+
+# ---- torch's operators
+
+
 def attend(
     query: Array, key: Array, value: Array, mask: Array | None, causal: bool, scale: Array
 ) -> tuple[Array, Array]:
-    """On (batch, head, token, dim). Also returns the log-sum-exp, as (batch, head, query)."""
-    b, (batch, heads, queries, _) = query.builder, query.shape
+    """On (batch, head, token, dim). Also returns the log-sum-exp, which torch makes 0 for a query that sees nothing."""
+    b = query.builder
     b.require_equal(value.shape[2], key.shape[2])
-    if query.dtype not in TUNED:
-        scores = _scores(query, key, mask, causal, scale)
-        largest = fold("maximum", scores, -1)
-        total = largest + fold("sum", (scores - largest).apply("exp"), -1).apply("log")
-        log_sum_exp = b.reshape(largest.eq(-math.inf).select(0, total), query.shape[:3])
-        return matmul(safe_softmax(scores, -1), _for_each_head(value, heads)), log_sum_exp
-
-    operands = [query, key, value, scale]
-    if mask is not None:
-        mask = mask if mask.dtype in (*TUNED, torch.bool) else mask.to(torch.float32)
-        operands.append(b.broadcast(mask, (batch, heads, queries, key.shape[2])))
-    results = Array(query.dtype, (batch, queries, heads, value.shape[3])), Array(torch.float32, (batch, queries, heads))
-    output, log_sum_exp = b.append(nodes.Attention(causal), operands, *results)
-    return b.transpose(output, 1, 2), b.transpose(log_sum_exp, 1, 2)
+    if query.dtype in TUNED:
+        output, total = map(_swapped, _run_forward(_named(query, key, value, scale, mask), _top_left(causal)))
+        return output, total.eq(-math.inf).select(0, total)
+    scores = _scores(query, key, mask, causal, scale)
+    largest = fold("maximum", scores, -1)
+    total = largest + fold("sum", (scores - largest).apply("exp"), -1).apply("log")
+    log_sum_exp = b.reshape(largest.eq(-math.inf).select(0, total), query.shape[:3])
+    return matmul(safe_softmax(scores, -1), _for_each_head(value, query.shape[1])), log_sum_exp
 
 
 @lowers("scaled_dot_product_attention")
@@ -134,10 +176,14 @@ def fused_attention(b: Builder, out: Any, query: Array, key: Array, value: Array
 
 
 @lowers("_scaled_dot_product_flash_attention_for_cpu_backward")
-def fused_attention_backward(b: Builder, out: Sequence[Ref], *arguments: Any) -> tuple[Array, Array, Array]:
-    grad, query, key, value, _, _, _, causal, mask, scale = arguments
+def fused_attention_backward(b: Builder, out: Sequence[Ref], *arguments: Any) -> tuple[Array, ...]:
+    grad, query, key, value, output, log_sum_exp, _, causal, mask, scale = arguments
     heads, scale = query.shape[1], _scale(query, scale)
-    # Not from the saved log-sum-exp: the forward kernel rounded its scores otherwise, and that error would stay.
+    dims = query.shape[3], value.shape[3]
+    if query.dtype in TUNED and all(isinstance(dim, int) and dim <= LARGEST_DIM_WITH_GRADIENTS for dim in dims):
+        forward = {"output": _swapped(output), "log_sum_exp": _swapped(log_sum_exp), "grad_output": grad}
+        return tuple(map(_swapped, _run_backward(_named(query, key, value, scale, mask, **forward), _top_left(causal))))
+
     weights = safe_softmax(_scores(query, key, mask, causal, scale), -1)
     to_weights = matmul(grad, b.transpose(_for_each_head(value, heads)))
     to_scores = weights * (to_weights - fold("sum", weights * to_weights, -1)) * scale
@@ -154,3 +200,36 @@ def fused_attention_backward(b: Builder, out: Sequence[Ref], *arguments: Any) ->
         over_groups(matmul(b.transpose(to_scores), query)),
         over_groups(matmul(b.transpose(weights), grad)),
     )
+
+
+# ---- Lampwork's operators
+
+
+def _own_problem(arguments: Sequence[Any], **forward: Array | None) -> tuple[dict[str, Array], Pattern, float]:
+    query, key, value, mask, *ragged, maxima, scale, softcap, causal, window, grid, backend = arguments
+    if backend != "native":
+        raise Declined
+    indices = {role: x.to(torch.int64) for role, x in zip(Sequences._fields, ragged, strict=True) if x is not None}
+    if indices:
+        check_indices(query, key, maxima, causal == "either", **indices)
+    factor = _scale(query, 1.0 if scale is None and query.shape[3] == 0 else scale)
+    named = _named(_swapped(query), _swapped(key), _swapped(value), factor, mask, **indices, **forward)
+    return named, pattern_of(causal, window, grid), float(softcap or 0)
+
+
+@lowers("lampwork::attention")
+def own_attention(b: Builder, out: Sequence[Ref], *arguments: Any) -> tuple[Array, ...]:
+    return _run_forward(*_own_problem(arguments))
+
+
+@lowers("lampwork::attention_backward")
+def own_attention_backward(b: Builder, out: Sequence[Ref], *arguments: Any) -> tuple[Array, ...]:
+    output, log_sum_exp, grad, grad_log_sum_exp, to_mask, *problem = arguments
+    if not all(at_most(ref.shape[3], LARGEST_DIM_WITH_GRADIENTS) for ref in out[:3]):
+        raise Declined
+    forward = {"output": output, "log_sum_exp": log_sum_exp, "grad_log_sum_exp": grad_log_sum_exp}
+    grads = _run_backward(*_own_problem(problem, **forward, grad_output=_swapped(grad)), to_mask)
+    if not to_mask:
+        return *grads, b.empty(out[3].dtype, out[3].shape)
+    broadcast = [axis for axis, size in enumerate(out[3].shape) if size == 1]
+    return *grads[:3], b.reduce("sum", grads[3], broadcast, keep=True)

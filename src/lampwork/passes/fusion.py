@@ -56,6 +56,7 @@ class _Fusion:
         epilogues = find_epilogues(graph, self.writes)
         self.epilogues = {epilogue.members[-1]: epilogue for epilogue in epilogues}
         self.in_epilogues = {value for epilogue in epilogues for value in epilogue.members[:-1]}
+        self.dense = {operand for node in graph.nodes for operand in node.reads_densely}
         self.used = {operand for node in graph.nodes for operand in node.operands}
 
     # ---- the walk
@@ -195,7 +196,8 @@ class _Fusion:
         index = tuple(permuted[list(order).index(dimension)] for dimension in range(walked.rank))
         draft.ordered = frozenset(draft.axes[-1:] if is_scan else ())
         if isinstance(node, nodes.Check):
-            draft.last = draft.add(kernel.Require(torch.bool, operands=(self.demand(draft, walked, index),)))
+            operands = tuple(self.demand(draft, operand, index) for operand in node.operands)
+            draft.last = draft.add(kernel.Require(torch.bool, operands=operands))
         else:
             self.store(draft, walked, index, draft.add(self.term(draft, node, index)))
 
@@ -225,6 +227,7 @@ class _Fusion:
         """Has the operands of a tuned kernel stored, or better, what they are views of."""
         for operand in node.operands:
             is_view = isinstance(operand.node, nodes.View) and position < self.writes.deadline(operand.node)
+            is_view = is_view and operand not in self.dense
             if is_view and self.in_place.get(operand) is not operand and tuned.can_read_through(operand):
                 self.in_place[operand] = operand.node.operands[0]
             else:
@@ -238,7 +241,7 @@ class _Fusion:
         if isinstance(node, nodes.HostCall | nodes.ReadSize | nodes.Return):
             return node
         if isinstance(node, nodes.Attention):
-            return tuned.attention(node, operands, node.results[1] in self.used)
+            return tuned.attention(node, operands, self.used)
         if isinstance(node, nodes.Sort):
             return tuned.sort(node, self.writes)
         if node not in self.drafts:

@@ -11,6 +11,7 @@ from typing import TypeAlias
 import torch
 
 from lampwork.ir import nodes
+from lampwork.ir.attention import Pattern
 from lampwork.ir.nodes import Reduction, SourceLine, Value
 from lampwork.ir.sizes import Axis, Shape, Size
 
@@ -85,7 +86,7 @@ class TileValue(Term):
 
 @dataclass(frozen=True)
 class Require(Term):
-    """Fails the launch unless its operand is true."""
+    """Fails the launch unless its first operand is true. The others are for the message."""
 
 
 @dataclass(frozen=True)
@@ -131,14 +132,17 @@ class Convolution:
 
 @dataclass(frozen=True)
 class Attention:
-    query: Strided
-    key: Strided
-    value: Strided
-    scale: Strided
-    mask: Strided | None
-    causal: bool
-    output: int
-    log_sum_exp: int | None
+    """Its operands and results go by their names in `kernels.h`."""
+
+    operands: tuple[tuple[str, Strided], ...]
+    results: tuple[tuple[str, int], ...]
+    pattern: Pattern
+    softcap: float
+
+
+@dataclass(frozen=True)
+class AttentionBackward(Attention):
+    pass
 
 
 @dataclass(frozen=True)

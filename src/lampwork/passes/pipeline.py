@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from lampwork.ir.nodes import Graph
 from lampwork.ir.verifier import verify
+from lampwork.passes.density import copy_dense_operands
 from lampwork.passes.fusion import fuse
 from lampwork.passes.orientation import orient_factors
 from lampwork.passes.planning import Plan, plan
 from lampwork.passes.simplify import remove_dead_nodes, simplify
 from lampwork.passes.splitting import split_reductions
 
-REWRITES = (remove_dead_nodes, simplify, remove_dead_nodes, orient_factors, split_reductions)
+REWRITES = (remove_dead_nodes, simplify, remove_dead_nodes, orient_factors, copy_dense_operands, split_reductions)
 
 
 def optimise(graph: Graph) -> Plan:

@@ -15,6 +15,7 @@ from lampwork.ir.sizes import Expr, Size, Symbol
 from lampwork.passes.arena import Arena, Cell
 from lampwork.passes.kernel import Launch, Step
 from lampwork.passes.writes import Writes
+from lampwork.runtime.library import FIRST_ARGUMENT_SLOT
 
 
 @dataclass(frozen=True)
@@ -102,7 +103,7 @@ class _Planner:
         self.arena = Arena()
         self.cells: dict[Value, Cell] = {}
         self.releases: list[Action] = []
-        # The status comes first, then the arguments in one run, which the caller fills at a stroke.
+        # The arguments come in one run, which the caller fills at a stroke.
         self.slots: dict[Value | Size | Cell, int] = {}
         for node in graph.nodes:
             if isinstance(node, nodes.Input):
@@ -111,7 +112,7 @@ class _Planner:
             self.new_slot(symbol.expr)
 
     def new_slot(self, key: Value | Size | Cell) -> None:
-        self.slots[key] = 1 + len(self.slots)
+        self.slots[key] = FIRST_ARGUMENT_SLOT + len(self.slots)
 
     def buffers_of(self, step: Step) -> tuple[Value, ...]:
         if isinstance(step, Launch):
@@ -193,7 +194,7 @@ class _Planner:
                 stage.sizes.append(stage.work)
         for cell in (cell for stage in self.stages for cell in stage.cells):
             self.new_slot(cell)
-        slot_count = 1 + len(self.slots)
+        slot_count = FIRST_ARGUMENT_SLOT + len(self.slots)
         self.slots.update((buffer, self.slots[cell]) for buffer, cell in self.cells.items())
         stages = [stage for stage in self.stages if stage != Stage()]
         barriers = {launch for stage in stages for launch in self.place_barriers(stage.launches)}

@@ -57,15 +57,18 @@ def with_epilogue(
     return kernel.Convolution(first, second, *geometry, epilogue), work
 
 
-def attention(node: nodes.Attention, operands: Operands, wants_log_sum_exp: bool) -> Launch:
-    query, key, value, scale, *mask = map(operands.strided, node.operands)
-    written = node.results if wants_log_sum_exp else node.results[:1]
-    output, *log_sum_exp = map(operands.buffer, written)
-    fused = kernel.Attention(
-        query, key, value, scale, next(iter(mask), None), node.causal, output, next(iter(log_sum_exp), None)
-    )
-    work = product(query.shape[:3]) * key.shape[2] * (key.shape[3] + value.shape[3]) * _WORK_OF_A_PRODUCT
-    return Launch(fused, tuple(operands.buffers), written, work, node.origin)
+def attention(node: nodes.Attention, operands: Operands, used: set[Value]) -> Launch:
+    named = {role: operands.strided(operand) for role, operand in node.named.items()}
+    results = dict(zip(node.RESULTS, node.results, strict=False))
+    if "log_sum_exp" in results and results["log_sum_exp"] not in used:
+        del results["log_sum_exp"]
+    kind = kernel.AttentionBackward if isinstance(node, nodes.AttentionBackward) else kernel.Attention
+    buffers = tuple((role, operands.buffer(result)) for role, result in results.items())
+    fused = kind(tuple(named.items()), buffers, node.pattern, node.softcap)
+    (*rows, dim), (*_, keys, value_dim) = named["query"].shape, named["value"].shape
+    keys = keys * named["block_table"].shape[1] if "block_table" in named else keys
+    work = product(rows) * keys * (dim + value_dim) * _WORK_OF_A_PRODUCT
+    return Launch(fused, tuple(operands.buffers), tuple(results.values()), work, node.origin)
 
 
 def sort(node: nodes.Sort, writes: Writes) -> Launch:

@@ -12,6 +12,7 @@ from lampwork.errors import LampworkError
 
 INTERFACE_VERSION = 1
 DONE, HOST_FAILED, OUT_OF_MEMORY = 0, -1, -2
+FIRST_DETAIL_SLOT, FIRST_ARGUMENT_SLOT = 1, 5
 
 
 class Server(Protocol):
@@ -85,7 +86,7 @@ class Library:
         self._run = library.lw_run
         self._run.argtypes = (ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
 
-    def run(self, server: Server, slots: int, threads: int) -> int:
+    def run(self, server: Server | None, slots: int, threads: int) -> int:
         """Runs the program on the slots at an address, without the GIL, and returns its status."""
         status: int = self._run(self._host, server, slots, threads)
         return status

@@ -56,11 +56,12 @@ class Program:
         self._execute = aten.as_expanded()(Program._run) if calls_host else Program._run
         self._positions = [node.position for node in plan.inputs]
         self._symbols = [symbol_reader(source) for source in plan.graph.symbols.values()]
-        self._pack = struct.Struct(f"{_SLOT_BYTES}x{len(self._positions) + len(self._symbols)}q").pack_into
+        filled = len(self._positions) + len(self._symbols)
+        self._pack = struct.Struct(f"{library.FIRST_ARGUMENT_SLOT * _SLOT_BYTES}x{filled}q").pack_into
         self._blank = bytes(plan.slot_count * _SLOT_BYTES)
         self._prologue = [binder.deed(action) for action in plan.prologue]
         self._requests = [[binder.deed(action) for action in stage.actions] for stage in plan.stages]
-        self._errors = [(check.error, check.message) for check in plan.checks]
+        self._errors = [(check.error, check.message, len(check.operands) - 1) for check in plan.checks]
         last = plan.graph.nodes[-1]
         assert isinstance(last, nodes.Return)
         self._outputs = [binder.getter(output, last) for output in last.outputs]
@@ -68,7 +69,8 @@ class Program:
     def __call__(self, *arguments: Any) -> list[Any]:
         filled = list(map(_data_ptr, map(arguments.__getitem__, self._positions)))
         if 0 in filled:
-            self._check_storages(arguments, filled)
+            for position in self._positions:
+                aten.require_memory(arguments[position])
         filled += [read(arguments) for read in self._symbols]
         slots = array("q", self._blank)
         self._pack(slots, 0, *filled)
@@ -83,20 +85,14 @@ class Program:
         if self._library and (status := self._library.run(frame, slots, torch.get_num_threads())):
             raise self._failure(status, frame)
 
-    def _check_storages(self, arguments: Sequence[Any], pointers: list[int]) -> None:
-        for position, pointer in zip(self._positions, pointers, strict=True):
-            if not pointer and arguments[position].numel():
-                shape = tuple(arguments[position].shape)
-                raise RuntimeError(f"a tensor of shape {shape} has no memory: its storage was freed or resized to zero")
-
     def _failure(self, status: int, frame: Frame) -> BaseException:
         if status == library.OUT_OF_MEMORY:
             return torch.OutOfMemoryError("not enough memory for the intermediate values of a compiled graph")
         if frame.error is not None:
             error, frame.error = frame.error, None  # its traceback holds the frame
             return error
-        kind, message = self._errors[status - 1]
-        return kind(message)
+        kind, message, details = self._errors[status - 1]
+        return kind(message.format(*frame.slots[library.FIRST_DETAIL_SLOT :][:details]) if details else message)
 
 
 def symbol_reader(source: nodes.SymbolSource) -> Callable[[Sequence[Any]], int]:

@@ -10,33 +10,36 @@ enum {
     PARTIAL_HEADER = 2, /* the largest score and the total weight come before the values */
 };
 
-/* Writes the results of `attended`, whose first query has the given number. */
-static void write_output(const lw_attention_problem *a, int64_t number, lw_range dims, const lw_attended *attended) {
+/* Writes one lane of `attended`. A query's number counts through the batch, the tokens and the heads. */
+static void write_output(const lw_attention_problem *a, int64_t number, lw_range dims, const lw_attended *attended,
+                         int64_t lane) {
     const lw_type type = a->query.type;
-    const lw_vf inverses = 1 / attended->total;
-    for (int64_t i = 0; i < attended->queries.count; i++, number += a->heads) {
-        void *output = (void *)lw_advance(a->output, type, number * a->value_dim + dims.first);
-        const lw_vf *values = lw_at(attended->values, i, 0);
-        const lw_vi sees = lw_splat_mask(attended->total[i] != 0);
-        for (int64_t d = 0; d < dims.count; d += LW_LANES) {
-            int64_t n = lw_lesser(dims.count - d, LW_LANES);
-            lw_vf v = (lw_vf)(sees & (lw_vi)(*values++ * inverses[i]));
-            if (type == LW_FLOAT32) lw_store_f32((float *)output + d, v, n);
-            else lw_write_16((uint16_t *)output + d, type == LW_FLOAT16 ? lw_narrow_f16(v) : lw_narrow_bf16(v), n);
-        }
-        /* As in torch, a query that sees nothing gets 0, so that a backward pass finds weights of 0 rather than NaN. */
-        if (a->log_sum_exp && dims.first == 0)
-            a->log_sum_exp[number] = sees[0] ? attended->largest[i] + __builtin_logf(attended->total[i]) : 0;
+    void *output = (void *)lw_advance(a->output, type, number * a->value_dim + dims.first);
+    const lw_vf *values = lw_at(attended->values, lane, 0);
+    const float total = attended->total[lane], inverse = 1 / total;
+    const lw_vi sees = lw_splat_mask(total != 0);
+    for (int64_t d = 0; d < dims.count; d += LW_LANES) {
+        int64_t n = lw_lesser(dims.count - d, LW_LANES);
+        lw_vf v = (lw_vf)(sees & (lw_vi)(*values++ * inverse));
+        if (type == LW_FLOAT32) lw_store_f32((float *)output + d, v, n);
+        else lw_write_16((uint16_t *)output + d, type == LW_FLOAT16 ? lw_narrow_f16(v) : lw_narrow_bf16(v), n);
     }
+    if (a->log_sum_exp && dims.first == 0) a->log_sum_exp[number] = attended->largest[lane] + __builtin_logf(total);
+}
+
+static void write_partial(const lw_attention_problem *a, float *partial, const lw_attended *attended, int64_t lane) {
+    partial[0] = attended->largest[lane], partial[1] = attended->total[lane];
+    __builtin_memcpy(partial + PARTIAL_HEADER, lw_at(attended->values, lane, 0), a->value_dim * sizeof(float));
 }
 
 void lw_finish_queries(const lw_attention_problem *a, const lw_attention_task *task, const lw_attended *attended) {
-    int64_t number = (task->batch * a->queries + attended->queries.first) * a->heads + attended->head;
-    if (!task->partials) return write_output(a, number, task->value_dims, attended);
-    for (int64_t i = 0; i < attended->queries.count; i++, number += a->heads) {
-        float *partial = task->partials + number * (PARTIAL_HEADER + a->value_dim);
-        partial[0] = attended->largest[i], partial[1] = attended->total[i];
-        __builtin_memcpy(partial + PARTIAL_HEADER, lw_at(attended->values, i, 0), a->value_dim * sizeof(float));
+    const lw_tokens *queries = &task->queries;
+    LW_FOR_STRETCHES(s, queries, attended->places) {
+        int64_t number = (queries->batch * a->queries + s.token) * a->heads + attended->head;
+        for (int64_t lane = s.place; lane < s.place + s.count; lane++, number += queries->steps[LW_LAST] * a->heads) {
+            if (!task->partials) write_output(a, number, task->value_dims, attended, lane);
+            else write_partial(a, task->partials + number * (PARTIAL_HEADER + a->value_dim), attended, lane);
+        }
     }
 }
 
@@ -44,7 +47,7 @@ void lw_finish_queries(const lw_attention_problem *a, const lw_attention_task *t
 static void merge_partials(const lw_attention_problem *a, int64_t query, const float *partials, int64_t stride,
                            int64_t shares, lw_vf *values) {
     partials += query * (PARTIAL_HEADER + a->value_dim);
-    lw_attended merged = {.queries = {0, 1}, lw_splat(-LW_INFINITY), .values = lw_row_major((float *)values, 0)};
+    lw_attended merged = {.largest = lw_splat(-LW_INFINITY), .values = lw_row_major((float *)values, 0)};
     for (int64_t s = 0; s < shares; s++) merged.largest = lw_at_least(merged.largest, lw_splat(partials[s * stride]));
     for (int64_t v = 0; v < lw_vectors(a->value_dim); v++) values[v] = (lw_vf){0};
     for (int64_t s = 0; s < shares; s++, partials += stride) {
@@ -55,76 +58,86 @@ static void merge_partials(const lw_attention_problem *a, int64_t query, const f
             values[d / LW_LANES] += weight * lw_load_f32(partials + PARTIAL_HEADER + d, n);
         }
     }
-    write_output(a, query, (lw_range){0, a->value_dim}, &merged);
+    write_output(a, query, (lw_range){0, a->value_dim}, &merged, 0);
 }
 
 typedef struct {
-    bool few, copies_heads;
-    int64_t head_blocks, query_blocks, value_blocks, key_shares; /* the heads are those of one key head */
-    int64_t partial_floats;                                      /* for each share of the keys */
+    lw_tiling tiling;
+    bool copies_heads;
+    int64_t head_blocks, value_blocks, key_shares; /* the heads are those of one key head */
+    int64_t partial_floats;                        /* for each share of the keys */
 } plan;
 
 static int64_t count_tasks(const lw_attention_problem *a, const plan *p) {
-    return a->batch * a->key_heads * p->head_blocks * p->query_blocks * p->value_blocks * p->key_shares;
+    return a->batch * a->key_heads * p->head_blocks * p->tiling.boxes * p->value_blocks * p->key_shares;
 }
 
 static bool is_compact(const lw_operand *operand, int64_t dim) {
     return operand->type == LW_FLOAT32 && operand->strides[2] == dim && operand->strides[3] == 1;
 }
 
-static plan make_plan(const lw_attention_problem *a, int threads) {
-    int64_t group = a->heads / a->key_heads;
+static bool are_few(const lw_attention_problem *a, int64_t queries) {
     bool rows_are_contiguous = a->key.strides[3] == 1 && a->value.strides[3] == 1;
+    return queries <= MOST_FEW_QUERIES && a->dim <= LW_MOST_DIMS && rows_are_contiguous && !lw_has_grid(a);
+}
+
+static plan make_plan(const lw_attention_problem *a, int threads) {
+    const int64_t group = a->heads / a->key_heads;
+    const bool few = are_few(a, a->queries), in_rows = !lw_has_grid(a) && !a->query_offsets;
     plan p = {
-        .few = a->queries <= MOST_FEW_QUERIES && a->dim <= LW_MOST_DIMS && rows_are_contiguous,
-        .head_blocks = group,
-        .query_blocks = lw_parts(a->queries, LW_MANY_QUERIES),
+        .tiling = lw_tile_queries(a),
+        .head_blocks = few ? lw_parts(group, LW_FEW_QUERIES / a->queries) : group,
         .value_blocks = lw_greater(lw_parts(a->value_dim, LW_MOST_DIMS), 1),
         .key_shares = 1,
         .partial_floats = a->batch * a->heads * a->queries * (PARTIAL_HEADER + a->value_dim),
     };
-    if (p.few) p.head_blocks = lw_parts(group, LW_FEW_QUERIES / a->queries);
 
     /* Tasks that are few must divide evenly among the threads. Split the keys if they are many, or else the queries. */
-    int64_t most_shares = lw_lesser(a->keys / LEAST_KEYS_PER_SHARE, LW_SHARED_BYTES / sizeof(float) / p.partial_floats);
-    if (p.value_blocks > 1 || a->causal) most_shares = 1;
-    for (int64_t tasks; (tasks = count_tasks(a, &p)) % threads && tasks < TASKS_PER_THREAD * threads;) {
+    int64_t keys = a->before ? lw_lesser(a->before, a->keys) : a->keys;
+    int64_t most_shares = lw_lesser(keys / LEAST_KEYS_PER_SHARE, LW_SHARED_BYTES / sizeof(float) / p.partial_floats);
+    if (p.value_blocks > 1 || lw_has_grid(a)) most_shares = 1;
+    for (int64_t tasks; (tasks = count_tasks(a, &p)) < TASKS_PER_THREAD * threads && threads > 1;) {
+        if (in_rows && tasks % threads == 0) break; /* packed tasks are of any size */
         if (p.key_shares < most_shares) p.key_shares++;
-        else if (p.query_blocks < lw_vectors(a->queries)) p.query_blocks++;
+        else if (in_rows && p.tiling.boxes < lw_vectors(a->queries)) p.tiling.boxes++;
         else break;
     }
 
     int64_t head_floats = a->keys * (lw_round_up(a->dim, LW_LANES) + lw_round_up(a->value_dim, LW_LANES));
     bool compact = is_compact(&a->key, a->dim) && is_compact(&a->value, a->value_dim);
-    p.copies_heads = !p.few && p.key_shares == 1 && p.head_blocks * p.query_blocks >= LEAST_USES_OF_A_COPY &&
-                     head_floats <= COPIED_FLOATS && !compact;
+    p.copies_heads = in_rows && !a->key_lengths && !few && !compact && p.key_shares == 1 &&
+                     p.head_blocks * p.tiling.boxes >= LEAST_USES_OF_A_COPY && head_floats <= COPIED_FLOATS;
     return p;
 }
 
-static lw_attention_task describe_task(const lw_attention_problem *a, const plan *p, int64_t number, float *shared) {
-    int64_t group = a->heads / a->key_heads, share = lw_take_digit(&number, p->key_shares);
-    lw_attention_task task = {.partials = p->key_shares > 1 ? shared + share * p->partial_floats : NULL};
-    task.keys = lw_share(a->keys, LW_LANES, share, p->key_shares);
-    task.value_dims = lw_share(a->value_dim, LW_LANES, lw_take_digit(&number, p->value_blocks), p->value_blocks);
-    int64_t query_block = lw_take_digit(&number, p->query_blocks);
-    /* Causal blocks grow in cost, so alternate them from the two ends: any run of tasks then costs about the same. */
-    if (a->causal) query_block = query_block % 2 ? query_block / 2 : p->query_blocks - 1 - query_block / 2;
-    task.queries = lw_share(a->queries, LW_LANES, query_block, p->query_blocks);
-    task.heads = lw_share(group, 1, lw_take_digit(&number, p->head_blocks), p->head_blocks);
-    int64_t key_head = lw_take_digit(&number, a->key_heads);
-    task.heads.first += key_head * group;
-    task.batch = number;
-    task.key = lw_matrix_at(&a->key, task.batch, key_head), task.value = lw_matrix_at(&a->value, task.batch, key_head);
-    if (a->causal) task.keys.count = lw_lesser(a->keys, task.queries.first + task.queries.count);
-    return task;
+/* Returns whether it has anything to do. */
+static bool describe_task(const lw_attention_problem *a, const plan *p, int64_t number, float *shared,
+                          lw_attention_task *task) {
+    const int64_t group = a->heads / a->key_heads, share = lw_take_digit(&number, p->key_shares);
+    task->partials = p->key_shares > 1 ? shared + share * p->partial_floats : NULL;
+    task->value_dims = lw_share(a->value_dim, LW_LANES, lw_take_digit(&number, p->value_blocks), p->value_blocks);
+    const int64_t box = lw_take_digit(&number, p->tiling.boxes);
+    task->heads = lw_share(group, 1, lw_take_digit(&number, p->head_blocks), p->head_blocks);
+    const int64_t key_head = lw_take_digit(&number, a->key_heads);
+    if (!lw_find_box(a, &p->tiling, number, key_head, box, task)) return false;
+
+    /* A short sequence among long ones has a task for each head, and a few of those do the work of all. */
+    const int64_t queries = task->queries.sizes[LW_LAST];
+    if (are_few(a, queries) && !are_few(a, a->queries)) {
+        if (task->heads.first % (LW_FEW_QUERIES / queries)) return false;
+        task->heads.count = lw_lesser(LW_FEW_QUERIES / queries, group - task->heads.first);
+    }
+    task->heads.first += key_head * group;
+    lw_range *keys = task->keys.box + LW_LAST, some = lw_share(keys->count, LW_LANES, share, p->key_shares);
+    *keys = (lw_range){keys->first + some.first, some.count};
+    return true;
 }
 
 /* Where heads lie side by side, one head's keys fall into only a few of the caches' sets. A compact copy does not. */
-static void use_copy(const lw_attention_problem *a, lw_attention_task *task, float *memory, bool copied) {
-    lw_block key = lw_row_major(memory, lw_round_up(a->dim, LW_LANES));
-    lw_block value = lw_row_major(memory + a->keys * key.row_stride, lw_round_up(a->value_dim, LW_LANES));
-    if (!copied) lw_copy(key, task->key, a->keys, a->dim), lw_copy(value, task->value, a->keys, a->value_dim);
-    task->key = lw_floats(key.data, key.row_stride), task->value = lw_floats(value.data, value.row_stride);
+static lw_operand compact_copy(lw_head head, int64_t keys, int64_t dim, float *memory) {
+    const int64_t stride = lw_round_up(dim, LW_LANES);
+    lw_copy(lw_row_major(memory, stride), lw_matrix_at(head.operand, head.tokens->batch, head.head), keys, dim);
+    return (lw_operand){memory, LW_FLOAT32, {0, 0, stride, 1}};
 }
 
 void lw_attention(lw_thread *thread, const lw_attention_problem *a) {
@@ -133,14 +146,20 @@ void lw_attention(lw_thread *thread, const lw_attention_problem *a) {
     const plan p = make_plan(a, thread->count);
     if (p.key_shares > 1) lw_barrier(thread);
     int64_t copied_head = -1;
+    lw_operand key = {0}, value = {0};
     LW_FOR_TASKS(number, thread, count_tasks(a, &p)) {
-        lw_attention_task task = describe_task(a, &p, number, thread->shared);
+        lw_attention_task task;
+        if (!describe_task(a, &p, number, thread->shared, &task)) continue;
         if (p.copies_heads) {
-            int64_t head = number / (p.head_blocks * p.query_blocks * p.value_blocks);
-            use_copy(a, &task, (float *)((char *)thread->scratch + LW_ATTENTION_SCRATCH_BYTES), head == copied_head);
-            copied_head = head;
+            int64_t head = task.keys.batch * a->key_heads + task.key.head;
+            if (head != copied_head) {
+                float *memory = (float *)((char *)thread->scratch + LW_ATTENTION_SCRATCH_BYTES);
+                key = compact_copy(task.key, a->keys, a->dim, memory);
+                value = compact_copy(task.value, a->keys, a->value_dim, memory + a->keys * key.strides[2]);
+            }
+            copied_head = head, task.key.operand = &key, task.value.operand = &value;
         }
-        (p.few ? lw_attend_few : lw_attend_many)(a, &task, thread->scratch);
+        (are_few(a, task.queries.sizes[LW_LAST]) ? lw_attend_few : lw_attend_many)(a, &task, thread->scratch);
     }
     if (p.key_shares == 1) return;
 

@@ -16,19 +16,24 @@ _Static_assert(sizeof(workspace) <= LW_ATTENTION_SCRATCH_BYTES, "the workspace m
 
 /* Turns one row of scores into weights, and returns the factor by which earlier weights shrink. */
 static lw_vf weigh(const lw_attention_problem *a, const lw_attention_task *task, workspace *w, int64_t row,
-                   lw_range keys) {
-    int64_t head = task->heads.first + row / a->queries, query = row % a->queries, vectors = lw_vectors(keys.count);
-    int64_t visible = a->causal ? lw_lesser(query + 1 - keys.first, keys.count) : keys.count;
+                   lw_range places) {
+    const lw_range queries = task->queries.box[LW_LAST];
+    const int64_t head = task->heads.first + row / queries.count, query = queries.first + row % queries.count;
+    const int64_t first_key = task->keys.box[LW_LAST].first + places.first, vectors = lw_vectors(places.count);
+    const lw_range seen = lw_seen_by(a, task, LW_LAST, query);
+    const int64_t first = seen.first - first_key, end = lw_lesser(lw_end(seen) - first_key, places.count);
     lw_vf *scores = (lw_vf *)(w->scores + row * KEYS_AT_ONCE), *mask = (lw_vf *)w->mask;
+    for (int64_t v = 0; a->softcap && v < vectors; v++) scores[v] = lw_tanh(scores[v] * (1 / a->softcap)) * a->softcap;
     if (a->mask.data) {
-        lw_matrix added = lw_from(lw_matrix_at(&a->mask, task->batch, head), query, keys.first);
-        lw_copy(lw_row_major(w->mask, 0), added, 1, keys.count);
+        lw_matrix added = lw_matrix_at(&a->mask, task->queries.batch, head);
+        added = lw_from(added, task->queries.origin + query, task->keys.origin + first_key);
+        lw_copy(lw_row_major(w->mask, 0), added, 1, places.count);
     }
 
     lw_vf before = w->largest[row], largest = before;
     for (int64_t v = 0; v < vectors; v++) {
-        lw_vf score = a->mask.data ? scores[v] + mask[v] : scores[v];
-        scores[v] = lw_select(lw_first_lanes(visible - v * LW_LANES), score, lw_splat(-LW_INFINITY));
+        lw_vi is_seen = lw_first_lanes(end - v * LW_LANES) & ~lw_first_lanes(first - v * LW_LANES);
+        scores[v] = lw_select(is_seen, a->mask.data ? scores[v] + mask[v] : scores[v], lw_splat(-LW_INFINITY));
         largest = lw_at_least(largest, scores[v]);
     }
     w->largest[row] = lw_splat(lw_max_lanes(largest));
@@ -41,34 +46,37 @@ static lw_vf weigh(const lw_attention_problem *a, const lw_attention_task *task,
 
 void lw_attend_few(const lw_attention_problem *a, const lw_attention_task *task, void *scratch) {
     workspace *w = scratch;
-    int64_t rows = task->heads.count * a->queries, dims = task->value_dims.count;
+    const int64_t each = lw_count(&task->queries), rows = task->heads.count * each, dims = task->value_dims.count;
     lw_block queries = lw_row_major(w->queries, lw_round_up(a->dim, LW_LANES));
     lw_block values = lw_row_major(w->values, lw_round_up(dims, LW_LANES));
-    for (int64_t h = 0; h < task->heads.count; h++)
-        lw_copy(lw_block_from(queries, h * a->queries, 0), lw_matrix_at(&a->query, task->batch, task->heads.first + h),
-                a->queries, a->dim);
+    const lw_stretch all = lw_stretch_at(&task->queries, (lw_range){0, each}, 0);
+    for (int64_t h = 0; h < task->heads.count; h++) {
+        lw_head head = {&a->query, task->heads.first + h, &task->queries};
+        lw_copy(lw_block_from(queries, h * each, 0), lw_rows_of(head, &all), each, a->dim);
+    }
     for (int64_t r = 0; r < rows; r++) {
         for (int64_t v = 0; v < lw_vectors(a->dim); v++) *lw_at(queries, r, v) *= a->scale;
         for (int64_t v = 0; v < lw_vectors(dims); v++) *lw_at(values, r, v) = (lw_vf){0};
         w->largest[r] = lw_splat(-LW_INFINITY), w->total[r] = (lw_vf){0};
     }
 
-    lw_matrix key = task->key;
-    lw_matrix value = lw_from(task->value, 0, task->value_dims.first);
-    for (int64_t first = task->keys.first, end = first + task->keys.count; first < end; first += KEYS_AT_ONCE) {
-        int64_t count = lw_lesser(end - first, KEYS_AT_ONCE);
-        lw_multiply_few_columns(w->scores, 1, KEYS_AT_ONCE, lw_from(key, first, 0), queries,
-                                (lw_step){count, rows, a->dim, false});
+    for (int64_t first = 0, end = lw_count(&task->keys); first < end; first += KEYS_AT_ONCE) {
+        const lw_range places = {first, lw_lesser(end - first, KEYS_AT_ONCE)};
+        LW_FOR_STRETCHES(s, &task->keys, places)
+            lw_multiply_few_columns(w->scores + s.place, 1, KEYS_AT_ONCE, lw_rows_of(task->key, &s), queries,
+                                    (lw_step){s.count, rows, a->dim, false});
         for (int64_t r = 0; r < rows; r++) {
-            lw_vf decay = weigh(a, task, w, r, (lw_range){first, count});
+            lw_vf decay = weigh(a, task, w, r, places);
             for (int64_t v = 0; v < lw_vectors(dims); v++) *lw_at(values, r, v) *= decay;
         }
-        lw_multiply_few_rows(values, lw_row_major(w->scores, KEYS_AT_ONCE), lw_from(value, first, 0),
-                             (lw_step){rows, dims, count, true});
+        LW_FOR_STRETCHES(s, &task->keys, places)
+            lw_multiply_few_rows(values, lw_row_major(w->scores + s.place, KEYS_AT_ONCE),
+                                 lw_from(lw_rows_of(task->value, &s), 0, task->value_dims.first),
+                                 (lw_step){rows, dims, s.count, true});
     }
 
     for (int64_t r = 0; r < rows; r++) {
-        lw_attended attended = {task->heads.first + r / a->queries, {r % a->queries, 1}, w->largest[r],
+        lw_attended attended = {task->heads.first + r / each, {r % each, 1}, w->largest[r],
                                 lw_splat(lw_sum_lanes(w->total[r])), lw_block_from(values, r, 0)};
         lw_finish_queries(a, task, &attended);
     }

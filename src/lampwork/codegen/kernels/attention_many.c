@@ -8,75 +8,51 @@
  */
 #include "attention.h"
 
-enum {
-    KEYS_AT_ONCE = 96, /* whole strips, and the scores stay in L1 */
-    MOST_VECTORS = LW_MANY_QUERIES / LW_LANES,
-};
-
 typedef struct {
-    lw_vf largest[MOST_VECTORS], total[MOST_VECTORS];
-    float scores[(KEYS_AT_ONCE + 1) * LW_MANY_QUERIES], mask[(KEYS_AT_ONCE + 1) * LW_MANY_QUERIES];
+    lw_vf largest[LW_QUERY_VECTORS], total[LW_QUERY_VECTORS];
+    lw_sight sight;
+    float scores[(LW_KEYS_AT_ONCE + 1) * LW_MANY_QUERIES];
     float queries[(LW_MOST_DIMS + 1) * LW_MANY_QUERIES], values[(LW_MOST_DIMS + 1) * LW_MANY_QUERIES];
-    float rows[KEYS_AT_ONCE * LW_MOST_DIMS]; /* widened keys or values, and at last the results */
+    float rows[LW_KEYS_AT_ONCE * LW_MOST_DIMS]; /* tokens that cannot be read where they lie, and at last the results */
 } workspace;
 _Static_assert(sizeof(workspace) <= LW_ATTENTION_SCRATCH_BYTES, "the workspace must fit in a thread's scratch");
 
 typedef struct {
     const lw_attention_problem *problem;
+    const lw_attention_task *task;
     workspace *w;
-    lw_matrix query, key, value, mask;
     lw_block queries, scores, values;
-    int64_t first_query, columns, value_dims, end_key;
+    int64_t columns;
 } state;
 
 static void pack_queries(const state *s, lw_range dims) {
-    lw_copy(s->queries, lw_transposed(lw_from(s->query, 0, dims.first)), dims.count, s->columns);
+    lw_head head = {&s->problem->query, s->task->heads.first, &s->task->queries};
+    lw_copy(s->queries, lw_transposed(lw_read_rows(head, (lw_range){0, s->columns}, dims, s->w->rows)), dims.count,
+            s->columns);
     const float scale = s->problem->scale;
     for (int64_t v = 0; v < lw_vectors(s->columns); v++)
         for (lw_vf *q = lw_at(s->queries, 0, v), *end = q + dims.count; q < end; q++) *q *= scale;
 }
 
-static lw_matrix as_float32(workspace *w, lw_matrix m, int64_t rows, int64_t columns) {
-    if (m.type == LW_FLOAT32) return m;
-    int64_t stride = lw_round_up(columns, LW_LANES);
-    lw_copy(lw_row_major(w->rows, stride), m, rows, columns);
-    return lw_floats(w->rows, stride);
+/* What to prefetch of some tokens: their first stretch. */
+static lw_region region_of(lw_head head, lw_range places, lw_range dims) {
+    lw_stretch first = lw_stretch_at(head.tokens, places, 0);
+    if (!first.count) return (lw_region){0};
+    return (lw_region){lw_from(lw_rows_of(head, &first), 0, dims.first), first.count, dims.count};
 }
 
-/* Here and below, the vectors before `skipped` hold queries that see none of the keys. */
-static void score(const state *s, lw_range keys, int64_t skipped) {
-    int64_t dim = s->problem->dim, columns = s->columns - skipped * LW_LANES, d = 0;
+static void score(const state *s, const lw_meeting *m) {
+    int64_t dim = s->problem->dim, d = 0;
     lw_lookahead ahead;
-    lw_region values = {lw_from(s->value, keys.first, 0), keys.count, s->value_dims};
-    lw_plan_lookahead(&ahead, &values, 1, keys.count, columns, dim);
+    lw_region values = region_of(s->task->value, m->keys, s->task->value_dims);
+    lw_plan_lookahead(&ahead, &values, 1, m->keys.count, m->columns, dim);
     do {
-        int64_t dims = lw_lesser(dim - d, LW_MOST_DIMS);
-        if (dim > LW_MOST_DIMS) pack_queries(s, (lw_range){d, dims});
-        lw_matrix key = as_float32(s->w, lw_from(s->key, keys.first, d), keys.count, dims);
-        lw_multiply(lw_block_from(s->scores, 0, skipped), key, lw_block_from(s->queries, 0, skipped),
-                    (lw_step){keys.count, columns, dims, .accumulate = d > 0}, &ahead);
+        lw_range dims = {d, lw_lesser(dim - d, LW_MOST_DIMS)};
+        if (dim > LW_MOST_DIMS) pack_queries(s, dims);
+        lw_multiply(lw_block_from(s->scores, 0, m->vectors.first), lw_read_rows(s->task->key, m->keys, dims, s->w->rows),
+                    lw_block_from(s->queries, 0, m->vectors.first),
+                    (lw_step){m->keys.count, m->columns, dims.count, .accumulate = d > 0}, &ahead);
     } while ((d += LW_MOST_DIMS) < dim);
-}
-
-static void add_mask(const state *s, lw_range keys, int64_t skipped) {
-    lw_matrix mask = lw_from(s->mask, 0, keys.first);
-    bool same_for_all = mask.row_stride == 0;
-    lw_block added = same_for_all ? lw_row_major(s->w->mask, 0) : lw_panels(s->w->mask, KEYS_AT_ONCE);
-    if (same_for_all) lw_copy(added, mask, 1, keys.count);
-    else lw_copy(added, lw_transposed(mask), keys.count, s->columns);
-    for (int64_t v = skipped; v < lw_vectors(s->columns); v++) {
-        lw_vf *scores = lw_at(s->scores, 0, v), *panel = lw_at(added, 0, v);
-        for (int64_t k = 0; k < keys.count; k++) scores[k] += same_for_all ? lw_splat(added.data[k]) : panel[k];
-    }
-}
-
-static void hide_later_keys(const state *s, lw_range keys, int64_t skipped) {
-    for (int64_t v = skipped; v < lw_vectors(s->columns); v++) {
-        int64_t diagonal = s->first_query + v * LW_LANES - keys.first;
-        lw_vf *scores = lw_at(s->scores, 0, v);
-        for (int64_t k = lw_greater(diagonal + 1, 0); k < keys.count; k++)
-            scores[k] = lw_select(lw_first_lanes(k - diagonal), lw_splat(-LW_INFINITY), scores[k]);
-    }
 }
 
 /* Turns one panel of scores into weights, and rescales what came before if there is a new largest score. */
@@ -99,57 +75,61 @@ static void weigh(const state *s, int64_t keys, int64_t v, bool first) {
     s->w->total[v] = lw_fma(s->w->total[v], decay, total);
     if (first || !lw_any(decay != 1.0f)) return;
     lw_vf *values = lw_at(s->values, 0, v);
-    for (int64_t d = 0, dims = s->value_dims; d < dims; d++) values[d] *= decay;
+    for (int64_t d = 0, dims = s->task->value_dims.count; d < dims; d++) values[d] *= decay;
 }
 
-static void add_values(const state *s, lw_range keys, int64_t skipped, bool first) {
-    int64_t columns = s->columns - skipped * LW_LANES, next = keys.first + keys.count;
+static void add_values(const state *s, const lw_meeting *m, bool first) {
+    const lw_attention_task *task = s->task;
+    lw_range next = {lw_end(m->keys), lw_lesser(lw_count(&task->keys) - lw_end(m->keys), LW_KEYS_AT_ONCE)};
     lw_lookahead ahead;
-    lw_region next_keys = {lw_from(s->key, next, 0), lw_lesser(s->end_key - next, KEYS_AT_ONCE), s->problem->dim};
-    lw_plan_lookahead(&ahead, &next_keys, 1, s->value_dims, columns, keys.count);
-    lw_matrix value = as_float32(s->w, lw_from(s->value, keys.first, 0), keys.count, s->value_dims);
-    lw_multiply(lw_block_from(s->values, 0, skipped), lw_transposed(value), lw_block_from(s->scores, 0, skipped),
-                (lw_step){s->value_dims, columns, keys.count, .accumulate = !first}, &ahead);
+    lw_region next_keys = region_of(task->key, next, (lw_range){0, s->problem->dim});
+    lw_plan_lookahead(&ahead, &next_keys, 1, task->value_dims.count, m->columns, m->keys.count);
+    lw_matrix value = lw_read_rows(task->value, m->keys, task->value_dims, s->w->rows);
+    lw_multiply(lw_block_from(s->values, 0, m->vectors.first), lw_transposed(value),
+                lw_block_from(s->scores, 0, m->vectors.first),
+                (lw_step){task->value_dims.count, m->columns, m->keys.count, .accumulate = !first}, &ahead);
 }
 
-static void finish(const state *s, const lw_attention_task *task) {
-    lw_block rows = lw_row_major(s->w->rows, lw_round_up(s->value_dims, LW_LANES));
+/* The first block of keys sets the values of the queries that see it. This clears the others'. */
+static void clear_values(const state *s, lw_range spared) {
+    for (int64_t v = 0; v < lw_vectors(s->columns); v++)
+        if (v < spared.first || v >= lw_end(spared))
+            __builtin_memset(lw_at(s->values, 0, v), 0, s->task->value_dims.count * sizeof(lw_vf));
+}
+
+static void finish(const state *s) {
+    const int64_t dims = s->task->value_dims.count;
+    lw_block rows = lw_row_major(s->w->rows, lw_round_up(dims, LW_LANES));
     for (int64_t v = 0; v < lw_vectors(s->columns); v++) {
-        lw_range queries = {s->first_query + v * LW_LANES, lw_lesser(s->columns - v * LW_LANES, LW_LANES)};
-        lw_copy(rows, lw_transposed(lw_floats((float *)lw_at(s->values, 0, v), LW_LANES)), LW_LANES, s->value_dims);
-        lw_attended attended = {task->heads.first, queries, s->w->largest[v], s->w->total[v], rows};
-        lw_finish_queries(s->problem, task, &attended);
+        lw_range places = {v * LW_LANES, lw_lesser(s->columns - v * LW_LANES, LW_LANES)};
+        lw_copy(rows, lw_transposed(lw_floats((float *)lw_at(s->values, 0, v), LW_LANES)), LW_LANES, dims);
+        lw_attended attended = {s->task->heads.first, places, s->w->largest[v], s->w->total[v], rows};
+        lw_finish_queries(s->problem, s->task, &attended);
     }
 }
 
 void lw_attend_many(const lw_attention_problem *a, const lw_attention_task *task, void *scratch) {
     workspace *w = scratch;
     const state s = {
-        a, w,
-        .query = lw_from(lw_matrix_at(&a->query, task->batch, task->heads.first), task->queries.first, 0),
-        .key = task->key,
-        .value = lw_from(task->value, 0, task->value_dims.first),
-        .mask = lw_from(lw_matrix_at(&a->mask, task->batch, task->heads.first), task->queries.first, 0),
+        a, task, w,
         .queries = lw_panels(w->queries, lw_lesser(a->dim, LW_MOST_DIMS)),
-        .scores = lw_panels(w->scores, KEYS_AT_ONCE),
+        .scores = lw_panels(w->scores, LW_KEYS_AT_ONCE),
         .values = lw_panels(w->values, task->value_dims.count),
-        .first_query = task->queries.first,
-        .columns = task->queries.count,
-        .value_dims = task->value_dims.count,
-        .end_key = task->keys.first + task->keys.count,
+        .columns = lw_count(&task->queries),
     };
+    lw_look(&w->sight, a, task);
     if (a->dim <= LW_MOST_DIMS) pack_queries(&s, (lw_range){0, a->dim});
-    for (int64_t v = 0; v < MOST_VECTORS; v++) w->largest[v] = lw_splat(-LW_INFINITY), w->total[v] = (lw_vf){0};
+    for (int64_t v = 0; v < LW_QUERY_VECTORS; v++) w->largest[v] = lw_splat(-LW_INFINITY), w->total[v] = (lw_vf){0};
 
-    for (int64_t key = task->keys.first; key < s.end_key; key += KEYS_AT_ONCE) {
-        lw_range keys = {key, lw_lesser(s.end_key - key, KEYS_AT_ONCE)};
-        int64_t skipped = a->causal ? lw_greater(key - s.first_query, 0) / LW_LANES : 0;
-        bool first = key == task->keys.first;
-        score(&s, keys, skipped);
-        if (a->mask.data) add_mask(&s, keys, skipped);
-        if (a->causal) hide_later_keys(&s, keys, skipped);
-        for (int64_t v = skipped; v < lw_vectors(s.columns); v++) weigh(&s, keys.count, v, first);
-        add_values(&s, keys, skipped, first);
+    const int64_t blocks = lw_key_blocks(&task->keys);
+    if (blocks == 0) clear_values(&s, (lw_range){0});
+    for (int64_t block = 0; block < blocks; block++) {
+        const lw_meeting m = lw_meet(&w->sight, &task->keys, block);
+        if (block == 0) clear_values(&s, m.vectors);
+        score(&s, &m);
+        lw_adjust_scores(&w->sight, &task->keys, &m, s.scores, (lw_block){0});
+        for (int64_t v = m.vectors.first; v < lw_end(m.vectors); v++) weigh(&s, m.keys.count, v, block == 0);
+        add_values(&s, &m, block == 0);
     }
-    finish(&s, task);
+    finish(&s);
 }

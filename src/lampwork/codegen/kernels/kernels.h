@@ -50,20 +50,48 @@ typedef struct {
     lw_epilogue epilogue;
 } lw_convolution_problem;
 
+/* One axis of a grid of tokens, on which a query sees `window` keys around it. */
+typedef struct {
+    int64_t size, window, stride, dilation;
+    bool causal;
+} lw_neighborhood;
+
 /* softmax(scale * query . key + mask) . value, on [batch][head][token][dim] operands. Query head h reads key head
- * h / (heads / key_heads). A query whose scores are all -inf gives zeros. */
+ * h / (heads / key_heads). A query whose scores are all -inf gives zeros, and a log-sum-exp of -inf. From `softcap` on,
+ * a zero leaves an option out. The caller has checked that all offsets, lengths and pages are in range. */
 typedef struct {
     int64_t batch, heads, key_heads, queries, keys, dim, value_dim;
-    float scale;
-    bool causal;     /* query i sees keys 0 to i */
     lw_operand query, key, value;
     lw_operand mask; /* [batch][head][query][key], or no data. Added to the scores; a boolean adds 0 or -inf */
     void *output;    /* contiguous [batch][query][head][value_dim], of the query's type */
-    float *log_sum_exp; /* contiguous [batch][query][head], or NULL. It is 0 where all scores are -inf */
+    float *log_sum_exp; /* contiguous [batch][query][head], or NULL */
+    float scale, softcap;
+
+    int64_t before, after; /* how many keys a query sees on each side of its own place, which both count */
+    bool from_end;         /* the last query's place is the last key, rather than the first's the first */
+
+    int64_t sequences, page_size;
+    const int64_t *query_offsets, *key_offsets; /* [sequences + 1], in a batch of 1. Later queries see nothing */
+    const int64_t *block_table;                 /* [sequence][keys / page_size]; keys and values are then pages */
+    const int64_t *key_lengths;                 /* for each sequence, or each row of the batch */
+
+    lw_neighborhood grid[3]; /* of queries and keys alike, in row-major order. It goes with none of the above */
 } lw_attention_problem;
+
+enum { LW_MOST_DIMS_BACKWARD = 512 };
+
+/* The results of `forward` are read. Its keys are not paged. Gradients are contiguous float32. */
+typedef struct {
+    lw_attention_problem forward;
+    lw_operand grad_output;                      /* [batch][head][query][value_dim] */
+    const float *grad_log_sum_exp;               /* or NULL */
+    float *grad_query, *grad_key, *grad_value;   /* [batch][token][head][dim] */
+    float *grad_scores;                          /* [batch][head][query][key], where the mask is added, or NULL */
+} lw_attention_backward_problem;
 
 void lw_matmul(lw_thread *thread, const lw_matmul_problem *problem);
 void lw_convolution(lw_thread *thread, const lw_convolution_problem *problem);
 void lw_attention(lw_thread *thread, const lw_attention_problem *problem);
+void lw_attention_backward(lw_thread *thread, const lw_attention_backward_problem *problem);
 
 #endif

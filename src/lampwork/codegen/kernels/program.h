@@ -19,6 +19,9 @@ typedef union {
     int64_t size;
 } lw_slot;
 
+/* A check that fails leaves up to four numbers for its message. */
+enum { LW_STATUS_SLOT, LW_FIRST_DETAIL_SLOT, LW_FIRST_ARGUMENT_SLOT = LW_FIRST_DETAIL_SLOT + 4 };
+
 /* A program reaches nothing outside itself but this, libc and libm. */
 typedef struct {
     void *(*allocate)(size_t bytes); /* aligned to a page, or NULL */
@@ -39,8 +42,6 @@ LW_EXPORT int lw_run(const lw_host *host, void *context, lw_slot *slots, int thr
 LW_EXPORT void lw_default_host(lw_host *host);
 
 /* ---- What generated code defines ---- */
-
-enum { LW_STATUS_SLOT = 0 };
 
 /* One launch of a kernel. Equal kernels exist once, and find their buffers through this. */
 typedef struct {
@@ -76,8 +77,10 @@ extern const lw_program lw_this_program;
 
 static inline void *lw_buffer(const lw_call *call, int number) { return call->slots[call->buffers[number]].pointer; }
 
-static inline void lw_fail(const lw_call *call) {
-    __atomic_store_n(&call->slots[LW_STATUS_SLOT].size, call->check, __ATOMIC_RELAXED);
+static inline void lw_fail(const lw_call *call, int count, const int64_t *details) {
+    int64_t passed = LW_DONE, *status = &call->slots[LW_STATUS_SLOT].size;
+    if (__atomic_compare_exchange_n(status, &passed, call->check, false, __ATOMIC_RELAXED, __ATOMIC_RELAXED))
+        for (int i = 0; i < count; i++) call->slots[LW_FIRST_DETAIL_SLOT + i].size = details[i];
 }
 
 /* How many tasks to cut a loop into, given the operations that the whole of it does. */

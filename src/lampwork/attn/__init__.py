@@ -1,0 +1,1 @@
+"""One attention function, over several backends. `docs/attention.md` is its manual."""

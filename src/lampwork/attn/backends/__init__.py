@@ -1,0 +1,1 @@
+"""The implementations of attention. Each file has one `Backend`."""
