@@ -6,16 +6,25 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: help demo test lint format bench models scaling conformance fuzz
+.PHONY: help demo test test-attention test-cuda lint format bench models scaling conformance fuzz
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-12s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
 
 demo: $(VENV)/.has-lampwork ## Compile a small transformer and compare it with eager
 	$(BIN)/lampwork demo $(ARGS)
 
 test: $(VENV)/.has-extra-test ## Run the tests
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-attention: $(VENV)/.has-extra-test ## Run every test of attention, the slow ones too (needs g++ for Inductor)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m '' tests/attention $(ARGS)
+
+# Install flash-attn, FlashAttention 3 and NATTEN into .venv first. The tests of one that is missing are skipped.
+test-cuda: $(VENV)/.has-extra-test ## Run the tests of attention on a GPU, with the real libraries
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"test-cuda needs a GPU, and torch {torch.__version__} sees none")'
+	@$(BIN)/python -c 'import lampwork; [print(name + ":", why or "available") for name, why in lampwork.attention_backends().items()]'
+	$(BIN)/pytest -m cuda tests/attention $(ARGS)
 
 lint: $(VENV)/.has-extra-dev ## Check style, types and the layers
 	$(BIN)/ruff check .
