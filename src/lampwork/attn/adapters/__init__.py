@@ -1,0 +1,1 @@
+"""Offers `lw.attention` to transformers and diffusers, under the name "lampwork"."""
