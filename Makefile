@@ -6,7 +6,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: help demo test test-attention test-cuda lint format bench models scaling conformance fuzz
+.PHONY: help demo test test-attention test-cuda lint format bench bench-attention bench-serving models scaling conformance fuzz
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -38,6 +38,12 @@ format: $(VENV)/.has-extra-dev ## Fix what ruff can fix
 
 bench: $(VENV)/.has-extra-bench ## Measure six models beside eager and Inductor (needs g++ for Inductor)
 	$(BIN)/python -m benchmarks.compare $(ARGS)
+
+bench-attention: $(VENV)/.has-extra-bench ## Measure attention beside torch's
+	$(BIN)/python -m benchmarks.attention $(ARGS)
+
+bench-serving: $(VENV)/.has-extra-bench ## Measure a replayed call beside Inductor's
+	$(BIN)/python -m benchmarks.serving $(ARGS)
 
 models: $(VENV)/.has-extra-bench ## Check a wider set of models against eager
 	$(BIN)/python -m benchmarks.models $(ARGS)

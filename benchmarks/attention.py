@@ -64,16 +64,6 @@ def passes(function: Callable[..., Tensor], tensors: list[Tensor]) -> dict[str, 
     }
 
 
-def in_turns(calls: list[Callable[[], Any]], rounds: int) -> list[list[float]]:
-    times = [[measure.median_ms(call) for call in calls] for _ in range(rounds)]
-    return [list(each) for each in zip(*times, strict=True)]
-
-
-def with_spread(times: list[float]) -> str:
-    middle = statistics.median(times)
-    return f"{middle:.3g} ±{(max(times) - min(times)) / 2 / middle:.0%}"
-
-
 def beside_torch(rounds: int) -> list[list[str]]:
     rows, ratios = [], {}
     for batch, heads, dim, queries, keys, causal in SHAPES:
@@ -86,10 +76,10 @@ def beside_torch(rounds: int) -> list[list[str]]:
         for name in ours:
             for got, wanted in zip(ours[name](), torchs[name](), strict=True):
                 assert measure.relative_error(got.transpose(1, 2), wanted) < measure.TOLERANCE
-            times = in_turns([torchs[name], ours[name]], rounds)
+            times = measure.in_turns([torchs[name], ours[name]], rounds)
             ratios.setdefault(name, []).append(statistics.median(times[0]) / statistics.median(times[1]))
             shape = f"{batch}, {heads}, {dim}, {queries}, {keys}{', causal' * causal}"
-            rows.append([shape, name, *map(with_spread, times), f"{ratios[name][-1]:.2f}x"])
+            rows.append([shape, name, *map(measure.with_spread, times), f"{ratios[name][-1]:.2f}x"])
     means = [["Mean", name, "", "", f"{statistics.geometric_mean(each):.2f}x"] for name, each in ratios.items()]
     return rows + means
 
@@ -98,7 +88,7 @@ def by_pattern(rounds: int) -> list[list[str]]:
     tensors = [torch.randn(1, TOKENS, HEADS, DIM) for _ in range(3)]
     rows, full = [], []
     for name, (keys, function) in PATTERNS.items():
-        times = [statistics.median(each) for each in in_turns(list(passes(function, tensors).values()), rounds)]
+        times = [statistics.median(each) for each in measure.in_turns(list(passes(function, tensors).values()), rounds)]
         full = full or times
         shares = (f"{ms / whole:.1%}" for ms, whole in zip(times, full, strict=True))
         rows.append([name, f"{keys / TOKENS:.1%}", *shares])

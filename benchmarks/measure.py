@@ -31,6 +31,16 @@ def median_ms(call: Callable[[], object]) -> float:
     return 1e3 * statistics.median(seconds)
 
 
+def in_turns(calls: list[Callable[[], object]], rounds: int) -> list[list[float]]:
+    times = [[median_ms(call) for call in calls] for _ in range(rounds)]
+    return [list(each) for each in zip(*times, strict=True)]
+
+
+def with_spread(times: list[float]) -> str:
+    middle = statistics.median(times)
+    return f"{middle:.3g} ±{(max(times) - min(times)) / 2 / middle:.0%}"
+
+
 def relative_error(actual: Tensor, expected: Tensor) -> float:
     """The largest difference over the largest expected magnitude; infinite for a NaN, or another shape or type."""
     if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):

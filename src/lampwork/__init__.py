@@ -21,11 +21,16 @@ if TYPE_CHECKING:
     from lampwork.driver.api import compile
     from lampwork.driver.dispatcher import reset
     from lampwork.driver.recompiles import no_recompile
+    from lampwork.pieces.context import ForwardContext, forward_context, get_forward_context
     from lampwork.report.summary import Report, explain
+    from lampwork.serving.decorators import ignore_compile, support_compile
+    from lampwork.serving.sizes import padded_size
+    from lampwork.serving.warming import warmup
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ForwardContext",
     "LampworkError",
     "PerformanceWarning",
     "RecompileError",
@@ -39,26 +44,34 @@ __all__ = [
     "counters",
     "diffusers_processor",
     "explain",
+    "forward_context",
+    "get_forward_context",
+    "ignore_compile",
     "merge_attention",
     "neighborhood_attention",
     "no_recompile",
     "options",
+    "padded_size",
     "register_attention",
     "reset",
+    "support_compile",
+    "warmup",
 ]
 
-_LAZY = {
-    "compile": "lampwork.driver.api",
-    "reset": "lampwork.driver.dispatcher",
-    "no_recompile": "lampwork.driver.recompiles",
-    "explain": "lampwork.report.summary",
-    "Report": "lampwork.report.summary",
-    "attention": "lampwork.attn.api",
-    "merge_attention": "lampwork.attn.api",
-    "neighborhood_attention": "lampwork.attn.api",
-    "attention_backends": "lampwork.attn.choice",
-    "Varlen": "lampwork.attn.varlen",
+_MODULES = {
+    "driver.api": "compile",
+    "driver.dispatcher": "reset",
+    "driver.recompiles": "no_recompile",
+    "report.summary": "explain Report",
+    "attn.api": "attention merge_attention neighborhood_attention",
+    "attn.choice": "attention_backends",
+    "attn.varlen": "Varlen",
+    "pieces.context": "ForwardContext forward_context get_forward_context",
+    "serving.decorators": "support_compile ignore_compile",
+    "serving.sizes": "padded_size",
+    "serving.warming": "warmup",
 }
+_LAZY = {name: f"lampwork.{module}" for module, names in _MODULES.items() for name in names.split()}
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import difflib
+import importlib
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -31,6 +33,10 @@ class Options:
     cache: bool = True
     cache_dir: Path = field(default_factory=_user_cache_dir)
     cache_tag: str = ""
+    split_ops: tuple[str, ...] = ()
+    replay: str = "piecewise"
+    replay_sizes: tuple[int, ...] = ()
+    compile_sizes: tuple[int, ...] = ()
     cpu_target: str = "auto"
     cc: str | None = None
 
@@ -121,6 +127,38 @@ def _one_of(*choices: str) -> Callable[[Any], str]:
     return parse
 
 
+def _several(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return [part.strip() for part in value.split(",") if part.strip()]
+    is_collection = isinstance(value, list | tuple | set | frozenset | range)
+    return list(value) if is_collection else [value]
+
+
+def _sizes(value: Any) -> tuple[int, ...]:
+    try:
+        return tuple(sorted(set(map(_count, _several(value)))))
+    except ValueError:
+        raise ValueError("whole numbers, each at least 1") from None
+
+
+def _operators(value: Any) -> tuple[str, ...]:
+    return tuple(sorted(set(map(_operator, _several(value)))))
+
+
+def _operator(value: Any) -> str:
+    """To `namespace::name`, from that, from `namespace.name`, or from the operator in any of torch's forms."""
+    text = getattr(value, "_qualname", value if isinstance(value, str) else str(value))
+    match = re.fullmatch(r"(?:torch\.ops\.)?(\w+)(?:::|\.)(\w+)(?:\.\w+)?", text)
+    if not match:
+        raise ValueError('operators, or their names as "namespace::name"')
+    if match[1] == "lampwork":
+        importlib.import_module("lampwork.attn.operators")
+    operators = importlib.import_module("torch").ops
+    if not hasattr(getattr(getattr(operators, match[1]), match[2], None), "overloads"):
+        raise ValueError(f"operators that are registered (there is no {match[1]}::{match[2]})")
+    return f"{match[1]}::{match[2]}"
+
+
 def _backend(value: Any) -> Any:
     return value if callable(value) else _one_of("auto", "native", "inductor", "eager")(value)
 
@@ -134,6 +172,10 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "cache": _flag,
     "cache_dir": _folder,
     "cache_tag": _text,
+    "split_ops": _operators,
+    "replay": _one_of("piecewise", "full", "none"),
+    "replay_sizes": _sizes,
+    "compile_sizes": _sizes,
     "cpu_target": _one_of("auto", "avx512", "avx2", "baseline"),
     "cc": _command,
 }

@@ -6,8 +6,6 @@ import contextlib
 import threading
 from collections.abc import Iterator
 
-NAMES = ("traces", "graphs", "cc_runs", "fallback_ops")
-
 
 class Counters:
     """Totals for the whole process, read as attributes."""
@@ -16,6 +14,16 @@ class Counters:
     """Graphs made by tracing Python."""
     graphs: int
     """Graphs taken into use."""
+    pieces: int
+    """Pieces of those graphs, the split operators among them."""
+    capturable_pieces: int
+    """The same without the split operators."""
+    piece_compilations: int
+    """Pieces asked of the backend, before any cache or sharing."""
+    captures: int
+    """Recordings made, one for each capturable piece and size."""
+    replays: int
+    """Recordings played."""
     cc_runs: int
     """Runs of the C compiler."""
     fallback_ops: int
@@ -48,5 +56,7 @@ class Counters:
     def __repr__(self) -> str:
         return f"Counters({', '.join(f'{name}={self._read(name)}' for name in NAMES)})"
 
+
+NAMES = tuple(Counters.__annotations__)
 
 counters = Counters()

@@ -36,7 +36,7 @@ def _split(arguments: tuple[Any, ...]) -> tuple[Upstream, Problem]:
 @opaque_to_dynamo
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     upstream, problem = _split(arguments)
-    if problem.is_ragged:
+    if problem.is_ragged:  # again, since NumPy or `data` may have changed them unseen
         check_indices(problem)
     grads = BACKENDS[problem.backend].backward(upstream, problem)
     fresh = [_fresh(grad, problem.query.dtype) for grad in grads[:3]]

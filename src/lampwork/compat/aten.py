@@ -6,12 +6,13 @@ import contextlib
 import ctypes
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 
 Operator: TypeAlias = OpOverload
 
@@ -24,6 +25,32 @@ def find(name: str) -> Operator:
     packet, _, overload = name.partition(".")
     operator: Operator = getattr(getattr(getattr(torch.ops, namespace or "aten"), packet), overload or "default")
     return operator
+
+
+def name_of_target(target: Any) -> str:
+    """`namespace::name` for what an FX node calls. Torch's functions and methods count as ATen's of the same name."""
+    if isinstance(target, OpOverload | OpOverloadPacket):
+        return str(getattr(target, "overloadpacket", target)._qualified_op_name)
+    if isinstance(target, str):
+        return f"aten::{target}"
+    is_torchs = (getattr(target, "__module__", None) or "").partition(".")[0] == "torch"
+    return f"aten::{getattr(target, '__name__', '')}" if is_torchs else ""
+
+
+@functools.cache
+def reshapes_in_place(name: str) -> bool:
+    namespace, _, name = name.partition("::")
+    packet = getattr(torch.ops.aten, name, None) if namespace == "aten" and name.endswith("_") else None
+    return isinstance(packet, OpOverloadPacket) and any(
+        torch.Tag.inplace_view in getattr(packet, overload).tags for overload in packet.overloads()
+    )
+
+
+def shortest_way_to(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The dispatcher's own entry for an operator, without the Python in front of it."""
+    if isinstance(function, OpOverloadPacket) and len(overloads := function.overloads()) == 1:
+        function = getattr(function, overloads[0])
+    return function._op if type(function) is OpOverload else function
 
 
 def is_built_in(operator: Operator) -> bool:
@@ -149,6 +176,16 @@ def with_autograd() -> Iterator[None]:
     keys, include = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
     with torch.enable_grad(), include(keys.AutogradFunctionality, False), include(keys.ADInplaceOrView, False):
         yield
+
+
+@dataclass(frozen=True)
+class UnderAutocast:
+    function: Callable[..., Any]
+    dtype: torch.dtype
+
+    def __call__(self, *arguments: Any, **keywords: Any) -> Any:
+        with torch.autocast("cpu", self.dtype):
+            return self.function(*arguments, **keywords)
 
 
 def note_writes(tensors: Sequence[Tensor]) -> None:

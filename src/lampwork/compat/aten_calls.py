@@ -86,6 +86,10 @@ class Expansion:
     """The outputs that share the memory of an argument or another output, but not its history."""
     versioned: set[int] = field(default_factory=set)
     """The arguments that autograd would know to be written. It misses batch statistics, and writes through `data`."""
+    aliased: set[int] = field(default_factory=set)
+    """The arguments that shared memory with another when they were traced."""
+    is_faithful: bool = False
+    """Whether the outputs are laid out as the graph's examples are. Those are wrong where torch's fake kernels are."""
     grad_mode: bool | None = None
     """What the graph leaves grad mode switched to, if it does."""
 

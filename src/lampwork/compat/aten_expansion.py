@@ -27,6 +27,7 @@ from lampwork.compat.aten_walk import (
     example_of,
     source_line,
 )
+from lampwork.compat.examples import sharing
 from lampwork.compat.symbolic import SYMBOLIC
 from lampwork.ir.nodes import leaves, map_leaves
 
@@ -51,6 +52,13 @@ def expand(graph: fx.GraphModule, rules: Rules, compile_branch: aten_control.Com
         if isinstance(example, Tensor) and not example.requires_grad
         if arguments[output.ref.storage].requires_grad or not example._is_view()
     }
+    shared = sharing(expander.examples)
+    expansion.aliased = {position for n, first in enumerate(shared) if n != first for position in (n, first)}
+    expansion.is_faithful = all(
+        output.ref.strides == expander.convert(snapshot(example, 0)).strides
+        for output, example in zip(outputs, returned, strict=True)
+        if isinstance(output, _Traced) and isinstance(example, Tensor)
+    )
     return expansion
 
 

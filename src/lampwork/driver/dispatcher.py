@@ -39,7 +39,7 @@ _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 def reset() -> None:
     """Forgets every graph and every size that was seen, as a new process would. The cache on disk stays."""
     for dispatcher in list(_dispatchers):
-        dispatcher.memory = Memory(Ledger(dispatcher.options))
+        dispatcher.forget()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,9 +85,13 @@ class Dispatcher:
         self.signature = Signature.of(function)
         self.dynamic = self.signature.parse_dynamic(request.dynamic)
         self.scope = _globals_of(function)
-        self.memory = Memory(Ledger(self.options), exhausted=not self.options.enabled)
-        if self.options.enabled:
-            _dispatchers.add(self)
+        self.checks_dims = True
+        self.forget()
+        _dispatchers.add(self)
+
+    def forget(self) -> None:
+        ledger = Ledger(self.options, self.signature.positional, self.dynamic)
+        self.memory = Memory(ledger, exhausted=not self.options.enabled)
 
     @opaque_to_dynamo
     def dispatch(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -111,7 +115,8 @@ class Dispatcher:
         if memory.pieces:
             return memory.pieces.run(call)
 
-        self.signature.check_dims(self.dynamic, call)
+        if self.checks_dims:
+            self.signature.check_dims(self.dynamic, call)
         self._warn_of_gradients(memory.ledger, call)
         warm_up(self.options)
         try:

@@ -11,12 +11,14 @@ from typing import TYPE_CHECKING, Any
 from lampwork.backends.choice import compile_graph
 from lampwork.compat.tracing import Cause
 from lampwork.errors import PerformanceWarning, RecompileError
+from lampwork.pieces.compiler import compile_in_pieces
 from lampwork.stats import counters
 
 if TYPE_CHECKING:
     from torch import fx
 
     from lampwork.backends.base import Executable
+    from lampwork.capture.signature import Dynamic
     from lampwork.config import Options
 
 _forbidden: ContextVar[bool] = ContextVar("lampwork_no_recompile", default=False)
@@ -35,13 +37,13 @@ def no_recompile() -> Iterator[None]:
 class Ledger:
     """Supervises the traces of one compiled function, and keeps what `explain` reports of them."""
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, parameters: Sequence[str] = (), dynamic: Dynamic = None) -> None:
         self.executables: list[Executable] = []
         self.recompiles: list[Cause] = []
         self.graph_breaks: list[Cause] = []
         self.notes: list[str] = []
         """Whatever else has made calls slower than they could be."""
-        self._options = options
+        self._options, self._parameters, self._dynamic = options, parameters, dynamic
         self._subject: tuple[str, Cause | None] = "", None
         self.compiled: Executable | None = None
         """The graph of the trace in hand. Dynamo may yet start over, or give up."""
@@ -69,18 +71,26 @@ class Ledger:
 
     def compile_graph(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         self.refuse_if_forbidden()
-        self.compiled = compile_graph(graph, example_inputs, self._options)
+        self.compiled = compile_in_pieces(
+            graph, example_inputs, self._options, compile_graph, self._parameters, self._dynamic
+        )
         return self.compiled.run
 
     def traced(self) -> None:
         """Takes into use the graph of the admitted trace, if it has one."""
         (_, objection), executable, self.compiled = self._subject, self.compiled, None
         if executable is not None:
-            self.executables.append(executable)
             counters.add("traces")
-            counters.add("graphs")
+            self.adopt(executable)
             if objection is not None:
                 self.recompiles.append(objection)
+
+    def adopt(self, executable: Executable) -> None:
+        self.executables.append(executable)
+        counters.add("graphs")
+        counters.add("fallback_ops", len(executable.fallback_ops))
+        for name in ("pieces", "capturable_pieces", "piece_compilations"):
+            counters.add(name, getattr(executable, name))
 
     def broke(self, cause: Cause) -> None:
         # A break is met again in each frame between it and the top, and the first report says the most.

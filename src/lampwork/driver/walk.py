@@ -114,6 +114,10 @@ class Helper:
             self._thread = threading.Thread(target=self.build, args=(options,), name="lampwork-walk", daemon=True)
             self._thread.start()
 
+    def wait(self) -> None:
+        if thread := self._thread:
+            thread.join()
+
     def build(self, options: Options) -> None:
         folders = sorted({sysconfig.get_path("include"), sysconfig.get_path("platinclude")})
         if not any(Path(folder, "Python.h").exists() for folder in folders):

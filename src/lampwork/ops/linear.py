@@ -70,6 +70,7 @@ def _scaled_sum(b: Builder, term: Array, result: Array, beta: Operand, alpha: Op
     if equals(beta, 1):
         return result + term.to(result.dtype)
     scale = b.cast(beta, result.dtype)
+    term = b.stretch(term, result.shape)  # where beta rounds to 0, torch's tracing has not compared their sizes
     return result + scale.eq(0).select(0, term.to(result.dtype) * scale)
 
 

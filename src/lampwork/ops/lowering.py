@@ -147,7 +147,7 @@ class _Lowering:
         if isinstance(call.operator, Operator):
             written = [ref for ref in leaves(aten.written(call.operator, call.arguments, call.keywords)) if ref]
             if not aten.is_built_in(call.operator):
-                function = torch.autocast("cpu", call.autocast)(function) if call.autocast else function
+                function = aten.UnderAutocast(function, call.autocast) if call.autocast else function
             elif not aten.is_random(call.operator) or TABLE.has_lowering(call.operator):
                 self.fallbacks.append((str(call.operator), call.origin))
 

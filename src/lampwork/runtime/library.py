@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import os
 import threading
+from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 from lampwork.errors import LampworkError
 
@@ -22,6 +24,9 @@ class Server(Protocol):
 
     def serve(self, request: int) -> None: ...
 
+
+Entry: TypeAlias = Callable[[Server | None, int, int], int]
+"""Runs a program on the slots at an address, on some threads and without the GIL, and returns its status."""
 
 _Serve = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_int32)
 
@@ -82,11 +87,18 @@ class Library:
         if (version := library.lw_interface_version()) != INTERFACE_VERSION:
             raise LampworkError(f"{path} has interface version {version}, and this Lampwork has {INTERFACE_VERSION}")
         _host.complete(library, parallel)
-        self._host = ctypes.addressof(_host.table)
-        self._run = library.lw_run
-        self._run.argtypes = (ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
+        self.path, self._library = path, library
+        self.run = self._entry("lw_run")
 
-    def run(self, server: Server | None, slots: int, threads: int) -> int:
-        """Runs the program on the slots at an address, without the GIL, and returns its status."""
-        status: int = self._run(self._host, server, slots, threads)
-        return status
+    def measure(self, slots: int) -> None:
+        """Works out every size, and leaves in each cell's slot the bytes that it needs."""
+        self._library.lw_measure(ctypes.c_void_p(slots))
+
+    def player(self, serves: bool) -> Entry:
+        """Like `run`, for slots that are measured and cells that are placed. It makes requests only if it `serves`."""
+        return self._entry("lw_play" if serves else "lw_play_alone")
+
+    def _entry(self, name: str) -> Entry:
+        function = getattr(self._library, name)
+        function.argtypes = (ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
+        return functools.partial(function, ctypes.addressof(_host.table))

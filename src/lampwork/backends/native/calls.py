@@ -1,44 +1,88 @@
-"""What must happen around a program for a call to be like eager's. A graph pays only for the parts that it needs."""
+"""What must happen around a program for a call to be like eager's. A graph pays only for the parts that it needs.
+
+Each part is data around another `run`, so that the whole can be stored, or rebuilt around a recording.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lampwork.backends.native.program import symbol_reader
+from lampwork.backends.base import NeedsTracing, Run
+from lampwork.backends.native.program import Program, gatherer, require_as_traced, symbol_reader
 from lampwork.compat import aten
-from lampwork.compat.aten_calls import Expansion
-from lampwork.ir.sizes import Atom, evaluate
-from lampwork.ops.lowering import Lowered
+from lampwork.compat.aten_calls import Expansion, Ref
+from lampwork.ir.nodes import SymbolSource
+from lampwork.ir.sizes import Atom, Symbol, evaluate
 
-Run: TypeAlias = Callable[..., Sequence[Any]]
+_REMEMBERED_SIZES = 64
 
 
-def guarded(run: Run, expansion: Expansion, lowered: Lowered, build_for_overlap: Callable[[], Run]) -> Run:
-    if lowered.written:
-        run = _writing(run, lowered.written, expansion, functools.cache(build_for_overlap))
+@dataclass(eq=False)
+class Wrapper:
+    run: Run
+
+
+def rewrapped(run: Run, replace: Callable[[Program], Run]) -> Run:
+    """The same wrappers around something else, if a program is at the heart of them."""
+    if isinstance(run, Wrapper):
+        return dataclasses.replace(run, run=rewrapped(run.run, replace))
+    return replace(run) if isinstance(run, Program) else run
+
+
+def guarded(run: Run, expansion: Expansion, written: set[int], for_overlap: Spare) -> Run:
+    if written:
+        tensors, symbols = tuple(expansion.all_inputs), tuple(expansion.symbols.values())
+        run = Writing(run, tensors, symbols, frozenset(written), tuple(expansion.versioned), for_overlap)
     if expansion.detached_outputs:
-        run = _detaching(run, expansion.detached_outputs)
-    return _with_constants(run, tuple(expansion.constants.values())) if expansion.constants else run
+        run = Detaching(run, frozenset(expansion.detached_outputs))
+    return WithConstants(run, tuple(expansion.constants.values())) if expansion.constants else run
 
 
-def conforming(run: Run, expansion: Expansion, positions: Collection[int]) -> Run:
+@dataclass(eq=False)
+class Conforming(Wrapper):
     """For arguments that no guard has seen: copies each that is not laid out as it was when traced."""
-    readers = {symbol: symbol_reader(source) for symbol, source in expansion.symbols.items()}
-    layouts = {position: ref.strides for position, ref in expansion.inputs.items() if position in positions}
 
-    def call(*given: Any) -> Sequence[Any]:
-        arguments = list(given)
-        values: dict[Atom, int] = {symbol: read(given) for symbol, read in readers.items()}
-        for position, layout in layouts.items():
-            arguments[position] = laid_out(given[position], [evaluate(stride, values) for stride in layout])
-        return run(*arguments)
+    symbols: dict[Symbol, SymbolSource]
+    expected: dict[int, Ref]
+    written: frozenset[int] = frozenset()
 
-    return call
+    @classmethod
+    def of(cls, run: Run, expansion: Expansion, positions: Collection[int], written: Collection[int]) -> Run:
+        expected = {position: ref for position, ref in expansion.inputs.items() if position in positions}
+        return cls(run, expansion.symbols, expected, frozenset(written)) if expected else run
+
+    def __post_init__(self) -> None:
+        self._readers = [symbol_reader(source) for source in self.symbols.values()]
+        self._layouts = functools.lru_cache(_REMEMBERED_SIZES)(functools.partial(_layouts, self.symbols, self.expected))
+
+    def __call__(self, *given: Any) -> Sequence[Any]:
+        copies = {}
+        for position, dtype, shape, strides in self._layouts(*[read(given) for read in self._readers]):
+            tensor = given[position]
+            if tensor.stride() != strides or tensor.shape != shape or tensor.dtype != dtype or aten.is_lazy(tensor):
+                require_as_traced(tensor, dtype, shape, "an operator")
+                copies[position] = laid_out(tensor, strides)
+        if not copies:
+            return self.run(*given)
+        outputs = self.run(*(copies.get(position, argument) for position, argument in enumerate(given)))
+        for position in self.written.intersection(copies):
+            given[position].copy_(copies[position])
+        return outputs
+
+
+def _layouts(symbols: Collection[Symbol], expected: dict[int, Ref], *numbers: int) -> list[tuple[Any, ...]]:
+    values: dict[Atom, int] = dict(zip(symbols, numbers, strict=True))
+    return [
+        (position, ref.dtype, *(tuple(evaluate(size, values) for size in sizes) for sizes in (ref.shape, ref.strides)))
+        for position, ref in expected.items()
+    ]
 
 
 def laid_out(tensor: Tensor, strides: Sequence[int]) -> Tensor:
@@ -47,12 +91,16 @@ def laid_out(tensor: Tensor, strides: Sequence[int]) -> Tensor:
         return tensor
     copy = aten.allocate(tensor.shape, strides, tensor.dtype)
     distinct = tuple(slice(None if wanted else 1) for _, _, wanted in axes)
-    copy[distinct].copy_(tensor.detach()[distinct])
+    copy[distinct].copy_(tensor[distinct])
     return copy
 
 
-def _with_constants(run: Run, constants: tuple[Tensor, ...]) -> Run:
-    return lambda *arguments: run(*arguments, *constants)
+@dataclass(eq=False)
+class WithConstants(Wrapper):
+    constants: tuple[Tensor, ...]
+
+    def __call__(self, *arguments: Any) -> Sequence[Any]:
+        return self.run(*arguments, *self.constants)
 
 
 def holding(run: Run, held: Sequence[Tensor], eager: Run) -> Run:
@@ -65,28 +113,69 @@ def holding(run: Run, held: Sequence[Tensor], eager: Run) -> Run:
     return lambda *arguments: run(*arguments, *held) if layouts() == traced else eager(*arguments)
 
 
-def leaving_grad_mode(run: Run, enabled: bool | None) -> Run:
-    def call(*arguments: Any) -> Sequence[Any]:
-        outputs = run(*arguments)
-        torch.set_grad_enabled(bool(enabled))
+@dataclass(eq=False)
+class LeavingGradMode(Wrapper):
+    enabled: bool
+
+    @classmethod
+    def of(cls, run: Run, expansion: Expansion) -> Run:
+        return run if expansion.grad_mode is None else cls(run, expansion.grad_mode)
+
+    def __call__(self, *arguments: Any) -> Sequence[Any]:
+        outputs = self.run(*arguments)
+        torch.set_grad_enabled(self.enabled)
         return outputs
 
-    return run if enabled is None else call
+
+@dataclass(eq=False)
+class Detaching(Wrapper):
+    places: frozenset[int]
+
+    def __call__(self, *arguments: Any) -> Sequence[Any]:
+        return [x.detach() if place in self.places else x for place, x in enumerate(self.run(*arguments))]
 
 
-def _detaching(run: Run, places: set[int]) -> Run:
-    return lambda *arguments: [x.detach() if place in places else x for place, x in enumerate(run(*arguments))]
+@dataclass(eq=False)
+class Spare:
+    """A program that is built when it is first needed. Once stored, it can no longer be."""
+
+    build: Callable[[], Run] | None = field(default=None, metadata={"stored": False})
+    built: Run | None = None
+
+    def get(self) -> Run:
+        if self.built is None:
+            if self.build is None:
+                raise NeedsTracing("an argument that is written overlaps another")
+            self.built, self.build = self.build(), None
+        return self.built
 
 
-def _writing(run: Run, written: set[int], expansion: Expansion, for_overlap: Callable[[], Run]) -> Run:
+@dataclass(eq=False)
+class Writing(Wrapper):
     """No guard says whether an argument that is written overlaps another, so each call looks."""
-    tensors, versioned = list(expansion.all_inputs), expansion.versioned
 
-    def call(*arguments: Any) -> Sequence[Any]:
-        aten.note_writes([arguments[position] for position in versioned])
-        return (for_overlap() if overlaps(arguments, tensors, written) else run)(*arguments)
+    tensors: tuple[int, ...]
+    symbols: tuple[SymbolSource, ...]
+    written: frozenset[int]
+    versioned: tuple[int, ...]
+    for_overlap: Spare
 
-    return call
+    def __post_init__(self) -> None:
+        self._tensors, self._versioned = gatherer(self.tensors), gatherer(self.versioned)
+        self._readers = [symbol_reader(source) for source in self.symbols]
+        self._apart: list[int] | None = None
+        """The addresses and sizes of the last call that had no overlap."""
+
+    def __call__(self, *arguments: Any) -> Sequence[Any]:
+        run = self.run
+        places = [*map(Tensor.data_ptr, self._tensors(arguments)), *[read(arguments) for read in self._readers]]
+        if places != self._apart:
+            if overlaps(arguments, self.tensors, self.written):
+                run = self.for_overlap.get()
+            else:
+                self._apart = places
+        aten.note_writes(self._versioned(arguments))
+        return run(*arguments)
 
 
 def _byte_range(tensor: Tensor) -> tuple[int, int]:
@@ -97,9 +186,9 @@ def _byte_range(tensor: Tensor) -> tuple[int, int]:
     return start, start + (last + 1) * tensor.itemsize
 
 
-def overlaps(arguments: Sequence[Any], tensors: list[int], written: Collection[int]) -> bool:
+def overlaps(arguments: Sequence[Any], tensors: Sequence[int], written: Collection[int]) -> bool:
     end_of_any = end_of_written = 0
-    for start, end, position in sorted((*_byte_range(arguments[position]), position) for position in tensors):
+    for start, end, position in sorted([(*_byte_range(arguments[position]), position) for position in tensors]):
         if start < end and start < (end_of_any if position in written else end_of_written):
             return True
         end_of_any = max(end_of_any, end)

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
-from lampwork.backends.base import Executable
+from lampwork.backends.base import UNGUARDED, Executable, Run
 from lampwork.backends.native import calls
-from lampwork.backends.native.calls import Run
 from lampwork.backends.native.draws import quicken_draws
 from lampwork.backends.native.gradients import Differentiable
 from lampwork.backends.native.program import Program
+from lampwork.backends.native.script import write_script
 from lampwork.codegen import program as c_program
 from lampwork.codegen.targets import choose_target
 from lampwork.compat import aten
@@ -62,38 +62,49 @@ class Compiler:
         self.kernels = self.arena_bytes = 0
         self.fallback_ops: list[str] = []
         self.sources: list[str] = []
+        self.is_faithful = False
 
     def describe(self, run: Run) -> Executable:
-        return Executable(run, self.kernels, tuple(self.fallback_ops), "\n".join(self.sources), self.arena_bytes)
+        source = "\n".join(self.sources)
+        return Executable(run, self.kernels, tuple(self.fallback_ops), source, self.arena_bytes, self.is_faithful)
 
     def for_inference(self, graph: fx.GraphModule) -> Run:
         expansion = expand(graph, TABLE, self.for_branch)
-        return calls.leaving_grad_mode(self.compile(expansion)[0], expansion.grad_mode)
+        run, written = self.compile(expansion)
+        self.is_faithful = expansion.is_faithful
+        return _from_outside(run, graph, expansion, written)
 
     def for_branch(self, graph: fx.GraphModule) -> Run:
-        expansion = expand(graph, TABLE, self.for_branch)
-        return calls.conforming(self.compile(expansion)[0], expansion, expansion.inputs)
+        return self.compile_unguarded(expand(graph, TABLE, self.for_branch))
 
     def for_training(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Run:
         traced = differentiate(graph, example_inputs, TABLE, self.for_branch)
 
         @functools.cache
         def backward(present: tuple[int, ...]) -> Run:
-            expansion = traced.backward(present)
-            return calls.conforming(self.compile(expansion)[0], expansion, expansion.inputs)
+            known = len(self.fallback_ops)
+            run = self.compile_unguarded(traced.backward(present))
+            counters.add("fallback_ops", len(self.fallback_ops) - known)
+            return run
 
         for present in traced.derivable:  # it is built when first needed, which is too late to find that it cannot be
             self.require_native(lower(traced.backward(present)))
         forward, written = self.compile(traced.forward)
         run = Differentiable(traced, forward, backward, written, graph.forward)
-        return calls.leaving_grad_mode(run, traced.forward.grad_mode)
+        return _from_outside(run, graph, traced.forward, written)
+
+    def compile_unguarded(self, expansion: Expansion) -> Run:
+        return calls.Conforming.of(self.compile(expansion)[0], expansion, expansion.inputs, ())
 
     def compile(self, expansion: Expansion) -> tuple[Run, set[int]]:
         """Also returns the positions of the arguments that are written to."""
         lowered = lower(expansion)
         self.require_native(lowered)
-        self.count_fallbacks([name for name, _ in lowered.fallbacks])
-        run = calls.guarded(self.build(lowered), expansion, lowered, lambda: self.build(lower(expansion, True)))
+        self.fallback_ops += [name for name, _ in lowered.fallbacks]
+        for_overlap = calls.Spare(lambda: self.build(lower(expansion, inputs_overlap=True)))
+        run = calls.guarded(self.build(lowered), expansion, lowered.written, for_overlap)
+        if lowered.written & expansion.aliased:  # now, since it cannot be built once it has been stored
+            for_overlap.get()
         return run, lowered.written
 
     def build(self, lowered: Lowered) -> Run:
@@ -104,16 +115,17 @@ class Compiler:
         self.kernels += len(plan.launches)
         self.arena_bytes += plan.arena_bytes
         if not plan.stages:
-            return Program(plan, None)
+            return Program(write_script(plan), None)
         source = c_program.write_program(plan, self.target)
         self.sources.append(source.text)
-        return Program(plan, Library(c_program.build(source, self.target, self.options), aten.parallel_entry()))
+        library = Library(c_program.build(source, self.target, self.options), aten.parallel_entry())
+        return Program(write_script(plan), library)
 
     def leave_to_torch(self, graph: fx.GraphModule, reason: Unlowerable) -> Run:
         self.refuse_if_strict(f"a whole graph would run in torch, because {reason}")
         _log.info("a graph runs in torch, because %s", reason)
         targets = [node.target for node in graph.graph.nodes if node.op.startswith("call_")]
-        self.count_fallbacks([getattr(target, "__name__", str(target)) for target in targets])
+        self.fallback_ops += [getattr(target, "__name__", str(target)) for target in targets]
         return graph.forward
 
     def require_native(self, lowered: Lowered) -> None:
@@ -124,6 +136,8 @@ class Compiler:
         if self.options.strict:
             raise UnsupportedError(f"strict=True, but {what}")
 
-    def count_fallbacks(self, names: list[str]) -> None:
-        self.fallback_ops += names
-        counters.add("fallback_ops", len(names))
+
+def _from_outside(run: Run, graph: fx.GraphModule, expansion: Expansion, written: set[int]) -> Run:
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    unguarded = {position for position, node in enumerate(placeholders) if node.meta.get(UNGUARDED)}
+    return calls.LeavingGradMode.of(calls.Conforming.of(run, expansion, unguarded, written), expansion)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lampwork.backends.native.calls import Run, laid_out, overlaps
+from lampwork.backends.base import Run
+from lampwork.backends.native.calls import laid_out, overlaps
 from lampwork.compat import aten
 from lampwork.compat.autograd import Differentiated, Part
 from lampwork.errors import UnsupportedError

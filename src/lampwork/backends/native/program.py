@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import operator
 import struct
 from array import array
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
+from lampwork.backends.native import script
+from lampwork.backends.native.script import Script
 from lampwork.compat import aten
 from lampwork.errors import LampworkError
-from lampwork.ir import nodes
-from lampwork.ir.nodes import Node, Value
-from lampwork.ir.sizes import Atom, Expr, Shape, as_atom, evaluate, symbols_of
-from lampwork.passes.planning import Action, Allocate, Plan, Release
+from lampwork.ir.nodes import SymbolSource, leaves
+from lampwork.ir.sizes import Atom, evaluate
 from lampwork.runtime import library
 from lampwork.runtime.library import Library
 
@@ -37,52 +39,65 @@ class Frame:
         for deed in self.requests[request]:
             deed(self)
 
+    def allocate(self, slot: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> None:
+        self.hold(slot, aten.allocate(shape, strides, dtype))
+
     def hold(self, slot: int, tensor: Tensor) -> None:
         self.tensors[slot] = tensor
-        self.slots[slot] = tensor.data_ptr()
+        self.slots[slot] = _data_ptr(tensor)
 
 
 Deed: TypeAlias = Callable[[Frame], None]
 Getter: TypeAlias = Callable[[Frame], Any]
 
 
+@dataclass(eq=False)
 class Program:
-    """All that a call does in Python is decided here once, as closures that do not refer to the graph."""
+    """All that a call does in Python is decided here once, as closures."""
 
-    def __init__(self, plan: Plan, built: Library | None) -> None:
-        binder = _Binder(plan)
-        self._library = built
-        calls_host = any(isinstance(node, nodes.HostCall) for node in plan.graph.nodes)
+    script: Script
+    library: Library | None
+    placed: array[int] | None = None
+    """For a recording, the slots with every size measured and every cell placed."""
+
+    def __post_init__(self) -> None:
+        calls_host = any(isinstance(action, script.Call) for action in self.script.actions)
         self._execute = aten.as_expanded()(Program._run) if calls_host else Program._run
-        self._positions = [node.position for node in plan.inputs]
-        self._symbols = [symbol_reader(source) for source in plan.graph.symbols.values()]
-        filled = len(self._positions) + len(self._symbols)
-        self._pack = struct.Struct(f"{library.FIRST_ARGUMENT_SLOT * _SLOT_BYTES}x{filled}q").pack_into
-        self._blank = bytes(plan.slot_count * _SLOT_BYTES)
-        self._prologue = [binder.deed(action) for action in plan.prologue]
-        self._requests = [[binder.deed(action) for action in stage.actions] for stage in plan.stages]
-        self._errors = [(check.error, check.message, len(check.operands) - 1) for check in plan.checks]
-        last = plan.graph.nodes[-1]
-        assert isinstance(last, nodes.Return)
-        self._outputs = [binder.getter(output, last) for output in last.outputs]
+        self._tensors = gatherer(self.script.inputs)
+        self._symbols = [] if self.placed else [symbol_reader(source) for source in self.script.symbols]
+        self._pack = struct.Struct(f"{len(self.script.inputs) + len(self._symbols)}q").pack_into
+        self._blank = self.placed or array("q", bytes(self.script.slot_count * _SLOT_BYTES))
+        self._prologue = [_deed(action) for action in self.script.prologue]
+        self._requests = [[_deed(action) for action in request] for request in self.script.requests]
+        self._outputs = _getter(list(self.script.outputs))
+        self._enter = self.library and (self.library.player(calls_host) if self.placed else self.library.run)
 
     def __call__(self, *arguments: Any) -> list[Any]:
-        filled = list(map(_data_ptr, map(arguments.__getitem__, self._positions)))
+        return self.finish(Frame(arguments, self.slots_for(arguments), self._requests))
+
+    def slots_for(self, arguments: Sequence[Any]) -> array[int]:
+        filled = list(map(_data_ptr, self._tensors(arguments)))
         if 0 in filled:
-            for position in self._positions:
-                aten.require_memory(arguments[position])
-        filled += [read(arguments) for read in self._symbols]
-        slots = array("q", self._blank)
-        self._pack(slots, 0, *filled)
-        frame = Frame(arguments, slots, self._requests)
+            for tensor in self._tensors(arguments):
+                aten.require_memory(tensor)
+        for read in self._symbols:
+            filled.append(read(arguments))
+        slots = self._blank[:]
+        self._pack(slots, library.FIRST_ARGUMENT_SLOT * _SLOT_BYTES, *filled)
+        return slots
+
+    def watched(self, arguments: Sequence[Any], make_frame: Callable[..., Frame]) -> list[Any]:
+        return self.finish(make_frame(arguments, self.slots_for(arguments), self._requests))
+
+    def finish(self, frame: Frame) -> list[Any]:
         self._execute(self, frame)
-        return [output(frame) for output in self._outputs]  # in the caller's grad mode, which a view remembers
+        outputs: list[Any] = self._outputs(frame)  # in the caller's grad mode, which a view remembers
+        return outputs
 
     def _run(self, frame: Frame) -> None:
         for deed in self._prologue:
             deed(frame)
-        slots = frame.slots.buffer_info()[0]
-        if self._library and (status := self._library.run(frame, slots, torch.get_num_threads())):
+        if self._enter and (status := self._enter(frame, frame.slots.buffer_info()[0], torch.get_num_threads())):
             raise self._failure(status, frame)
 
     def _failure(self, status: int, frame: Frame) -> BaseException:
@@ -91,126 +106,102 @@ class Program:
         if frame.error is not None:
             error, frame.error = frame.error, None  # its traceback holds the frame
             return error
-        kind, message, details = self._errors[status - 1]
-        return kind(message.format(*frame.slots[library.FIRST_DETAIL_SLOT :][:details]) if details else message)
+        failure = self.script.failures[status - 1]
+        details = frame.slots[library.FIRST_DETAIL_SLOT :][: failure.details]
+        return failure.error(failure.message.format(*details) if details else failure.message)
 
 
-def symbol_reader(source: nodes.SymbolSource) -> Callable[[Sequence[Any]], int]:
+def gatherer(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Takes some items of a sequence."""
+    if len(positions) > 1:
+        return operator.itemgetter(*positions)
+    return operator.itemgetter(slice(positions[0], positions[0] + 1) if positions else slice(0))
+
+
+def symbol_reader(source: SymbolSource) -> Callable[[Sequence[Any]], int]:
     position, attribute, dimension = source
     if attribute == "value":
-        return lambda arguments: arguments[position]
+        return operator.itemgetter(position)
     method = getattr(Tensor, attribute)
     return lambda arguments: method(arguments[position], dimension)
 
 
-class _Binder:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self.relied_on = {buffer for launch in plan.launches for buffer in launch.buffers}
-        """The values whose layout matters. Others pass from torch to torch as they are."""
-        for node in plan.graph.nodes:
-            parts = [getattr(node, name, ()) for name in ("outputs", "arguments", "keywords")]
-            windows = (leaf for leaf in nodes.leaves(parts) if isinstance(leaf, nodes.Window) and not leaf.is_whole)
-            self.relied_on.update(plan.writes.owner(node.operands[window.operand]) for window in windows)
-
-    def sizes(self, shape: Shape) -> Callable[[Frame], Sequence[int]]:
-        fixed = [size for size in shape if isinstance(size, int)]
-        if len(fixed) == len(shape):
-            return lambda _: fixed
-        parts = [(size, None) if isinstance(size, int) else (0, self.plan.slots[size]) for size in shape]
-        return lambda frame: [size if slot is None else frame.slots[slot] for size, slot in parts]
-
-    def tensor(self, value: Value) -> Callable[[Frame], Tensor]:
-        if isinstance(node := self.plan.writes.owner(value).node, nodes.Input):
-            position = node.position
+def _getter(tree: Any) -> Getter:
+    """Builds the arguments of a host call, or the outputs."""
+    match tree:
+        case script.Slot(number):
+            return lambda frame: frame.slots[number]
+        case script.Argument(position):
             return lambda frame: frame.arguments[position]
-        slot = self.plan.slot_of(value)
-        return lambda frame: frame.tensors[slot]
-
-    def getter(self, tree: Any, node: Node) -> Getter:
-        """Rebuilds the arguments of a host call, or an output."""
-        if isinstance(tree, nodes.Window):
-            return self.window(tree, node.operands[tree.operand])
-        if isinstance(tree, nodes.Item):
-            tensor = self.tensor(node.operands[tree.operand])
+        case script.Held(slot):
+            return lambda frame: frame.tensors[slot]
+        case script.Item(base):
+            tensor = _getter(base)
             return lambda frame: tensor(frame).item()
-        if isinstance(tree, Expr):
-            slot = self.plan.slots[tree]
-            return lambda frame: frame.slots[slot]
-        if isinstance(tree, tuple | list):
-            items, kind = [self.getter(item, node) for item in tree], list if isinstance(tree, list) else tuple
-            return lambda frame: kind([item(frame) for item in items])
-        if isinstance(tree, dict):
-            entries = {name: self.getter(item, node) for name, item in tree.items()}
+        case script.View():
+            return _view(tree)
+        case tuple() | list() | dict() if not any(isinstance(leaf, _VARYING) for leaf in leaves(tree)):
+            return (lambda _: list(tree)) if isinstance(tree, list) else (lambda _: tree)
+        case list():
+            items = list(map(_getter, tree))
+            return lambda frame: [item(frame) for item in items]
+        case tuple():
+            as_list = _getter(list(tree))
+            return lambda frame: tuple(as_list(frame))
+        case dict():
+            entries = {name: _getter(item) for name, item in tree.items()}
             return lambda frame: {name: entry(frame) for name, entry in entries.items()}
-        return lambda _: tree
+    return lambda _: tree
 
-    def window(self, window: nodes.Window, value: Value) -> Getter:
-        base = self.tensor(value)
-        if window.is_whole:
-            return base
-        shape, strides, offset = self.sizes(window.shape), self.sizes(window.strides), self.sizes((window.offset,))
-        dtype, flags = window.dtype, (window.conjugate, window.negative)
-        return lambda frame: aten.window(base(frame), dtype, shape(frame), strides(frame), offset(frame)[0], *flags)
 
-    def deed(self, action: Action) -> Deed:
-        if isinstance(action, nodes.HostCall):
-            return self.call(action)
-        value, slot = action.value, self.plan.slot_of(action.value)
-        if isinstance(action, Release):
-            return lambda frame: frame.tensors.__delitem__(slot)
-        assert isinstance(action, Allocate)
-        shape, strides, dtype = self.sizes(value.shape), self.sizes(value.strides), value.dtype
-        return lambda frame: frame.hold(slot, aten.allocate(shape(frame), strides(frame), dtype))
+_VARYING = (script.Slot, script.Argument, script.Held, script.Item, script.View)
 
-    def call(self, node: nodes.HostCall) -> Deed:
-        function, kept = node.function, node.kept
-        arguments, keywords = self.getter(node.arguments, node), self.getter(node.keywords, node)
-        receivers = [self.receiver(value, function, node.learns) for value in node.results[len(node.written) :]]
 
-        def call(frame: Frame) -> None:
-            returned = nodes.leaves(function(*arguments(frame), **keywords(frame)))
-            for receive, place in zip(receivers, kept, strict=True):
-                receive(frame, returned[place])
+def _view(view: script.View) -> Getter:
+    base, shape, strides, offset = map(_getter, (view.base, view.shape, view.strides, view.offset))
+    dtype, flags = view.dtype, (view.conjugate, view.negative)
+    return lambda frame: aten.window(base(frame), dtype, shape(frame), strides(frame), offset(frame), *flags)
 
-        return call
 
-    def receiver(
-        self, value: Value, function: object, learned_symbols: Collection[Atom]
-    ) -> Callable[[Frame, Any], None]:
-        """Takes one result of a host call, and gives it the layout that the program was compiled for."""
-        slot, dtype, is_relied_on = self.plan.slot_of(value), value.dtype, value in self.relied_on
-        learned = [
-            (dimension, self.plan.slots[size])
-            for dimension, size in enumerate(value.shape)
-            if as_atom(size) in learned_symbols
-        ]
-        shape, strides = self.evaluator(value.shape), self.evaluator(value.strides)
+def _deed(action: script.Action) -> Deed:
+    if isinstance(action, script.Call):
+        return _call(action)
+    slot = action.slot
+    if isinstance(action, script.Release):
+        return lambda frame: frame.tensors.__delitem__(slot)
+    shape, strides, dtype = _getter(action.shape), _getter(action.strides), action.dtype
+    return lambda frame: frame.allocate(slot, shape(frame), strides(frame), dtype)
 
-        def receive(frame: Frame, leaf: Any) -> None:
-            tensor = leaf if isinstance(leaf, Tensor) else torch.tensor(leaf or 0, dtype=dtype, device="cpu")
-            for dimension, symbol_slot in learned:
-                frame.slots[symbol_slot] = tensor.shape[dimension]
-            if isinstance(leaf, Tensor) and not is_relied_on:
-                frame.hold(slot, tensor)
-                return
-            sizes, steps = shape(frame), strides(frame)
-            if leaf is not None and (tensor.dtype != dtype or list(tensor.shape) != sizes):
-                raise LampworkError(
-                    f"{function} returned {tensor.dtype}{list(tensor.shape)}, but its fake kernel says {dtype}{sizes}"
-                )
-            if leaf is None or aten.is_lazy(tensor) or list(tensor.stride()) != steps:
-                tensor = aten.allocate(sizes, steps, dtype).copy_(tensor)
-            frame.hold(slot, tensor)
 
-        return receive
+def _call(call: script.Call) -> Deed:
+    function, arguments, keywords = call.function, _getter(call.arguments), _getter(call.keywords)
 
-    def evaluator(self, shape: Shape) -> Callable[[Frame], list[int]]:
-        """Like `sizes`, but from the symbols, since the host may only just have learned one."""
-        slots = {symbol: self.plan.slots[symbol.expr] for symbol in symbols_of(*shape)}
+    def deed(frame: Frame) -> None:
+        returned = leaves(function(*arguments(frame), **keywords(frame)))
+        for result in call.results:
+            frame.hold(result.slot, _received(frame, returned[result.place], result, function))
 
-        def sizes(frame: Frame) -> list[int]:
-            values: dict[Atom, int] = {symbol: frame.slots[slot] for symbol, slot in slots.items()}
-            return [evaluate(size, values) for size in shape]
+    return deed
 
-        return sizes
+
+def _received(frame: Frame, leaf: Any, result: script.Result, function: object) -> Tensor:
+    """One result of a host call, with the layout that the program was compiled for."""
+    tensor = leaf if isinstance(leaf, Tensor) else torch.tensor(leaf or 0, dtype=result.dtype, device="cpu")
+    for dimension, slot in result.learned:
+        frame.slots[slot] = tensor.shape[dimension]
+    if isinstance(leaf, Tensor) and not result.is_relied_on:
+        return tensor
+    values: dict[Atom, int] = {symbol: frame.slots[slot] for symbol, slot in result.symbols}
+    shape, strides = ([evaluate(size, values) for size in sizes] for sizes in (result.shape, result.strides))
+    if leaf is not None:
+        require_as_traced(tensor, result.dtype, shape, function)
+    if leaf is None or aten.is_lazy(tensor) or list(tensor.stride()) != strides:
+        return aten.allocate(shape, strides, result.dtype).copy_(tensor)
+    return tensor
+
+
+def require_as_traced(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int], maker: object) -> None:
+    if tensor.dtype != dtype or tensor.shape != tuple(shape):
+        raise LampworkError(
+            f"{maker} returned {tensor.dtype}{list(tensor.shape)}, but its fake kernel says {dtype}{list(shape)}"
+        )

@@ -114,25 +114,46 @@ static bool run_launches(frame *frame, const lw_stage *stage) {
     return true;
 }
 
-static int run_stage(frame *frame, const lw_stage *stage, void *context) {
-    if (stage->measure) stage->measure(frame->slots);
-    if (stage->cells && !place_cells(frame, frame->slots + stage->first_cell, stage->cells)) return LW_OUT_OF_MEMORY;
-    if (stage->request >= 0 && frame->host->serve(context, stage->request)) return LW_HOST_FAILED;
+typedef enum { LAUNCHES, REQUESTS_AND_LAUNCHES, EVERYTHING } duties;
+
+static int run_stage(frame *frame, const lw_stage *stage, void *context, duties duties) {
+    if (duties == EVERYTHING) {
+        if (stage->measure) stage->measure(frame->slots);
+        if (stage->cells && !place_cells(frame, frame->slots + stage->first_cell, stage->cells)) return LW_OUT_OF_MEMORY;
+    }
+    if (duties != LAUNCHES && stage->request >= 0 && frame->host->serve(context, stage->request)) return LW_HOST_FAILED;
     if (stage->launches && !run_launches(frame, stage)) return LW_OUT_OF_MEMORY;
     return (int)frame->slots[LW_STATUS_SLOT].size;
 }
 
-int lw_run(const lw_host *host, void *context, lw_slot *slots, int threads) {
+static int run(const lw_host *host, void *context, lw_slot *slots, int threads, duties duties) {
     frame frame = {host, slots, threads > 1 ? threads : 1, NULL, NULL};
     int status = LW_DONE;
     for (int i = 0; i < lw_this_program.stage_count && status == LW_DONE; i++)
-        status = run_stage(&frame, &lw_this_program.stages[i], context);
+        status = run_stage(&frame, &lw_this_program.stages[i], context, duties);
     while (frame.blocks) {
         block *last = frame.blocks;
         frame.blocks = last->earlier;
         host->release(last);
     }
     return status;
+}
+
+int lw_run(const lw_host *host, void *context, lw_slot *slots, int threads) {
+    return run(host, context, slots, threads, EVERYTHING);
+}
+
+int lw_play(const lw_host *host, void *context, lw_slot *slots, int threads) {
+    return run(host, context, slots, threads, REQUESTS_AND_LAUNCHES);
+}
+
+int lw_play_alone(const lw_host *host, void *context, lw_slot *slots, int threads) {
+    return run(host, context, slots, threads, LAUNCHES);
+}
+
+void lw_measure(lw_slot *slots) {
+    for (int i = 0; i < lw_this_program.stage_count; i++)
+        if (lw_this_program.stages[i].measure) lw_this_program.stages[i].measure(slots);
 }
 
 int lw_interface_version(void) { return LW_INTERFACE_VERSION; }

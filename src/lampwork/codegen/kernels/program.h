@@ -38,6 +38,13 @@ enum { LW_DONE = 0, LW_HOST_FAILED = -1, LW_OUT_OF_MEMORY = -2 };
 LW_EXPORT int lw_interface_version(void);
 LW_EXPORT int lw_run(const lw_host *host, void *context, lw_slot *slots, int threads);
 
+/* For calls that repeat their sizes, in a program that takes none from data. `lw_measure` works out all sizes, and
+ * leaves in each cell's slot its bytes. The caller puts memory there instead, aligned to 64 bytes, and can then play
+ * those slots with any arguments of the same sizes. `lw_play_alone` also leaves out the requests. */
+LW_EXPORT void lw_measure(lw_slot *slots);
+LW_EXPORT int lw_play(const lw_host *host, void *context, lw_slot *slots, int threads);
+LW_EXPORT int lw_play_alone(const lw_host *host, void *context, lw_slot *slots, int threads);
+
 /* Fills in a block cache and a thread pool, for hosts that have none of their own. Programs may share them. */
 LW_EXPORT void lw_default_host(lw_host *host);
 

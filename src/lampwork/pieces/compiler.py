@@ -1,0 +1,137 @@
+"""From a captured graph to an executable, by way of its pieces."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, fx
+
+from lampwork.backends.base import UNGUARDED, Backend, Executable
+from lampwork.compat import aten, examples
+from lampwork.compat.aten_walk import example_of
+from lampwork.ir.nodes import SymbolSource, map_leaves
+from lampwork.pieces import splitting
+from lampwork.pieces.replay import BySize
+from lampwork.pieces.splitting import Piece, Unsplittable
+from lampwork.pieces.steps import Input, Live, SplitGraph, Step
+
+if TYPE_CHECKING:
+    from lampwork.capture.signature import Dynamic
+    from lampwork.config import Options
+
+_log = logging.getLogger("lampwork.pieces")
+
+
+def compile_in_pieces(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Options,
+    backend: Backend,
+    parameters: Sequence[str] = (),
+    dynamic: Dynamic = None,
+) -> Executable:
+    """`parameters` and `dynamic` are those of the compiled function. They say which size is a call's."""
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    replay_sizes = () if options.replay == "none" else options.replay_sizes
+    source = _size_source(placeholders, parameters, dynamic) if replay_sizes or options.compile_sizes else None
+    pieces = _cut(graph, options.split_ops)
+    if source is None and not any(piece.is_live for piece in pieces):
+        return backend(graph, example_inputs, options)
+
+    builder = _Builder(graph, pieces, options, backend)
+    general, executables = builder.build(lambda example: example)
+    run: Any = general
+    static: dict[int, SplitGraph] = {}
+    if source is not None:
+        size = example_of(placeholders[source.position]).shape[source.dimension]
+        for number in options.compile_sizes:
+            if examples.as_symbol(size) is not None and examples.may_be(size, number):
+                static[number], _ = builder.build(lambda example, n=number: examples.substituted(example, size, n))  # type: ignore[misc]
+        symbols = tuple(examples.symbol_sources(placeholders).values())
+        run = BySize(general, static, source, symbols, frozenset(replay_sizes), options.replay == "full")
+    return Executable(
+        run,
+        kernels=sum(one.kernels for one in executables),
+        fallback_ops=tuple(name for one in executables for name in one.fallback_ops),
+        source="\n".join(one.source for one in builder.builds.values() if one.source),
+        arena_bytes=max((one.arena_bytes for one in executables), default=0),
+        pieces=len(general.steps),
+        capturable_pieces=general.capturable,
+        piece_compilations=general.capturable * (1 + len(static)),
+    )
+
+
+def _cut(graph: fx.GraphModule, operators: Sequence[str]) -> list[Piece]:
+    """Into one piece, if into no more."""
+    if any(aten.name_of_target(node.target) in operators for node in graph.graph.nodes if operators):
+        try:
+            return splitting.split(graph, operators)
+        except Unsplittable as reason:
+            _log.warning("a graph is not split, because %s", reason)
+    *body, last = (node for node in graph.graph.nodes if node.op != "placeholder")
+    return [Piece(False, [], body, graph.graph.find_nodes(op="placeholder"), last.all_input_nodes, is_whole=True)]
+
+
+def _size_source(placeholders: Sequence[fx.Node], parameters: Sequence[str], dynamic: Dynamic) -> SymbolSource | None:
+    """The first dynamic dimension of the first dynamic argument, or failing that the first of the first tensor."""
+    candidates = []
+    for position, node in enumerate(placeholders):
+        example, name = example_of(node), examples.parameter_of(examples.source_of(node), parameters)
+        if not isinstance(example, Tensor) or example.dim() == 0:
+            continue
+        named = dynamic.get(name or "", ()) if isinstance(dynamic, dict) else ()
+        varying = [n for n, size in enumerate(example.shape) if examples.symbols_in(size)]
+        dimensions = sorted(dimension % example.dim() for dimension in named) or varying
+        place = parameters.index(name) if name in parameters else len(parameters)
+        rank = examples.is_weight(node), not named, not dimensions, place, position
+        candidates.append((rank, SymbolSource(position, "size", next(iter(dimensions), 0))))
+    return min(candidates)[1] if candidates else None
+
+
+class _Builder:
+    def __init__(self, graph: fx.GraphModule, pieces: list[Piece], options: Options, backend: Backend) -> None:
+        self.graph, self.pieces, self.options, self.backend = graph, pieces, options, backend
+        self.builds: dict[Hashable, Executable] = {}
+
+    def build(self, settle: Callable[[Any], Any]) -> tuple[SplitGraph, list[Executable]]:
+        """`settle` gives the example that a piece is compiled for."""
+        made = [*self.graph.graph.find_nodes(op="placeholder"), *(n for piece in self.pieces for n in piece.outputs)]
+        numbers = {node: number for number, node in reversed(list(enumerate(made)))}
+        returned: Any = self.graph.graph.output_node().args[0]
+        last_users = {node: piece for piece in self.pieces for node in piece.inputs if node not in returned}
+        steps, executables = [], []
+        unguarded: set[fx.Node] = set()
+        for piece in self.pieces:
+            executable = self.live(piece) if piece.is_live else self.compile(piece, unguarded, settle)
+            unguarded.update(() if executable.is_faithful else piece.outputs)
+            inputs = tuple(numbers[node] for node in piece.inputs)
+            last_uses = tuple(numbers[n] for n in piece.inputs if last_users.get(n) is piece and n.op != "placeholder")
+            is_fixed = not any(examples.depends_on_data(example_of(node)) for node in piece.inputs)
+            steps.append(Step(executable.run, inputs, len(piece.outputs), last_uses, piece.is_live, is_fixed))
+            executables.append(executable)
+        return SplitGraph(tuple(steps), tuple(numbers[node] for node in returned)), executables
+
+    def compile(self, piece: Piece, unguarded: set[fx.Node], settle: Callable[[Any], Any]) -> Executable:
+        graph = splitting.as_graph(self.graph, piece)
+        placeholders = graph.graph.find_nodes(op="placeholder")
+        for placeholder, node in zip(placeholders, piece.inputs, strict=True):
+            placeholder.meta.update({"example_value": settle(example_of(node)), UNGUARDED: node in unguarded})
+        if (executable := self.builds.get(key := splitting.fingerprint(graph))) is None:
+            executable = self.builds[key] = self.backend(graph, list(map(example_of, placeholders)), self.options)
+        return executable
+
+    def live(self, piece: Piece) -> Executable:
+        call = piece.nodes[0]
+        if piece.modes or not callable(call.target) or not set(call.all_input_nodes) <= set(piece.inputs):
+            return Executable(splitting.as_graph(self.graph, piece).forward, is_faithful=False)
+
+        def path(node: Any) -> tuple[int, ...]:
+            return () if node is call else (*path(node.args[0]), node.args[1])
+
+        def as_input(leaf: Any) -> Any:
+            return Input(piece.inputs.index(leaf)) if isinstance(leaf, fx.Node) else leaf
+
+        arguments, keywords = map_leaves(as_input, (call.args, call.kwargs))
+        return Executable(Live(call.target, arguments, keywords, tuple(map(path, piece.outputs))), is_faithful=False)

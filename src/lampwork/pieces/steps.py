@@ -1,0 +1,79 @@
+"""A split graph as data: a straight line of steps over numbered values, the arguments first."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from lampwork.backends.base import Run
+from lampwork.backends.native.program import gatherer
+from lampwork.compat import aten
+from lampwork.ir.nodes import map_leaves
+
+
+@dataclass(frozen=True)
+class Input:
+    number: int
+
+
+@dataclass(eq=False)
+class Live:
+    """A call of a split operator."""
+
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    """Trees with `Input`s in them, as the keywords are."""
+    keywords: dict[str, Any]
+    paths: tuple[tuple[int, ...], ...]
+    """For each output, the indices that lead to it in the result."""
+
+    def __post_init__(self) -> None:
+        self._kernel = aten.shortest_way_to(self.function)
+        self._is_direct = not self.keywords and self.arguments == tuple(map(Input, range(len(self.arguments))))
+
+    def __call__(self, *inputs: Any) -> Sequence[Any]:
+        if self._is_direct:
+            result = self._kernel(*inputs)
+        else:
+            filled = map_leaves(lambda x: inputs[x.number] if type(x) is Input else x, (self.arguments, self.keywords))
+            result = self._kernel(*filled[0], **filled[1])
+        return self.paths and [functools.reduce(operator.getitem, path, result) for path in self.paths]
+
+
+@dataclass(frozen=True)
+class Step:
+    run: Run
+    inputs: tuple[int, ...]
+    outputs: int
+    """How many. They take the next numbers."""
+    last_uses: tuple[int, ...]
+    is_live: bool
+    is_fixed: bool
+    """Whether the sizes of its inputs follow from those of the graph's."""
+
+
+@dataclass(eq=False)
+class SplitGraph:
+    steps: tuple[Step, ...]
+    outputs: tuple[int, ...]
+
+    def __post_init__(self) -> None:
+        self.capturable = sum(not step.is_live for step in self.steps)
+        self._runs = [step.run for step in self.steps]
+        self._moves = [(gatherer(step.inputs), step.last_uses) for step in self.steps]
+        self._results = gatherer(self.outputs)
+
+    def __call__(self, *arguments: Any) -> Sequence[Any]:
+        return self.run_with(self._runs, arguments)
+
+    def run_with(self, runs: Sequence[Run], arguments: Sequence[Any]) -> Sequence[Any]:
+        """`runs` stand in for those of the steps."""
+        values = list(arguments)
+        for run, (gather, last_uses) in zip(runs, self._moves, strict=True):
+            values += run(*gather(values))
+            for number in last_uses:
+                values[number] = None
+        return self._results(values)

@@ -1,0 +1,1 @@
+"""What an inference server uses beside `compile`. `docs/serving.md` is its manual."""
