@@ -1,9 +1,11 @@
 """`make bench-attention`: eager `lw.attention` beside torch's, the cost of its patterns, and its memory.
 
-Both use torch's threads, so they share a process and take turns. Each has its own layout, contiguous.
+Both use torch's threads, so they share a process and take turns. They are given the same memory, with the heads first
+or with the tokens first.
 """
 
 import functools
+import itertools
 import statistics
 from collections.abc import Callable
 from pathlib import Path
@@ -24,6 +26,14 @@ SHAPES = [  # batch, heads, dim, queries, keys, causal
     (1, 12, 64, 1024, 1024, False),
     (1, 12, 64, 1024, 1024, True),
     (1, 9, 64, 1, 4096, False),
+]
+LAYOUTS: dict[str, Callable[[Tensor], Tensor]] = {
+    "heads": lambda x: x.transpose(1, 2).contiguous().transpose(1, 2),
+    "tokens": lambda x: x,
+}
+SPEED_HEADER = [
+    *("Batch, heads, dim, queries, keys", "First in memory"),
+    *("Torch, ms", "Lampwork, ms", "Gain", "With backward: torch, ms", "Lampwork, ms", "Gain"),
 ]
 HEADS, DIM, TOKENS, SIDE = 4, 64, 4096, 64
 PATTERNS: dict[str, tuple[float, Callable[..., Tensor]]] = {  # the pairs that each keeps, for one query
@@ -66,22 +76,23 @@ def passes(function: Callable[..., Tensor], tensors: list[Tensor]) -> dict[str, 
 
 def beside_torch(rounds: int) -> list[list[str]]:
     rows, ratios = [], {}
-    for batch, heads, dim, queries, keys, causal in SHAPES:
-        tensors = [torch.randn(batch, tokens, heads, dim) for tokens in (queries, keys, keys)]
+    for (batch, heads, dim, queries, keys, causal), layout in itertools.product(SHAPES, LAYOUTS):
+        tensors = [LAYOUTS[layout](torch.randn(batch, tokens, heads, dim)) for tokens in (queries, keys, keys)]
         ours = passes(functools.partial(lw.attention, causal=causal), tensors)
-        torchs = passes(
-            functools.partial(F.scaled_dot_product_attention, is_causal=causal),
-            [x.transpose(1, 2).contiguous() for x in tensors],
-        )
+        theirs = functools.partial(F.scaled_dot_product_attention, is_causal=causal)
+        torchs = passes(theirs, [x.transpose(1, 2) for x in tensors])
+        row = [f"{batch}, {heads}, {dim}, {queries}, {keys}{', causal' * causal}", layout]
         for name in ours:
             for got, wanted in zip(ours[name](), torchs[name](), strict=True):
                 assert measure.relative_error(got.transpose(1, 2), wanted) < measure.TOLERANCE
             times = measure.in_turns([torchs[name], ours[name]], rounds)
-            ratios.setdefault(name, []).append(statistics.median(times[0]) / statistics.median(times[1]))
-            shape = f"{batch}, {heads}, {dim}, {queries}, {keys}{', causal' * causal}"
-            rows.append([shape, name, *map(measure.with_spread, times), f"{ratios[name][-1]:.2f}x"])
-    means = [["Mean", name, "", "", f"{statistics.geometric_mean(each):.2f}x"] for name, each in ratios.items()]
-    return rows + means
+            ratios.setdefault((layout, name), []).append(statistics.median(times[0]) / statistics.median(times[1]))
+            row += [*map(measure.with_spread, times), f"{ratios[layout, name][-1]:.2f}x"]
+        rows.append(row)
+    for layout in LAYOUTS:
+        means = (f"{statistics.geometric_mean(each):.2f}x" for (own, _), each in ratios.items() if own == layout)
+        rows.append(["Mean", layout, *(cell for mean in means for cell in ("", "", mean))])
+    return rows
 
 
 def by_pattern(rounds: int) -> list[list[str]]:
@@ -111,10 +122,7 @@ def main(
 ) -> None:
     """Measure attention."""
     tables = {
-        "speed": (
-            ["Batch, heads, dim, queries, keys", "Pass", "Torch, ms", "Lampwork, ms", "Gain"],
-            beside_torch(rounds),
-        ),
+        "speed": (SPEED_HEADER, beside_torch(rounds)),
         "patterns": (["Pattern", "Pairs kept", "Time, forward", "With backward"], by_pattern(rounds)),
         "memory": (["Tokens", "Peak, forward, MB", "With backward, MB"], by_length()),
     }

@@ -56,7 +56,8 @@ def main(
         lw.warmup(engine, [(x,)])
         assert measure.relative_error(engine(x), model(x)) < measure.TOLERANCE
     calls = {name: functools.partial(engine, x) for name, engine in engines.items()}
-    calls["The operator's calls alone"] = lambda out=x.clone(): [attend(x, out) for _ in range(LAYERS)]
+    out = x.clone()
+    calls["The operator's calls alone"] = lambda: [attend(x, out) for _ in range(LAYERS)]
     times = dict(zip(calls, measure.in_turns(list(calls.values()), rounds), strict=True))
     rows = [
         [name, measure.with_spread(ms), f"{statistics.median(ms) / statistics.median(times['Inductor']):.2f}"]

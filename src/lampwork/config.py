@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import difflib
 import importlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,23 +33,46 @@ class Options:
     on_limit: str = "eager"
     cache: bool = True
     cache_dir: Path = field(default_factory=_user_cache_dir)
+    cache_limit: int = 5 * 10**9
     cache_tag: str = ""
+    remote: str | None = field(default=None, repr=False)  # it may hold a password
+    remote_secret: bytes | None = field(default=None, repr=False)
+    job_id: str | None = None
+    local_profile: bool = True
+    dynamic_sources: str = ""
+    dynamic_parameters: bool = False
     split_ops: tuple[str, ...] = ()
     replay: str = "piecewise"
     replay_sizes: tuple[int, ...] = ()
     compile_sizes: tuple[int, ...] = ()
     cpu_target: str = "auto"
     cc: str | None = None
+    keywords: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
+    """The options that were given as keywords."""
+
+    def read_again(self) -> Options:
+        """For a trace or a load. A late option that no keyword gave takes any value that is in force now."""
+        return dataclasses.replace(self, **_in_force(_LATE - self.keywords))
+
+
+_LATE = {"cache_tag", "remote", "remote_secret", "job_id", "local_profile", "dynamic_sources", "dynamic_parameters"}
+PRIVATE = ("remote", "remote_secret")
+"""Their values are never shown or stored."""
 
 
 def resolve(**keywords: Any) -> Options:
     """The options in force: a keyword beats `options(...)`, which beats the environment."""
-    chosen = {**_scoped.get(), **_checked(keywords)}
-    for name in _PARSERS.keys() - chosen.keys():
-        variable = f"LAMPWORK_{name.upper()}"
-        if text := os.environ.get(variable):
-            chosen[name] = _parse(name, text, origin=variable)
-    return Options(**chosen)
+    return Options(**_checked(keywords), **_in_force(_PARSERS.keys() - keywords.keys()), keywords=frozenset(keywords))
+
+
+def _in_force(names: Iterable[str]) -> dict[str, Any]:
+    scoped, found = _scoped.get(), {}
+    for name in names:
+        if name in scoped:
+            found[name] = scoped[name]
+        elif text := os.environ.get(variable := f"LAMPWORK_{name.upper()}"):
+            found[name] = _parse(name, text, origin=variable)
+    return found
 
 
 @contextlib.contextmanager
@@ -78,7 +102,7 @@ def _parse(name: str, value: Any, origin: str) -> Any:
     try:
         return _PARSERS[name](value)
     except ValueError as expected:
-        raise ValueError(f"{origin} must be {expected}, not {value!r}") from None
+        raise ValueError(f"{origin} must be {expected}" + ("" if name in PRIVATE else f", not {value!r}")) from None
 
 
 # A parser takes a Python value or the text of an environment variable, and says in its error what it expected.
@@ -102,6 +126,43 @@ def _text(value: Any) -> str:
     if isinstance(value, str):
         return value
     raise ValueError("a string")
+
+
+def _name(value: Any) -> str:
+    if isinstance(value, str | int) and not isinstance(value, bool) and value != "":
+        return str(value)
+    raise ValueError("a name")
+
+
+def _sources(value: Any) -> str:
+    is_several = isinstance(value, list | tuple) and all(isinstance(one, str) for one in value)
+    return ",".join(value) if is_several else _text(value)
+
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+def _bytes(value: Any) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]i?|)b?", str(value).strip().lower())
+    if match and (size := int(float(match[1]) * _UNITS[match[2]])) > 0:
+        return size
+    raise ValueError('a size above 0, such as "500MB" or "2GiB"')
+
+
+def _redis_url(value: Any) -> str:
+    if isinstance(value, str) and re.match(r"rediss?://.", value):
+        return value
+    raise ValueError("a redis:// or rediss:// URL")
+
+
+def _secret(value: Any) -> bytes:
+    if isinstance(value, str | bytes) and value:
+        return os.fsencode(value)
+    raise ValueError("a string or bytes, and not empty")
+
+
+def _or_none(parse: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda value: None if value is None else parse(value)
 
 
 def _folder(value: Any) -> Path:
@@ -171,7 +232,14 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "on_limit": _one_of("eager", "error"),
     "cache": _flag,
     "cache_dir": _folder,
+    "cache_limit": _bytes,
     "cache_tag": _text,
+    "remote": _or_none(_redis_url),
+    "remote_secret": _or_none(_secret),
+    "job_id": _or_none(_name),
+    "local_profile": _flag,
+    "dynamic_sources": _sources,
+    "dynamic_parameters": _flag,
     "split_ops": _operators,
     "replay": _one_of("piecewise", "full", "none"),
     "replay_sizes": _sizes,

@@ -28,6 +28,9 @@ class Counters:
     """Runs of the C compiler."""
     fallback_ops: int
     """Built-in operators left to torch."""
+    remote_profile_writes: int
+    remote_profile_hits: int
+    remote_profile_misses: int
 
     def __init__(self) -> None:
         self._lock = threading.Lock()

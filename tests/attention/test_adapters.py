@@ -38,13 +38,13 @@ def seeded():
 @pytest.fixture
 def calls(monkeypatch):
     """The problems that reached the operator."""
-    problems, operator = [], api.ATTENTION
+    problems, operator = [], api.operators.call
 
-    def spy(*arguments):
-        problems.append(api.Problem(*arguments))
-        return operator(*arguments)
+    def spy(problem, backend):
+        problems.append(problem)
+        return operator(problem, backend)
 
-    monkeypatch.setattr(api, "ATTENTION", spy)
+    monkeypatch.setattr(api.operators, "call", spy)
     return problems
 
 

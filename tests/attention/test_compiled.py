@@ -9,10 +9,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import lampwork as lw
-from lampwork.attn.operators import ATTENTION, ATTENTION_BACKWARD
 from lampwork.attn.problem import Problem
 from lampwork.backends.native import compiler
 from lampwork.ir.interpreter import interpret
+from lampwork.ops.attention_operators import ATTENTION, ATTENTION_BACKWARD
 from tests.attention import oracle
 
 TABLE = torch.tensor([[3, 1, -1], [0, 2, 4]], dtype=torch.int32)

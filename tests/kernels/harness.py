@@ -4,13 +4,12 @@ import ctypes
 import functools
 import math
 import mmap
-from ctypes import POINTER, Structure, c_bool, c_double, c_int64, c_void_p
+from ctypes import POINTER, Structure, c_bool, c_double, c_int, c_int64, c_void_p
 from pathlib import Path
 
 import torch
 
 from lampwork.attn.backends import native
-from lampwork.attn.backends.native import Operand
 from lampwork.codegen.toolchain import KERNELS, build_library
 from lampwork.config import Options
 
@@ -32,6 +31,10 @@ def build(source, target, cc=None, support=()):
 
 def _sizes(names, kind=c_int64):
     return [(name, kind) for name in names.split()]
+
+
+class Operand(Structure):
+    _fields_ = [("data", c_void_p), ("type", c_int), ("strides", c_int64 * 5)]
 
 
 class Result(Structure):
@@ -102,7 +105,8 @@ class Kernels:
 
     def run(self, problems, threads, *, poison=True):
         """Returns the seconds that each problem took."""
-        addresses = (c_void_p * len(problems))(*map(ctypes.addressof, problems))
+        copies = [(c_int64 * (len(bytes(problem)) // 8)).from_buffer_copy(problem) for problem in problems]
+        addresses = (c_void_p * len(problems))(*map(ctypes.addressof, copies))
         seconds = (c_double * len(problems))()
         self.library.run(
             KERNEL_NUMBERS[type(problems[0])], addresses, c_int64(len(problems)), threads, c_bool(poison), seconds

@@ -288,3 +288,25 @@ def test_torch_compile_takes_the_options_too():
     fast = torch.compile(model, backend="lampwork", options={"split_ops": [mix], "replay_sizes": [4]})
     with lw.counters.expect(pieces=5, captures=3, replays=3):
         assert_close([fast(x), fast(x)], [model(x)] * 2)
+
+
+def test_a_check_that_fails_in_a_replayed_piece_leaves_replay_right():
+    table = torch.randn(10, WIDTH)
+
+    def function(x):
+        return mixed(F.embedding(x, table)) + 1
+
+    fast, ids = serving(function), torch.arange(4)
+    for _ in range(3):
+        assert_close(fast(ids), function(ids))
+        with pytest.raises(IndexError):
+            fast(ids + 8)
+
+
+def test_autograd_hears_of_what_an_operator_writes():
+    with torch.inference_mode(False), torch.no_grad():
+        fast, x, out = serving(lambda x, out: mix(x + 1, out)), torch.ones(4, WIDTH), torch.ones(4, WIDTH)
+        eagers = out.clone()
+        for _ in range(2):
+            fast(x, out), mix(x, eagers)
+        assert out._version == eagers._version > 0

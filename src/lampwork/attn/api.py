@@ -10,9 +10,8 @@ from typing import Any, Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from lampwork.attn import checks
+from lampwork.attn import checks, operators
 from lampwork.attn.choice import BACKENDS, verdict
-from lampwork.attn.operators import ATTENTION
 from lampwork.attn.problem import Problem
 from lampwork.attn.varlen import Varlen
 from lampwork.ir.attention import UNLIMITED
@@ -158,7 +157,7 @@ def _solve(problem: Problem, wants_lse: bool, backend: str | None) -> tuple[Tens
     if BACKENDS[name].is_plain_torch and not problem.is_ragged:
         output, lse = BACKENDS[name].forward(problem)
         return output.contiguous(), lse.contiguous()
-    return ATTENTION(*problem[:-1], name)  # type: ignore[no-any-return]
+    return operators.call(problem, name)
 
 
 def _features(problem: Problem, wants_lse: bool, dim: int, value_dim: int) -> list[str]:

@@ -10,11 +10,9 @@ from torch import Tensor
 from lampwork.attn.checks import check_indices
 from lampwork.attn.choice import BACKENDS
 from lampwork.attn.problem import Problem, Upstream
-from lampwork.compat.state import opaque_to_dynamo
+from lampwork.compat.state import needs_no_dispatch, opaque_to_dynamo
 from lampwork.errors import UnsupportedError
 from lampwork.ops.attention_operators import ATTENTION, ATTENTION_BACKWARD, LIBRARY
-
-__all__ = ["ATTENTION", "ATTENTION_BACKWARD"]
 
 _TENSORS = Problem._fields.index("scale")
 
@@ -26,6 +24,12 @@ def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
         check_indices(problem)
     output, lse = BACKENDS[problem.backend].forward(problem)
     return _fresh(output, problem.query.dtype), _fresh(lse, problem.lse_dtype)
+
+
+def call(problem: Problem, backend: str) -> tuple[Tensor, Tensor]:
+    """The dispatcher takes as long as a step of decoding, so it is passed by when it has nothing to add."""
+    way = _forward if needs_no_dispatch(problem[:_TENSORS]) else ATTENTION
+    return way(*problem[:-1], backend)
 
 
 def _split(arguments: tuple[Any, ...]) -> tuple[Upstream, Problem]:

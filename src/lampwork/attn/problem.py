@@ -68,8 +68,9 @@ class Problem(NamedTuple):
         return torch.float64 if self.query.dtype == torch.float64 else torch.float32
 
     def empty_results(self) -> tuple[Tensor, Tensor]:
-        rows = self.query.shape[:3]
-        return self.query.new_empty((*rows, self.value.shape[3])), self.query.new_empty(rows, dtype=self.lse_dtype)
+        batch, queries, heads, _ = self.query.shape
+        output = self.query.new_empty(batch, queries, heads, self.value.shape[3])
+        return output, self.query.new_empty(batch, queries, heads, dtype=self.lse_dtype)
 
 
 class Upstream(NamedTuple):

@@ -30,7 +30,7 @@ def find(name: str) -> Operator:
 def name_of_target(target: Any) -> str:
     """`namespace::name` for what an FX node calls. Torch's functions and methods count as ATen's of the same name."""
     if isinstance(target, OpOverload | OpOverloadPacket):
-        return str(getattr(target, "overloadpacket", target)._qualified_op_name)
+        return str((target.overloadpacket if isinstance(target, OpOverload) else target)._qualified_op_name)
     if isinstance(target, str):
         return f"aten::{target}"
     is_torchs = (getattr(target, "__module__", None) or "").partition(".")[0] == "torch"
@@ -44,13 +44,6 @@ def reshapes_in_place(name: str) -> bool:
     return isinstance(packet, OpOverloadPacket) and any(
         torch.Tag.inplace_view in getattr(packet, overload).tags for overload in packet.overloads()
     )
-
-
-def shortest_way_to(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The dispatcher's own entry for an operator, without the Python in front of it."""
-    if isinstance(function, OpOverloadPacket) and len(overloads := function.overloads()) == 1:
-        function = getattr(function, overloads[0])
-    return function._op if type(function) is OpOverload else function
 
 
 def is_built_in(operator: Operator) -> bool:

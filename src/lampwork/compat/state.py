@@ -15,6 +15,7 @@ _guards: Any = torch._C._dynamo.guards
 _eval_frame: Any = torch._C._dynamo.eval_frame
 _function_modes = torch._C._len_torch_function_stack
 _dispatch_modes = torch._C._len_torch_dispatch_stack
+_is_profiling = torch._C._autograd._profiler_enabled
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -149,3 +150,16 @@ def flatten_by_attributes(kind: type, names: Sequence[str], stored_name: str) ->
         serialized_type_name=stored_name,
         flatten_with_keys_fn=lambda instance: ([(_pytree.GetAttrKey(n), getattr(instance, n)) for n in names], None),
     )
+
+
+def needs_no_dispatch(tensors: Sequence[Any]) -> bool:
+    """Whether calling an operator on these, some of which may be None, would do nothing but call its kernel."""
+    if torch.compiler.is_compiling() or _function_modes() or _dispatch_modes() or torch.jit.is_tracing():
+        return False
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or _is_profiling():
+        return False
+    learns = torch.is_grad_enabled()
+    for x in tensors:
+        if x is not None and (type(x) is not torch.Tensor or (learns and x.requires_grad) or x.is_neg() or x.is_meta):
+            return False
+    return True

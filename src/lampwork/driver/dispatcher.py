@@ -18,7 +18,7 @@ from lampwork.capture import write_entry
 from lampwork.capture.signature import Signature
 from lampwork.compat.state import observer, opaque_to_dynamo
 from lampwork.compat.tracing import Call, Cause, Inexpressible, Untraceable
-from lampwork.config import Options, resolve
+from lampwork.config import PRIVATE, Options, resolve
 from lampwork.driver.linker import Mismatch, Routine, link
 from lampwork.driver.objections import objection
 from lampwork.driver.recompiles import Ledger
@@ -52,8 +52,10 @@ class Request:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # What was left at its default, such as the cache's folder, is for the loading process to choose.
-        defaults = vars(Options())
-        chosen = {name: value for name, value in vars(self.options).items() if value != defaults[name]}
+        defaults = {name: value for name, value in vars(Options()).items() if name not in ("keywords", *PRIVATE)}
+        chosen = {
+            name: getattr(self.options, name) for name in defaults if getattr(self.options, name) != defaults[name]
+        }
         return _load_request, (self.fullgraph, self.dynamic, chosen)
 
 

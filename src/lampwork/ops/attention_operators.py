@@ -47,5 +47,5 @@ ALIGNMENTS_DIFFER = (
 
 def pattern_of(causal: str, window: Sequence[Any], grid: Sequence[Any]) -> Pattern:
     """`causal` is "none", "top_left", "bottom_right" or "either". `grid` has five numbers for each axis."""
-    axes = (Neighborhood._make((*grid[n : n + 4], bool(grid[n + 4]))) for n in range(0, len(grid), 5))
+    axes = [Neighborhood._make((*grid[n : n + 4], bool(grid[n + 4]))) for n in range(0, len(grid), 5)] if grid else ()
     return Pattern(window[0], window[1] if causal == "none" else 0, causal != "top_left", tuple(axes))

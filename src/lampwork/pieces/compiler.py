@@ -11,6 +11,7 @@ from torch import Tensor, fx
 from lampwork.backends.base import UNGUARDED, Backend, Executable
 from lampwork.compat import aten, examples
 from lampwork.compat.aten_walk import example_of
+from lampwork.compat.custom_operators import needs_no_dispatch
 from lampwork.ir.nodes import SymbolSource, map_leaves
 from lampwork.pieces import splitting
 from lampwork.pieces.replay import BySize
@@ -134,4 +135,6 @@ class _Builder:
             return Input(piece.inputs.index(leaf)) if isinstance(leaf, fx.Node) else leaf
 
         arguments, keywords = map_leaves(as_input, (call.args, call.kwargs))
-        return Executable(Live(call.target, arguments, keywords, tuple(map(path, piece.outputs))), is_faithful=False)
+        skips_dispatch = not keywords and needs_no_dispatch(call.target, fx.node.map_arg(call.args, example_of))
+        live = Live(call.target, arguments, keywords, tuple(map(path, piece.outputs)), skips_dispatch)
+        return Executable(live, is_faithful=False)

@@ -1,4 +1,4 @@
-"""The memory that recordings on the CPU share. A call has a pool to itself, so there is one for each concurrent call."""
+"""The memory that recordings on the CPU share. There is a pool for each call that is running."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 
@@ -52,7 +53,7 @@ class Pool:
 class Pools:
     """It lasts as long as any recording."""
 
-    _shared: weakref.WeakValueDictionary[None, Pools] = weakref.WeakValueDictionary()
+    _shared: ClassVar[weakref.WeakValueDictionary[None, Pools]] = weakref.WeakValueDictionary()
 
     def __init__(self) -> None:
         self.idle: deque[Pool] = deque()

@@ -44,8 +44,8 @@ def split(graph: fx.GraphModule, operators: Collection[str]) -> list[Piece]:
             continue
         if _is_switch(node):
             modes = _after_switch(modes, node)
-        if node.target is operator.getitem and isinstance(example_of(node.args[0]), tuple | list):  # type: ignore[arg-type]
-            homes[node] = homes[node.args[0]]  # type: ignore[index]
+        if node.target is operator.getitem and isinstance(example_of(node.args[0]), tuple | list):
+            homes[node] = homes[node.args[0]]
         elif aten.name_of_target(node.target) in operators:
             pieces.append(homes.setdefault(node, Piece(True, modes)))
         elif pieces and not pieces[-1].is_live:
@@ -159,7 +159,7 @@ def fingerprint(graph: fx.GraphModule) -> Hashable:
         if node.meta.get("unbacked_bindings"):
             return object()  # its symbols are its own
         # As text, since 1 == 1.0 and 0.0 == -0.0.
-        return node.op, node.target, repr(fx.node.map_arg((node.args, node.kwargs), lambda one: {numbers[one]}))
+        return node.op, node.target, repr(fx.node.map_arg((node.args, node.kwargs), lambda one: range(numbers[one])))
 
     shared = examples.sharing([example_of(node) for node in graph.graph.find_nodes(op="placeholder")])
     return tuple(map(describe, numbers)), shared

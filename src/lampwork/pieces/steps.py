@@ -10,7 +10,7 @@ from typing import Any
 
 from lampwork.backends.base import Run
 from lampwork.backends.native.program import gatherer
-from lampwork.compat import aten
+from lampwork.compat.custom_operators import shortest_way_to
 from lampwork.ir.nodes import map_leaves
 
 
@@ -29,9 +29,10 @@ class Live:
     keywords: dict[str, Any]
     paths: tuple[tuple[int, ...], ...]
     """For each output, the indices that lead to it in the result."""
+    skips_dispatch: bool
 
     def __post_init__(self) -> None:
-        self._kernel = aten.shortest_way_to(self.function)
+        self._kernel = shortest_way_to(self.function, self.skips_dispatch)
         self._is_direct = not self.keywords and self.arguments == tuple(map(Input, range(len(self.arguments))))
 
     def __call__(self, *inputs: Any) -> Sequence[Any]:

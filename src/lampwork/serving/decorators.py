@@ -73,7 +73,7 @@ def support_compile(
         Signature.of(types.MethodType(kind.forward, kind)).parse_dynamic(dynamic)
         setattr(kind, _SUPPORT, _Support(dynamic, fullgraph, enable_if, options))
         if not hasattr(kind.__call__, _IS_OURS):
-            kind.__call__ = _dispatching(kind.__call__)  # type: ignore[method-assign, assignment]
+            kind.__call__ = _dispatching(kind.__call__)  # type: ignore[method-assign]
             _watch_subclasses(kind)
         _watch_construction(kind)
         return kind
@@ -163,8 +163,8 @@ class _InstanceDispatcher(Dispatcher):
 
 def _tensor_parameters(forward: Callable[..., Any]) -> list[str]:
     def is_tensor(annotation: Any) -> bool:
-        if isinstance(annotation, str | typing.ForwardRef):
-            return bool(_TENSOR_AS_TEXT.fullmatch(getattr(annotation, "__forward_arg__", annotation).strip("'\"")))
+        if isinstance(text := getattr(annotation, "__forward_arg__", annotation), str):
+            return bool(_TENSOR_AS_TEXT.fullmatch(text.strip("'\"")))
         if typing.get_origin(annotation) in (typing.Union, types.UnionType):
             return any(map(is_tensor, typing.get_args(annotation)))
         return isinstance(annotation, type) and (

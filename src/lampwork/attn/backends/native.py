@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
+import struct
 from array import array
-from ctypes import Structure, c_bool, c_float, c_int, c_int64, c_void_p
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -26,47 +24,33 @@ from lampwork.runtime.library import FIRST_ARGUMENT_SLOT, Library
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.bool: 3}
 
 
-def _fields(names: str, kind: Any = c_int64) -> list[tuple[str, Any]]:
-    return [(name, kind) for name in names.split()]
+# The problems of `codegen/kernels/kernels.h`, as bytes: ctypes would take as long to fill them as a small call takes.
+_OPERAND = "Pi5q"
+_FORWARD = struct.Struct(f"7q{_OPERAND * 4}2P2f2q?2q4P{'4q?' * 3}0q")
+_BACKWARD = struct.Struct(f"{_FORWARD.size}s{_OPERAND}5P")
+_NO_OPERAND = (0,) * 7
+_RESERVED_SLOTS = (0,) * FIRST_ARGUMENT_SLOT
+_NO_GRID = (0,) * 15
 
 
-# These follow `codegen/kernels/kernels.h`.
+class Forward(bytes):
+    pass
 
 
-class Operand(Structure):
-    _fields_ = (("data", c_void_p), ("type", c_int), ("strides", c_int64 * 5))
+class Backward(bytes):
+    pass
 
 
-class _Axis(Structure):
-    _fields_ = (*_fields("size window stride dilation"), ("causal", c_bool))
-
-
-class Forward(Structure):
-    _fields_ = (
-        *_fields("batch heads key_heads queries keys dim value_dim"),
-        *_fields("query key value mask", Operand),
-        *_fields("output log_sum_exp", c_void_p),
-        *_fields("scale softcap", c_float),
-        *_fields("before after"),
-        ("from_end", c_bool),
-        *_fields("sequences page_size"),
-        *_fields("query_offsets key_offsets block_table key_lengths", c_void_p),
-        ("grid", _Axis * 3),
-    )
-
-
-class Backward(Structure):
-    _fields_ = (
-        ("forward", Forward),
-        ("grad_output", Operand),
-        *_fields("grad_log_sum_exp grad_query grad_key grad_value grad_scores", c_void_p),
-    )
-
-
-def _operand(tensor: Tensor) -> tuple[Any, ...]:
+def _operand(tensor: Tensor) -> tuple[int, ...]:
     """From `[batch, tokens, heads, dim]` to the kernels' order."""
     batch, tokens, heads, dim = tensor.stride()
-    return tensor.data_ptr(), _TYPES[tensor.dtype], (batch, heads, tokens, dim)
+    if not (address := tensor.data_ptr()):
+        aten.require_memory(tensor)
+    return address, _TYPES[tensor.dtype], batch, heads, tokens, dim, 0
+
+
+def _address(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
 
 
 def prepared(problem: Problem) -> Problem:
@@ -83,23 +67,19 @@ def prepared(problem: Problem) -> Problem:
 
 def describe(problem: Problem, output: Tensor, lse: Tensor) -> Forward:
     """Borrows the tensors, which have been `prepared`."""
-    query, key, value, mask = problem[:4]
+    query, key, value, mask, offsets = problem[:5]
     (batch, queries, heads, dim), (_, page_size, key_heads, value_dim) = query.shape, value.shape
     left, right, from_end, grid = problem.pattern
-    described = Forward(
-        *(batch, heads, key_heads, queries, problem.keys, dim, value_dim),
-        *(_operand(query), _operand(key), _operand(value)),
-        () if mask is None else (mask.data_ptr(), _TYPES[mask.dtype], mask.stride()),
-        *(output.data_ptr(), lse.data_ptr(), problem.factor, problem.softcap or 0, left + 1, right + 1, from_end),
+    return Forward(
+        _FORWARD.pack(
+            *(batch, heads, key_heads, queries, problem.keys, dim, value_dim),
+            *(_operand(query) + _operand(key) + _operand(value)),
+            *(_NO_OPERAND if mask is None else (mask.data_ptr(), _TYPES[mask.dtype], *mask.stride(), 0)),
+            *(output.data_ptr(), lse.data_ptr(), problem.factor, problem.softcap or 0, left + 1, right + 1, from_end),
+            *(0 if offsets is None else len(offsets) - 1, page_size, *map(_address, problem[4:8])),
+            *(sum(grid, (1, 1, 1, 1, False) * (3 - len(grid))) if grid else _NO_GRID),
+        )
     )
-    if problem.is_ragged:
-        described.sequences = 0 if problem.query_offsets is None else len(problem.query_offsets) - 1
-        described.page_size = page_size
-        for name, indices in problem.sequences._asdict().items():
-            setattr(described, name, None if indices is None else indices.data_ptr())
-    if grid:
-        described.grid = ((1, 1, 1, 1, False),) * (3 - len(grid)) + grid
-    return described
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -110,12 +90,8 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
 
 def describe_backward(upstream: Upstream, problem: Problem, grads: list[Tensor]) -> Backward:
     """The forward pass's results and the gradient of the log-sum-exp must be contiguous."""
-    return Backward(
-        describe(problem, upstream.output, upstream.lse),
-        _operand(upstream.grad_output),
-        None if upstream.grad_lse is None else upstream.grad_lse.data_ptr(),
-        *(grad.data_ptr() for grad in grads),
-    )
+    addresses = map(_address, (upstream.grad_lse, *grads, None)[:5])
+    return Backward(_BACKWARD.pack(describe(problem, *upstream[:2]), *_operand(upstream.grad_output), *addresses))
 
 
 def backward(upstream: Upstream, problem: Problem) -> list[Tensor]:
@@ -133,11 +109,8 @@ def backward(upstream: Upstream, problem: Problem) -> list[Tensor]:
 
 def _launch(described: Forward | Backward, problem: Problem) -> None:
     """The slots are those of `codegen/kernels/eager_attention.c`."""
-    for operand in problem[:3]:
-        aten.require_memory(operand)
-    work = problem.query.numel() * problem.keys
-    arguments = ctypes.addressof(described), isinstance(described, Backward), min(work, 2**62)
-    slots = array("q", (0,) * FIRST_ARGUMENT_SLOT + arguments)
+    words, work = array("q", described), min(problem.query.numel() * problem.keys, 2**62)
+    slots = array("q", (*_RESERVED_SLOTS, words.buffer_info()[0], type(described) is Backward, work))
     if _library().run(None, slots.buffer_info()[0], torch.get_num_threads()):
         raise torch.OutOfMemoryError("not enough memory for the workspace of attention")
 

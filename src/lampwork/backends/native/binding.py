@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
+from lampwork.backends.base import Run
 from lampwork.backends.native import script
 from lampwork.backends.native.program import Program
 from lampwork.compat import aten
@@ -26,7 +27,7 @@ def measure(program: Program, arguments: Sequence[Any]) -> array[int] | None:
     return slots
 
 
-def bind(program: Program, measured: array[int], memory: Mapping[int, UntypedStorage]) -> Program:
+def bind(program: Program, measured: array[int], memory: Mapping[int, UntypedStorage]) -> Run:
     """`memory` has every cell, and those of the program's tensors that do not outlive a call, each by its slot."""
     slots = measured[:]
     for slot, storage in memory.items():
@@ -78,4 +79,4 @@ def bind(program: Program, measured: array[int], memory: Mapping[int, UntypedSto
         requests=tuple(map(remaining, program.script.requests)),
         outputs=map_leaves(settle, program.script.outputs),
     )
-    return Program(settled, program.library, slots)
+    return Program(settled, program.library, slots).in_place()

@@ -75,6 +75,31 @@ class Program:
     def __call__(self, *arguments: Any) -> list[Any]:
         return self.finish(Frame(arguments, self.slots_for(arguments), self._requests))
 
+    def in_place(self) -> Callable[..., Sequence[Any]]:
+        """The quickest way to play a recording, on one thread at a time. Most need no frame and no new slots."""
+        outputs = self.script.outputs
+        if self.script.actions or not self._enter or any(isinstance(leaf, _VARYING) for leaf in leaves(outputs)):
+            return self
+        slots, enter, pack, tensors, threads = (
+            self._blank[:],
+            self._enter,
+            self._pack,
+            self._tensors,
+            torch.get_num_threads,
+        )
+        address, first = slots.buffer_info()[0], library.FIRST_ARGUMENT_SLOT * _SLOT_BYTES
+
+        def play(*arguments: Any) -> Sequence[Any]:
+            if 0 in (filled := [*map(_data_ptr, tensors(arguments))]):
+                return self(*arguments)
+            pack(slots, first, *filled)
+            if status := enter(None, address, threads()):
+                failure, slots[0] = self._failure(status, Frame(arguments, slots, [])), library.DONE
+                raise failure
+            return outputs
+
+        return play
+
     def slots_for(self, arguments: Sequence[Any]) -> array[int]:
         filled = list(map(_data_ptr, self._tensors(arguments)))
         if 0 in filled:

@@ -179,7 +179,8 @@ class _Writer:
         if isinstance(action, nodes.HostCall):
             received = zip(action.kept, action.results[len(action.written) :], strict=True)
             results = tuple(self.result(place, value, action) for place, value in received)
-            return Call(action.function, *self.tree((action.arguments, action.keywords), action), results)
+            arguments, keywords = self.tree((action.arguments, action.keywords), action)
+            return Call(action.function, arguments, keywords, results)
         value, slot = action.value, self.plan.slot_of(action.value)
         if isinstance(action, planning.Release):
             return Release(slot)

@@ -64,12 +64,12 @@ static void merge_partials(const lw_attention_problem *a, int64_t query, const f
 typedef struct {
     lw_tiling tiling;
     bool copies_heads;
-    int64_t head_blocks, value_blocks, key_shares; /* the heads are those of one key head */
-    int64_t partial_floats;                        /* for each share of the keys */
+    int64_t heads_at_once, value_blocks, key_shares;
+    int64_t partial_floats; /* for each share of the keys */
 } plan;
 
 static int64_t count_tasks(const lw_attention_problem *a, const plan *p) {
-    return a->batch * a->key_heads * p->head_blocks * p->tiling.boxes * p->value_blocks * p->key_shares;
+    return a->batch * lw_parts(a->heads, p->heads_at_once) * p->tiling.boxes * p->value_blocks * p->key_shares;
 }
 
 static bool is_compact(const lw_operand *operand, int64_t dim) {
@@ -81,12 +81,28 @@ static bool are_few(const lw_attention_problem *a, int64_t queries) {
     return queries <= MOST_FEW_QUERIES && a->dim <= LW_MOST_DIMS && rows_are_contiguous && !lw_has_grid(a);
 }
 
+/* How many heads a task takes for a few queries: part of a group that shares its keys, or whole groups. */
+static int64_t heads_for_few(const lw_attention_problem *a, int64_t queries) {
+    const int64_t group = a->heads / a->key_heads, most = LW_FEW_QUERIES / queries;
+    if (most >= group && lw_heads_are_side_by_side(a))
+        return group * lw_parts(a->key_heads, lw_parts(a->key_heads, most / group));
+    int64_t heads = lw_lesser(most, group);
+    while (group % heads) heads--;
+    return heads;
+}
+
+/* In a packed batch that is mostly decoding, most tasks leave their work to another. */
+static int64_t count_busy_tasks(const lw_attention_problem *a, const plan *p) {
+    if (!a->query_offsets || !are_few(a, a->queries / (a->sequences + 1))) return count_tasks(a, p);
+    return lw_greater(a->sequences, 1) * lw_parts(a->heads, heads_for_few(a, 1)) * p->key_shares;
+}
+
 static plan make_plan(const lw_attention_problem *a, int threads) {
     const int64_t group = a->heads / a->key_heads;
     const bool few = are_few(a, a->queries), in_rows = !lw_has_grid(a) && !a->query_offsets;
     plan p = {
         .tiling = lw_tile_queries(a),
-        .head_blocks = few ? lw_parts(group, LW_FEW_QUERIES / a->queries) : group,
+        .heads_at_once = few ? heads_for_few(a, a->queries) : 1,
         .value_blocks = lw_greater(lw_parts(a->value_dim, LW_MOST_DIMS), 1),
         .key_shares = 1,
         .partial_floats = a->batch * a->heads * a->queries * (PARTIAL_HEADER + a->value_dim),
@@ -96,9 +112,10 @@ static plan make_plan(const lw_attention_problem *a, int threads) {
     int64_t keys = a->before ? lw_lesser(a->before, a->keys) : a->keys;
     int64_t most_shares = lw_lesser(keys / LEAST_KEYS_PER_SHARE, LW_SHARED_BYTES / sizeof(float) / p.partial_floats);
     if (p.value_blocks > 1 || lw_has_grid(a)) most_shares = 1;
-    for (int64_t tasks; (tasks = count_tasks(a, &p)) < TASKS_PER_THREAD * threads && threads > 1;) {
+    for (int64_t tasks; (tasks = count_busy_tasks(a, &p)) < TASKS_PER_THREAD * threads && threads > 1;) {
         if (in_rows && tasks % threads == 0) break; /* packed tasks are of any size */
         if (p.key_shares < most_shares) p.key_shares++;
+        else if (p.heads_at_once > group) p.heads_at_once -= group;
         else if (in_rows && p.tiling.boxes < lw_vectors(a->queries)) p.tiling.boxes++;
         else break;
     }
@@ -106,7 +123,7 @@ static plan make_plan(const lw_attention_problem *a, int threads) {
     int64_t head_floats = a->keys * (lw_round_up(a->dim, LW_LANES) + lw_round_up(a->value_dim, LW_LANES));
     bool compact = is_compact(&a->key, a->dim) && is_compact(&a->value, a->value_dim);
     p.copies_heads = in_rows && !a->key_lengths && !few && !compact && p.key_shares == 1 &&
-                     p.head_blocks * p.tiling.boxes >= LEAST_USES_OF_A_COPY && head_floats <= COPIED_FLOATS;
+                     group * p.tiling.boxes >= LEAST_USES_OF_A_COPY && head_floats <= COPIED_FLOATS;
     return p;
 }
 
@@ -117,17 +134,14 @@ static bool describe_task(const lw_attention_problem *a, const plan *p, int64_t 
     task->partials = p->key_shares > 1 ? shared + share * p->partial_floats : NULL;
     task->value_dims = lw_share(a->value_dim, LW_LANES, lw_take_digit(&number, p->value_blocks), p->value_blocks);
     const int64_t box = lw_take_digit(&number, p->tiling.boxes);
-    task->heads = lw_share(group, 1, lw_take_digit(&number, p->head_blocks), p->head_blocks);
-    const int64_t key_head = lw_take_digit(&number, a->key_heads);
-    if (!lw_find_box(a, &p->tiling, number, key_head, box, task)) return false;
+    const int64_t head = lw_take_digit(&number, lw_parts(a->heads, p->heads_at_once)) * p->heads_at_once;
+    if (!lw_find_box(a, &p->tiling, number, head / group, box, task)) return false;
 
     /* A short sequence among long ones has a task for each head, and a few of those do the work of all. */
     const int64_t queries = task->queries.sizes[LW_LAST];
-    if (are_few(a, queries) && !are_few(a, a->queries)) {
-        if (task->heads.first % (LW_FEW_QUERIES / queries)) return false;
-        task->heads.count = lw_lesser(LW_FEW_QUERIES / queries, group - task->heads.first);
-    }
-    task->heads.first += key_head * group;
+    const int64_t heads = are_few(a, queries) && !are_few(a, a->queries) ? heads_for_few(a, queries) : p->heads_at_once;
+    if (head % heads) return false;
+    task->heads = (lw_range){head, lw_lesser(heads, a->heads - head)};
     lw_range *keys = task->keys.box + LW_LAST, some = lw_share(keys->count, LW_LANES, share, p->key_shares);
     *keys = (lw_range){keys->first + some.first, some.count};
     return true;

@@ -55,11 +55,14 @@ lw_matrix lw_rows_of(lw_head head, const lw_stretch *stretch);
 /* As float32 rows: where they lie if they can be, and otherwise in `spare`. */
 lw_matrix lw_read_rows(lw_head head, lw_range places, lw_range dims, float *spare);
 
-/* Some queries against the keys that they see, for one key head and some of the values' dimensions. */
+/* What to prefetch of some tokens: their first stretch. */
+lw_region lw_region_of(lw_head head, lw_range places, lw_range dims);
+
+/* Some queries against the keys that they see, for some heads and some of the values' dimensions. */
 typedef struct {
     lw_tokens queries, keys;
     int64_t sequence;
-    lw_head key, value;
+    lw_head key, value; /* of the first head */
     lw_range heads, value_dims;
     float *partials; /* where a task that has only some of the keys leaves its results, or NULL */
 } lw_attention_task;
@@ -78,6 +81,10 @@ bool lw_find_box(const lw_attention_problem *problem, const lw_tiling *tiling, i
 
 /* On one axis of a task's sequence, the keys that a query sees. Neither end ever falls as the query rises. */
 lw_range lw_seen_by(const lw_attention_problem *problem, const lw_attention_task *task, int axis, int64_t query);
+
+LW_INLINE bool lw_heads_are_side_by_side(const lw_attention_problem *problem) {
+    return problem->key_heads > 1 && problem->key.strides[1] < problem->key.strides[2];
+}
 
 LW_INLINE bool lw_has_grid(const lw_attention_problem *problem) { return problem->grid[LW_LAST].window != 0; }
 
@@ -104,6 +111,10 @@ typedef struct {
 lw_meeting lw_meet(const lw_sight *sight, const lw_tokens *keys, int64_t block);
 LW_INLINE int64_t lw_key_blocks(const lw_tokens *keys) { return lw_parts(lw_count(keys), LW_KEYS_AT_ONCE); }
 
+LW_INLINE lw_range lw_next_keys(const lw_tokens *keys, const lw_meeting *m) {
+    return (lw_range){lw_end(m->keys), lw_lesser(lw_count(keys) - lw_end(m->keys), LW_KEYS_AT_ONCE)};
+}
+
 /* Caps the scores, adds the mask, and hides what a query does not see. `slopes`, if it has data, gets the cap's. */
 void lw_adjust_scores(lw_sight *sight, const lw_tokens *keys, const lw_meeting *meeting, lw_block scores,
                       lw_block slopes);
@@ -116,9 +127,9 @@ LW_INLINE lw_vf lw_score_offset(lw_vf largest) { return lw_select(largest == -LW
 /* Vectors run across the queries of one head. */
 void lw_attend_many(const lw_attention_problem *problem, const lw_attention_task *task, void *scratch);
 
-/* Vectors run across keys and dimensions, and the heads that share the keys read them once. */
+/* Vectors run across keys and dimensions. A task has several heads, so that keys are read once and in order. */
 void lw_attend_few(const lw_attention_problem *problem, const lw_attention_task *task, void *scratch);
-enum { LW_FEW_QUERIES = 16 }; /* at most, over all of a task's heads */
+enum { LW_FEW_QUERIES = 32 }; /* at most, over all of a task's heads */
 
 /* The softmax of some queries of one head, one in each lane. Weights are relative to the largest score. */
 typedef struct {

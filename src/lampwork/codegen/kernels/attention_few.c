@@ -4,7 +4,10 @@
  */
 #include "attention.h"
 
-enum { KEYS_AT_ONCE = 512 };
+enum {
+    KEYS_AT_ONCE = 512,
+    KEYS_A_TURN = 32, /* where heads lie side by side and take turns */
+};
 
 typedef struct {
     lw_vf largest[LW_FEW_QUERIES]; /* equal in every lane */
@@ -44,6 +47,42 @@ static lw_vf weigh(const lw_attention_problem *a, const lw_attention_task *task,
     return decay;
 }
 
+/* One head's share of the rows that come next, in the order of memory, which the heads' own reads are not in. */
+LW_INLINE void prefetch_next_turn(lw_matrix next, int64_t rows, int64_t head, int64_t heads) {
+    const int64_t bytes = lw_lesser(rows, KEYS_A_TURN) * next.row_stride * lw_bytes(next.type) / heads;
+    for (int64_t at = head * bytes; at < (head + 1) * bytes; at += LW_CACHE_LINE)
+        __builtin_prefetch((const char *)next.data + at, 0, 2);
+}
+
+typedef enum { SCORES, VALUES } product;
+
+/* Sets the scores from the queries, or adds to the values from the weights. */
+LW_INLINE void multiply(const lw_attention_problem *a, const lw_attention_task *task, lw_range places, product product,
+                        float *scores, lw_block other) {
+    const int64_t heads = lw_lesser(task->heads.count, a->heads / a->key_heads), key_heads = task->heads.count / heads;
+    const int64_t rows = heads * lw_count(&task->queries), turn = key_heads > 1 ? KEYS_A_TURN : KEYS_AT_ONCE;
+    const lw_head head = product == SCORES ? task->key : task->value;
+    const bool is_dense = key_heads > 1 && head.operand->strides[2] == key_heads * head.operand->strides[1];
+    LW_FOR_STRETCHES(s, &task->keys, places) {
+        const lw_matrix all = lw_from(lw_rows_of(head, &s), 0, product == SCORES ? 0 : task->value_dims.first);
+        for (int64_t first = 0; first < s.count; first += turn) {
+            const int64_t count = lw_lesser(s.count - first, turn);
+            lw_matrix some = lw_from(all, first, 0);
+            for (int64_t h = 0; h < key_heads; h++) {
+                if (is_dense) prefetch_next_turn(lw_from(all, first + turn, 0), s.count - first - turn, h, key_heads);
+                float *corner = scores + h * rows * KEYS_AT_ONCE + s.place + first;
+                if (product == SCORES)
+                    lw_multiply_few_columns(corner, 1, KEYS_AT_ONCE, some, lw_block_from(other, h * rows, 0),
+                                            (lw_step){count, rows, a->dim, false});
+                else
+                    lw_multiply_few_rows(lw_block_from(other, h * rows, 0), lw_row_major(corner, KEYS_AT_ONCE), some,
+                                         (lw_step){rows, task->value_dims.count, count, true});
+                some.data = lw_advance(some.data, some.type, head.operand->strides[1]);
+            }
+        }
+    }
+}
+
 void lw_attend_few(const lw_attention_problem *a, const lw_attention_task *task, void *scratch) {
     workspace *w = scratch;
     const int64_t each = lw_count(&task->queries), rows = task->heads.count * each, dims = task->value_dims.count;
@@ -62,17 +101,12 @@ void lw_attend_few(const lw_attention_problem *a, const lw_attention_task *task,
 
     for (int64_t first = 0, end = lw_count(&task->keys); first < end; first += KEYS_AT_ONCE) {
         const lw_range places = {first, lw_lesser(end - first, KEYS_AT_ONCE)};
-        LW_FOR_STRETCHES(s, &task->keys, places)
-            lw_multiply_few_columns(w->scores + s.place, 1, KEYS_AT_ONCE, lw_rows_of(task->key, &s), queries,
-                                    (lw_step){s.count, rows, a->dim, false});
+        multiply(a, task, places, SCORES, w->scores, queries);
         for (int64_t r = 0; r < rows; r++) {
             lw_vf decay = weigh(a, task, w, r, places);
             for (int64_t v = 0; v < lw_vectors(dims); v++) *lw_at(values, r, v) *= decay;
         }
-        LW_FOR_STRETCHES(s, &task->keys, places)
-            lw_multiply_few_rows(values, lw_row_major(w->scores + s.place, KEYS_AT_ONCE),
-                                 lw_from(lw_rows_of(task->value, &s), 0, task->value_dims.first),
-                                 (lw_step){rows, dims, s.count, true});
+        multiply(a, task, places, VALUES, w->scores, values);
     }
 
     for (int64_t r = 0; r < rows; r++) {

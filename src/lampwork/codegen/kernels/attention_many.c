@@ -34,17 +34,10 @@ static void pack_queries(const state *s, lw_range dims) {
         for (lw_vf *q = lw_at(s->queries, 0, v), *end = q + dims.count; q < end; q++) *q *= scale;
 }
 
-/* What to prefetch of some tokens: their first stretch. */
-static lw_region region_of(lw_head head, lw_range places, lw_range dims) {
-    lw_stretch first = lw_stretch_at(head.tokens, places, 0);
-    if (!first.count) return (lw_region){0};
-    return (lw_region){lw_from(lw_rows_of(head, &first), 0, dims.first), first.count, dims.count};
-}
-
 static void score(const state *s, const lw_meeting *m) {
     int64_t dim = s->problem->dim, d = 0;
     lw_lookahead ahead;
-    lw_region values = region_of(s->task->value, m->keys, s->task->value_dims);
+    lw_region values = lw_region_of(s->task->value, m->keys, s->task->value_dims);
     lw_plan_lookahead(&ahead, &values, 1, m->keys.count, m->columns, dim);
     do {
         lw_range dims = {d, lw_lesser(dim - d, LW_MOST_DIMS)};
@@ -80,9 +73,8 @@ static void weigh(const state *s, int64_t keys, int64_t v, bool first) {
 
 static void add_values(const state *s, const lw_meeting *m, bool first) {
     const lw_attention_task *task = s->task;
-    lw_range next = {lw_end(m->keys), lw_lesser(lw_count(&task->keys) - lw_end(m->keys), LW_KEYS_AT_ONCE)};
     lw_lookahead ahead;
-    lw_region next_keys = region_of(task->key, next, (lw_range){0, s->problem->dim});
+    lw_region next_keys = lw_region_of(task->key, lw_next_keys(&task->keys, m), (lw_range){0, s->problem->dim});
     lw_plan_lookahead(&ahead, &next_keys, 1, task->value_dims.count, m->columns, m->keys.count);
     lw_matrix value = lw_read_rows(task->value, m->keys, task->value_dims, s->w->rows);
     lw_multiply(lw_block_from(s->values, 0, m->vectors.first), lw_transposed(value),

@@ -159,3 +159,9 @@ lw_matrix lw_read_rows(lw_head head, lw_range places, lw_range dims, float *spar
     }
     return lw_floats(spare, stride);
 }
+
+lw_region lw_region_of(lw_head head, lw_range places, lw_range dims) {
+    lw_stretch first = lw_stretch_at(head.tokens, places, 0);
+    if (!first.count) return (lw_region){0};
+    return (lw_region){lw_from(lw_rows_of(head, &first), 0, dims.first), first.count, dims.count};
+}

@@ -45,6 +45,7 @@ typedef struct {
     workspace *w;
     packed queries, grads;
     lw_block weights, to_scores, to_scores_in_panels, slopes;
+    bool is_first; /* to write to its keys' gradients, which have not been cleared */
 } state;
 
 static int64_t query_number(const lw_attention_problem *a, const lw_attention_task *task, int64_t token) {
@@ -96,17 +97,36 @@ static bool recall(const state *s) {
     return is_exact;
 }
 
+/* Keys, values or their gradients, for some of a task's keys. */
+static lw_region region_of(const state *s, const lw_operand *operand, const lw_tokens *keys, lw_range places, int64_t dim) {
+    return lw_region_of((lw_head){operand, s->task->key.head, keys}, places, (lw_range){0, dim});
+}
+
+static lw_operand as_operand(const lw_attention_problem *a, const float *grad, int64_t dim) {
+    return (lw_operand){grad, LW_FLOAT32, {a->keys * a->key_heads * dim, dim, a->key_heads * dim, 1}};
+}
+
 /* Leaves the scores in `weights`, and the weights' gradients in `to_scores`. Returns the keys. */
 static lw_matrix multiply(const state *s, const lw_tokens *keys, const lw_meeting *m) {
     const lw_attention_problem *a = s->forward;
     const int64_t v = m->vectors.first, head = s->task->key.head;
+    const lw_operand grad_key = as_operand(a, s->problem->grad_key, a->dim);
+    const lw_operand grad_value = as_operand(a, s->problem->grad_value, a->value_dim);
+    const lw_region later[] = {region_of(s, &a->value, keys, m->keys, a->value_dim),
+                               region_of(s, &grad_value, keys, m->keys, a->value_dim),
+                               region_of(s, &grad_key, keys, m->keys, a->dim)};
+    lw_lookahead ahead;
+
     lw_matrix key = lw_read_rows((lw_head){&a->key, head, keys}, m->keys, (lw_range){0, a->dim}, s->w->keys);
+    lw_plan_lookahead(&ahead, later, 1, m->keys.count, m->columns, a->dim);
     lw_multiply(lw_block_from(s->weights, 0, v), key, lw_block_from(s->queries.by_dim, 0, v),
-                (lw_step){m->keys.count, m->columns, a->dim, false}, NULL);
+                (lw_step){m->keys.count, m->columns, a->dim, false}, &ahead);
     lw_adjust_scores(&s->w->sight, keys, m, s->weights, s->slopes);
+
     lw_matrix value = lw_read_rows((lw_head){&a->value, head, keys}, m->keys, (lw_range){0, a->value_dim}, s->w->rows);
+    lw_plan_lookahead(&ahead, later + 1, 2, m->keys.count, m->columns, a->value_dim);
     lw_multiply(lw_block_from(s->to_scores, 0, v), value, lw_block_from(s->grads.by_dim, 0, v),
-                (lw_step){m->keys.count, m->columns, a->value_dim, false}, NULL);
+                (lw_step){m->keys.count, m->columns, a->value_dim, false}, &ahead);
     return key;
 }
 
@@ -179,11 +199,11 @@ static void add_to_keys(const state *s, const lw_tokens *keys, const lw_meeting 
         const bool in_place = some.count == m->keys.count && dim % LW_LANES == 0 && (uintptr_t)to % sizeof(lw_vf) == 0;
         if (some.place == 0)
             lw_multiply(in_place ? lw_row_major(to, stride) : spare, factor, right,
-                        (lw_step){m->keys.count, dim, m->columns, in_place}, NULL);
+                        (lw_step){m->keys.count, dim, m->columns, in_place && !s->is_first}, NULL);
         for (int64_t k = 0; !in_place && k < some.count; k++, to += stride) {
             const lw_vf *from = lw_at(spare, some.place + k, 0);
             for (int64_t d = 0, n; (n = lw_lesser(dim - d, LW_LANES)) > 0; d += LW_LANES)
-                lw_store_f32(to + d, lw_load_f32(to + d, n) + *from++, n);
+                lw_store_f32(to + d, s->is_first ? *from++ : lw_load_f32(to + d, n) + *from++, n);
         }
     }
 }
@@ -198,13 +218,25 @@ static void walk_keys(const state *s, const lw_tokens *keys, lw_block grad_query
         if (a->softcap) undo_cap(s, &m);
         add_to_keys(s, keys, &m, s->problem->grad_value, a->value_dim, s->weights, s->grads.by_query);
         add_to_keys(s, keys, &m, s->problem->grad_key, a->dim, s->to_scores, s->queries.by_query);
+        if (m.vectors.count > 1 && key.row_stride > lw_round_up(a->dim, LW_LANES)) { /* or they crowd a few cache sets */
+            lw_block compact = lw_row_major(s->w->keys, lw_round_up(a->dim, LW_LANES));
+            lw_copy(compact, key, m.keys.count, a->dim);
+            key = lw_floats(compact.data, compact.row_stride);
+        }
+        const lw_region next = region_of(s, &a->key, keys, lw_next_keys(keys, &m), a->dim);
+        lw_lookahead ahead;
+        lw_plan_lookahead(&ahead, &next, 1, a->dim, m.columns, m.keys.count);
         lw_multiply(lw_block_from(grad_query, 0, m.vectors.first), lw_transposed(key),
                     lw_block_from(s->to_scores_in_panels, 0, m.vectors.first),
-                    (lw_step){a->dim, m.columns, m.keys.count, true}, NULL);
+                    (lw_step){a->dim, m.columns, m.keys.count, true}, &ahead);
     }
 }
 
 /* ---- Sharing the work ---- */
+
+static bool each_query_sees_every_key(const lw_attention_problem *a) {
+    return a->heads * a->queries > 0 && !(a->before || a->after || a->query_offsets || a->key_lengths || lw_has_grid(a));
+}
 
 typedef struct {
     lw_tiling tiling;
@@ -217,7 +249,7 @@ typedef struct {
 static plan make_plan(const lw_attention_problem *a, int threads) {
     plan p = {lw_tile_queries(a), a->batch * a->key_heads, .axis = LW_LAST, LW_KEYS_AT_ONCE, .shares = 1};
     p.boxes_at_once = p.boxes = p.tiling.boxes * (a->heads / a->key_heads);
-    p.part_floats = (a->dim + 1) * LW_MANY_QUERIES;
+    p.part_floats = (a->dim + 1) * lw_lesser(lw_round_up(a->queries, LW_LANES), LW_MANY_QUERIES);
     int64_t length = a->keys;
     if (lw_has_grid(a)) {
         for (p.axis = 0; p.axis < LW_LAST && a->grid[p.axis].size == 1;) p.axis++;
@@ -230,6 +262,11 @@ static plan make_plan(const lw_attention_problem *a, int threads) {
     const int64_t most = lw_lesser(length / p.stripe / LEAST_STRIPES_PER_SHARE, room);
     while (p.shares < most && p.owners * p.shares % threads && p.owners * p.shares < TASKS_PER_THREAD * threads)
         p.shares++;
+    if (each_query_sees_every_key(a)) {
+        /* A few queries do little but read. So that they read in order, all the heads take one share before the next. */
+        if (p.boxes == 1 && lw_heads_are_side_by_side(a)) p.shares = lw_greater(p.shares, most);
+        p.stripe = lw_round_up(lw_parts(lw_greater(length, 1), p.shares), LW_TILE_ROWS);
+    }
     if (p.shares > 1) p.boxes_at_once = room / p.shares;
     return p;
 }
@@ -242,7 +279,7 @@ static bool find(const lw_attention_problem *a, const plan *p, int64_t owner, in
 
 /* One box of queries against the keys of one share. `memory` gets that part of their gradient. */
 static void differentiate(const lw_attention_backward_problem *b, const plan *p, const lw_attention_task *task,
-                          int64_t share, workspace *w, float *memory) {
+                          int64_t box, int64_t share, workspace *w, float *memory) {
     const lw_attention_problem *a = &b->forward;
     const lw_block grad_query = lw_panels(memory, a->dim);
     __builtin_memset(memory, 0, lw_vectors(lw_count(&task->queries)) * grad_query.vector_stride * sizeof(float));
@@ -260,6 +297,7 @@ static void differentiate(const lw_attention_backward_problem *b, const plan *p,
         .to_scores = lw_row_major(w->to_scores, LW_MANY_QUERIES),
         .to_scores_in_panels = lw_panels(w->to_scores_in_panels, LW_KEYS_AT_ONCE),
         .slopes = lw_panels(w->slopes, LW_KEYS_AT_ONCE),
+        .is_first = box == 0 && each_query_sees_every_key(a),
     };
     s.queries = pack(&s, &a->query, a->dim, a->scale, w->queries);
     s.grads = pack(&s, &b->grad_output, a->value_dim, 1, w->grads);
@@ -303,8 +341,9 @@ static void clear(lw_thread *thread, float *memory, int64_t floats) {
 
 void lw_attention_backward(lw_thread *thread, const lw_attention_backward_problem *b) {
     const lw_attention_problem *a = &b->forward;
-    clear(thread, b->grad_key, a->batch * a->keys * a->key_heads * a->dim);
-    clear(thread, b->grad_value, a->batch * a->keys * a->key_heads * a->value_dim);
+    const int64_t uncovered = each_query_sees_every_key(a) ? 0 : a->batch * a->keys * a->key_heads;
+    clear(thread, b->grad_key, uncovered * a->dim);
+    clear(thread, b->grad_value, uncovered * a->value_dim);
     clear(thread, b->grad_scores, a->batch * a->heads * a->queries * a->keys);
     if (a->batch * a->heads * a->queries == 0) return;
 
@@ -315,11 +354,12 @@ void lw_attention_backward(lw_thread *thread, const lw_attention_backward_proble
         const int64_t boxes = lw_lesser(p.boxes - first, p.boxes_at_once);
         lw_barrier(thread);
         LW_FOR_TASKS(number, thread, p.owners * p.shares) {
-            const int64_t owner = number / p.shares, share = number % p.shares;
+            const int64_t owner = number % p.owners, share = number / p.owners;
             for (int64_t box = 0; box < boxes; box++) {
                 if (!find(a, &p, owner, first + box, &task)) continue;
                 const int64_t part = ((owner * boxes + box) * p.shares + share) * p.part_floats;
-                differentiate(b, &p, &task, share, w, p.shares > 1 ? (float *)thread->shared + part : w->grad_query);
+                float *memory = p.shares > 1 ? (float *)thread->shared + part : w->grad_query;
+                differentiate(b, &p, &task, first + box, share, w, memory);
                 if (p.shares == 1) write_grad_query(b, &p, &task, w->grad_query, w);
             }
         }
