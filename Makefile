@@ -1,4 +1,4 @@
-# Each target installs what it needs into .venv. ARGS is passed on, as in `make bench ARGS="--workloads minilm"`.
+# Each target installs what it needs into .venv. ARGS is passed on, as in `make bench bench-generate ARGS="--workloads minilm"`.
 
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
@@ -6,7 +6,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: help demo test test-attention test-cuda lint format bench bench-attention bench-serving models scaling conformance fuzz
+.PHONY: redis-server help demo test test-attention test-cuda lint format bench bench-attention bench-serving models scaling conformance fuzz
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -14,7 +14,7 @@ help: ## List the targets
 demo: $(VENV)/.has-lampwork ## Compile a small transformer and compare it with eager
 	$(BIN)/lampwork demo $(ARGS)
 
-test: $(VENV)/.has-extra-test ## Run the tests
+test: $(VENV)/.has-extra-test redis-server ## Run the tests
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 test-attention: $(VENV)/.has-extra-test ## Run every test of attention, the slow ones too (needs g++ for Inductor)
@@ -45,6 +45,9 @@ bench-attention: $(VENV)/.has-extra-bench ## Measure attention beside torch's
 bench-serving: $(VENV)/.has-extra-bench ## Measure a replayed call beside Inductor's
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 
+bench-generate: $(VENV)/.has-extra-bench ## Measure text generation beside eager
+	$(BIN)/python -m benchmarks.generate $(ARGS)
+
 models: $(VENV)/.has-extra-bench ## Check a wider set of models against eager
 	$(BIN)/python -m benchmarks.models $(ARGS)
 
@@ -59,6 +62,16 @@ fuzz: $(VENV)/.has-extra-test ## Run random programs, with the C under AddressSa
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" \
 	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 LAMPWORK_CC=gcc LAMPWORK_CACHE=0 \
 	$(BIN)/python -m tests.fuzz.sweep --sanitize $(ARGS)
+
+# The tests start their own server, so only the program is needed.
+redis-server:
+	@command -v redis-server >/dev/null && exit; \
+	if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends redis-server; \
+	else \
+		echo 'The tests need redis-server on PATH. Debian, Ubuntu: sudo apt install redis-server; macOS: brew install redis' >&2; \
+		exit 1; \
+	fi
 
 # torch goes in first and by version, or pip would take the newest release. One that is there already is kept.
 $(VENV)/.has-torch:

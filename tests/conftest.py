@@ -5,6 +5,8 @@ import tempfile
 
 import pytest
 
+from tests.redis_server import RedisServer
+
 # These may be set on purpose, to run the whole suite under another compiler or instruction set.
 INHERITED = {"LAMPWORK_CC", "LAMPWORK_CPU_TARGET"}
 
@@ -24,3 +26,16 @@ def pytest_configure(config):
     environment.setenv("TORCHINDUCTOR_CACHE_DIR", f"{folder.name}/inductor")
     if config.getoption("numprocesses", default=None):
         environment.setenv("OMP_WAIT_POLICY", "PASSIVE")  # a spinning pool would take the other worker's core
+
+
+@pytest.fixture(scope="session")
+def redis_server(tmp_path_factory):
+    """Shared, so a test that stops or pauses a server starts a `RedisServer` of its own."""
+    with RedisServer(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(redis_server):
+    """An empty database. `redis_server.client(redis_url)` looks into it."""
+    return redis_server.fresh_url()

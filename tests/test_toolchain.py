@@ -119,7 +119,9 @@ def test_everything_that_shapes_the_library_is_in_its_key(options, support, tmp_
 
 
 def test_a_truncated_library_is_never_loaded(options):
-    os.truncate(build_library([returning(7)], [], options), 1000)
+    build_library([returning(7)], [], options)
+    (entry,) = options.cache_dir.rglob("*.so")
+    os.truncate(entry, 1000)
     with pytest.warns(CacheWarning, match="damaged"):
         assert answer(build_library([returning(7)], [], options)) == 7
 

@@ -1,138 +1,185 @@
 """The disk cache.
 
-    <root>/v1/<key>/<checksum>.so     the entry; its name is a hash of its key and its content
-    <root>/v1/<key>/.lock             held while it is built
+    <root>/v1/<key>/<checksum>.so     an entry (also .o, .entry); its name is a hash of its key and its content
+    <root>/v1/locks/<key>             there while that key is being built
+    <root>/v1/locks/write             held for each write and eviction
 
-Since the checksum is the name, one rename publishes both, and a reader needs no lock.
+Since the checksum is the name, one rename publishes both, and a reader needs no lock. A file's modification time is
+when it was last used.
 """
 
 from __future__ import annotations
 
 import contextlib
-import hashlib
-import json
 import os
+import sys
 import tempfile
-import warnings
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lampwork.store.scratch import scratch_folder
+from lampwork.store import space
+from lampwork.store.faults import warn_once, warn_unwritable
+from lampwork.store.files import WRITER_PATIENCE_SECONDS, file_lock, make_folder, write_by_rename
+from lampwork.store.keys import checked_key, checksum
+from lampwork.store.scratch import private_copy, scratch_folder
 
 if TYPE_CHECKING:
     from lampwork.config import Options
 
 FORMAT = "v1"
-LOCK_POLL_SECONDS = 0.01
 
 _unwritable: dict[Path, OSError] = {}
 
 
-class CacheWarning(UserWarning):
-    """The cache is damaged or cannot be written. This costs time, never correctness."""
-
-
-def make_key(*parts: object) -> str:
-    """A key that depends on all of `parts`, which are JSON values."""
-    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:40]
-
-
 def open_store(options: Options) -> DiskStore:
     """The cache that `options` ask for. With `cache=False` it lasts as long as the process."""
-    return DiskStore(options.cache_dir) if options.cache else _temporary_store()
+    return DiskStore(options.cache_dir, options.cache_limit) if options.cache else _temporary_store()
 
 
 @dataclass(frozen=True)
 class DiskStore:
     root: Path
+    limit: int = sys.maxsize
+    temporary: bool = False
+    """It belongs to this process, and nothing is evicted from it."""
 
     def get_or_build(self, key: str, build: Callable[[Path], Path]) -> Path:
-        """The file kept under `key`. If there is none, `build` makes it in the empty folder that it is given.
+        """The `.so` or `.o` kept under `key`. If there is none, `build` makes it in the empty folder that it is given.
 
-        Of the threads and processes that ask at once, one builds and the others wait for it.
+        Of the threads and processes that ask at once, one builds and the others wait for it. The path is that of this
+        process's own copy, which stays until exit whatever happens to the cache.
         """
-        if entry := self._find(key):
-            return entry
+        if found := self._find(key):
+            return found
         with contextlib.ExitStack() as stack:
             try:
-                stack.enter_context(self._locked(key))
+                stack.enter_context(self.locked(key))
             except OSError as error:
                 return self._fall_back(error).get_or_build(key, build)
-            if entry := self._find(key):
-                return entry
-            self._discard_remains(key)
+            if found := self._find(key):
+                return found
             workspace = tempfile.TemporaryDirectory(dir=scratch_folder(), ignore_cleanup_errors=True)
             product = build(Path(stack.enter_context(workspace)))
+            content = product.read_bytes()
             try:
-                return self._publish(key, product)
+                path = self.write(key, content, product.suffix)
             except OSError as error:
                 return self._fall_back(error).get_or_build(key, lambda _: product)
+            return self._hand_out(path, content) if path else _temporary_store().get_or_build(key, lambda _: product)
 
-    def _folder(self, key: str) -> Path:
-        return self.root / FORMAT / key
-
-    def _entries(self, key: str) -> list[Path]:
-        try:
-            return [path for path in self._folder(key).iterdir() if not path.name.startswith(".")]
-        except OSError:
-            return []
-
-    def _find(self, key: str) -> Path | None:
-        for path in self._entries(key):
+    def read(self, key: str, *suffixes: str) -> Iterator[tuple[Path, bytes]]:
+        """The intact files under `key`, the most recently used first. Those that are damaged are removed."""
+        for file in space.files_under_key(self._folder(key)):
+            if file.path.suffix not in suffixes:
+                continue
+            try:
+                content = file.path.read_bytes()
+            except OSError:  # evicted meanwhile
+                continue
+            if file.path.stem == checksum(key, content):
+                yield file.path, content
+                continue
             with contextlib.suppress(OSError):
-                if path.stem == _checksum(key, path.read_bytes()):
-                    return path
-        return None
+                file.path.unlink()
+            warn_once(
+                ("damaged", self.root),
+                f"the cache entry {file.path} is damaged; it will be made again, as will any other that is",
+            )
+
+    def write(self, key: str, content: bytes, suffix: str, keep: int | None = None) -> Path | None:
+        """Adds a file under `key`, and leaves at most `keep` there. None if it is larger than the whole cache."""
+        if suffix not in space.KINDS:
+            raise ValueError(f"the cache keeps only {', '.join(space.KINDS)} files, not {suffix!r}")
+        path = self._folder(key) / (checksum(key, content) + suffix)
+        fits = len(content) <= self.limit
+        with self._writing():
+            space.make_room(self._area, len(content) if fits else 0, self.limit)
+            if not fits:
+                return None
+            path.parent.mkdir(exist_ok=True)
+            write_by_rename(path, content, self._area / ".partial")  # no fsync: what a power cut cuts short is noticed
+            mark_used(path)
+            if keep:
+                for file in space.files_under_key(path.parent)[keep:]:
+                    space.evict(file)
+        return path
 
     @contextlib.contextmanager
-    def _locked(self, key: str) -> Iterator[None]:
-        import filelock  # slow to import, and a hit does without it
-
+    def locked(self, key: str, patience: float = -1) -> Iterator[None]:
+        """Keeps others from making what belongs under `key`. It saves work, and nothing's integrity rests on it."""
         if self.root in _unwritable:
             raise OSError(*_unwritable[self.root].args)
-        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)  # what is kept here gets executed
-        self._folder(key).mkdir(parents=True, exist_ok=True)
-        with filelock.FileLock(self._folder(key) / ".lock").acquire(poll_interval=LOCK_POLL_SECONDS):
-            yield
+        path = self._lock_path(checked_key(key))
+        with file_lock(path, patience):
+            try:
+                yield
+            finally:
+                with contextlib.suppress(OSError):
+                    path.unlink()  # or there would be one for every key that was ever built
 
-    def _discard_remains(self, key: str) -> None:
-        for path in self._entries(key):
-            warnings.warn(f"the cache entry {path} is damaged; building it again", CacheWarning, stacklevel=1)
-            with contextlib.suppress(OSError):
-                path.unlink()
+    def files(self) -> list[space.StoredFile]:
+        return list(space.all_files(self._area))
 
-    def _publish(self, key: str, product: Path) -> Path:
-        # No fsync: what a power cut truncates fails its checksum. A killed writer's partial file is overwritten.
-        content = product.read_bytes()
-        partial = self._folder(key) / ".partial"
-        try:
-            partial.unlink(missing_ok=True)
-            partial.write_bytes(content)
-            return partial.replace(partial.with_name(_checksum(key, content) + product.suffix))
-        except BaseException:
-            with contextlib.suppress(OSError):
-                partial.unlink()
-            raise
+    def clear(self) -> None:
+        if self._area.is_dir():
+            with self._writing():
+                space.forget_total(self._area)
+                (self._area / ".partial").unlink(missing_ok=True)
+                for file in self.files():
+                    if not space.evict(file):
+                        raise OSError(f"cannot remove {file.path}")
+
+    @property
+    def _area(self) -> Path:
+        return self.root / FORMAT
+
+    def _folder(self, key: str) -> Path:
+        return self._area / checked_key(key)
+
+    def _lock_path(self, name: str) -> Path:
+        make_folder(self.root, self._area / "locks")
+        return self._area / "locks" / name
+
+    def _writing(self) -> contextlib.AbstractContextManager[None]:
+        if self.root in _unwritable:
+            raise OSError(*_unwritable[self.root].args)
+        return file_lock(self._lock_path("write"), WRITER_PATIENCE_SECONDS)
+
+    def _find(self, key: str) -> Path | None:
+        for path, content in self.read(key, ".so", ".o"):
+            mark_used(path)
+            return self._hand_out(path, content)
+        return None
+
+    def _hand_out(self, path: Path, content: bytes) -> Path:
+        if not self.temporary:
+            with contextlib.suppress(OSError):  # with no room for a copy, the entry itself is the best there is
+                return private_copy(path.name, content)
+        return path
+
+    def give_up_writing(self, error: OSError) -> None:
+        _unwritable.setdefault(self.root, error)
+        warn_unwritable(self.root, error)
 
     def _fall_back(self, error: OSError) -> DiskStore:
-        temporary = _temporary_store()
-        if self == temporary:
+        if self.temporary:
             raise error
-        if _unwritable.setdefault(self.root, error) is error:
-            warnings.warn(
-                f"cannot write to the cache at {self.root} ({error.strerror or error}), so compiled code will not "
-                "outlive this process. Set LAMPWORK_CACHE_DIR to a writable folder, or LAMPWORK_CACHE=0",
-                CacheWarning,
-                stacklevel=1,
-            )
-        return temporary
+        self.give_up_writing(error)
+        return _temporary_store()
+
+
+def mark_used(path: Path) -> bool:
+    """Whether the file is still there."""
+    now = time.time_ns()  # the file system's own clock is too coarse to order uses
+    try:
+        os.utime(path, ns=(now, now))
+    except OSError:
+        return os.path.lexists(path)
+    return True
 
 
 def _temporary_store() -> DiskStore:
-    return DiskStore(scratch_folder() / "store")
-
-
-def _checksum(key: str, content: bytes) -> str:
-    return hashlib.sha256(os.fsencode(key) + content).hexdigest()
+    return DiskStore(scratch_folder() / "store", temporary=True)

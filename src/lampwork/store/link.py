@@ -1,0 +1,150 @@
+"""Requests to Redis that never raise, never wait for long and never show the URL.
+
+A socket's timeout bounds neither a name lookup nor a reply that trickles in, so each request runs in a thread that
+the caller can walk away from. Messages quote nothing from the URL or from redis-py's exceptions: in a malformed URL,
+any part may be the password.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import threading
+import urllib.parse
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from lampwork.store.budget import Budget
+from lampwork.store.faults import warn_once
+
+if TYPE_CHECKING:
+    from redis import Redis
+
+T = TypeVar("T")
+
+SOCKET_SECONDS = 10.0
+"""Ends a thread that nobody waits for."""
+
+_links: dict[str, Link] = {}
+os.register_at_fork(after_in_child=_links.clear)  # a child has none of the threads, and must not share the sockets
+
+
+def link_to(url: str) -> Link:
+    return _links.get(url) or _links.setdefault(url, Link(url))
+
+
+class Link:
+    def __init__(self, url: str) -> None:
+        self.budget = Budget()
+        self._url = url
+        self._client: Redis | None = None
+        self._overdue: _Request[Any] | None = None
+        self._lock = threading.Lock()
+
+    def ask(self, question: Callable[[Redis], T]) -> T | None:
+        """What `question` returns, or None after any fault. It may still run after that."""
+        if (client := self._open()) is None or self._is_hanging(client):
+            return None
+        with self.budget.wait() as wait:
+            if not wait.allowed:
+                request = None
+            elif (request := _Request(question, client)).ended.wait(wait.allowed):
+                wait.answered = request.fault is None
+        if request and wait.answered:
+            return request.answer
+        if request and request.fault:
+            self.warn(request.fault)
+        else:
+            self._overdue = request
+            self.warn(_TOO_SLOW)
+        return None
+
+    def warn(self, fault: str) -> None:
+        warn_once(("redis", self._url), f"the Redis server in `remote` {fault}; going on without it while that lasts")
+
+    def _open(self) -> Redis | None:
+        try:
+            import redis  # noqa: F401
+        except ImportError:
+            warn_once("redis-py", "`remote` is ignored, since it needs redis-py: pip install 'lampwork[redis]'")
+            return None
+        with self._lock, contextlib.suppress(Exception):
+            self._client = self._client or _make_client(self._url)
+        if self._client is None:
+            self.warn(_BAD_URL)
+        return self._client
+
+    def _is_hanging(self, client: Redis) -> bool:
+        """Once a request is overdue, nobody waits again until the server is seen to react."""
+        with self._lock:
+            if self._overdue and self._overdue.ended.is_set():
+                self._overdue = _Request(_ping, client) if self._overdue.fault == _TOO_SLOW else None
+            return self._overdue is not None
+
+
+class _Request(Generic[T]):
+    def __init__(self, question: Callable[[Redis], T], client: Redis) -> None:
+        self.answer: T | None = None
+        self.fault: str | None = None
+        self.ended = threading.Event()
+        try:
+            threading.Thread(target=self._run, args=(question, client), name="lampwork-redis", daemon=True).start()
+        except RuntimeError:
+            self.fault = "cannot be asked, as no thread can be started"
+            self.ended.set()
+
+    def _run(self, question: Callable[[Redis], T], client: Redis) -> None:
+        try:
+            self.answer = question(client)
+        except Exception as error:
+            self.fault = _describe(error)
+        finally:
+            self.ended.set()
+
+
+_TOO_SLOW = "does not answer in time"
+_BAD_URL = (
+    "has a URL that is not of the form redis[s]://[[user]:password@]host[:port][/database][?option=value], "
+    "with any of @ / ? # [ ] % in a password percent-encoded"
+)
+
+
+def _describe(error: Exception) -> str:
+    from redis import exceptions
+
+    descriptions: dict[type[Exception], str] = {
+        exceptions.AuthenticationError: "does not accept the user name and password",
+        exceptions.TimeoutError: _TOO_SLOW,
+        exceptions.ConnectionError: "cannot be reached",
+        exceptions.ReadOnlyError: "is read-only",
+        exceptions.OutOfMemoryError: "is out of memory",
+        exceptions.NoPermissionError: "does not permit this user a command or key",
+    }
+    known = (text for kind, text in descriptions.items() if isinstance(error, kind))
+    return next(known, f"cannot be used ({type(error).__name__})")
+
+
+def _ping(client: Redis) -> object:
+    return client.ping()
+
+
+def _make_client(url: str) -> Redis:
+    """Does not connect."""
+    import redis
+    from redis.backoff import NoBackoff
+    from redis.connection import parse_url
+    from redis.retry import Retry
+
+    parts = urllib.parse.urlsplit(url)
+    if not parts.hostname or "@" in parts.path + parts.query + parts.fragment:
+        raise ValueError  # redis-py would pick a host: localhost, or a piece of the password
+    settings = parse_url(url) | {  # type: ignore[no-untyped-call]
+        "protocol": 2,
+        "decode_responses": False,
+        "socket_timeout": SOCKET_SECONDS,
+        "socket_connect_timeout": SOCKET_SECONDS,
+        "retry": Retry(NoBackoff(), 1, (redis.ConnectionError,)),  # a pooled connection may predate a restart
+    }
+    pool = redis.ConnectionPool(**settings)
+    pool.connection_class(**pool.connection_kwargs)  # raises for an unknown option
+    return redis.Redis(connection_pool=pool)
