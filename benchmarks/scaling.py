@@ -16,7 +16,7 @@ from torch import Tensor, nn
 import lampwork as lw
 from benchmarks import measure
 from benchmarks.output import RESULTS, describe_machine, markdown_table, publish
-from lampwork.backends.native import compile_native
+from lampwork.backends.native.compiler import compile_native
 from lampwork.config import resolve
 
 WIDTH = 32

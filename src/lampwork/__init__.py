@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lampwork.attn.choice import attention_backends
     from lampwork.attn.varlen import Varlen
     from lampwork.driver.api import compile
+    from lampwork.driver.blocks import compile_repeated_blocks
     from lampwork.driver.dispatcher import reset
     from lampwork.driver.recompiles import no_recompile
     from lampwork.pieces.context import ForwardContext, forward_context, get_forward_context
@@ -41,6 +42,7 @@ __all__ = [
     "attention",
     "attention_backends",
     "compile",
+    "compile_repeated_blocks",
     "counters",
     "diffusers_processor",
     "explain",
@@ -60,6 +62,7 @@ __all__ = [
 
 _MODULES = {
     "driver.api": "compile",
+    "driver.blocks": "compile_repeated_blocks",
     "driver.dispatcher": "reset",
     "driver.recompiles": "no_recompile",
     "report.summary": "explain Report",

@@ -33,7 +33,7 @@ def compile_graph(graph: fx.GraphModule, example_inputs: Sequence[Any], options:
             f"the native backend runs on the CPU, and this graph has tensors on {', '.join(sorted(others))}; "
             'use backend="auto"'
         )
-    from lampwork.backends.native import compile_native
+    from lampwork.backends.native.compiler import compile_native
 
     return compile_native(graph, example_inputs, options)
 
@@ -41,9 +41,9 @@ def compile_graph(graph: fx.GraphModule, example_inputs: Sequence[Any], options:
 def warm_up(options: Options) -> None:
     """Lets the backend start, in the background, on what it can do before it has a graph."""
     if options.backend == "native" or (options.backend == "auto" and not torch.cuda.is_initialized()):
-        from lampwork.backends import native
+        from lampwork.backends.native import compiler
 
-        native.warm_up(options)
+        compiler.warm_up(options)
 
 
 def _suited_to(devices: set[str]) -> str:

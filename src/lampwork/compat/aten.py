@@ -130,6 +130,10 @@ def has_memory(tensor: Tensor) -> bool:
     return torch._C._has_storage(tensor)
 
 
+def memory_of(tensor: Tensor) -> int:
+    return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
+
+
 def require_memory(tensor: Tensor) -> None:
     if not tensor.data_ptr() and tensor.numel():
         shape = tuple(tensor.shape)

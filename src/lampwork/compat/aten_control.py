@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import torch
@@ -14,7 +13,8 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _pop_mode_temporarily
 
 from lampwork.compat.aten_calls import DIVISION_BY_ZERO, Unlowerable
-from lampwork.compat.aten_recorder import Recorder, memory_of
+from lampwork.compat.aten_recorder import Recorder
+from lampwork.compat.control_flow import Cond, WhileLoop
 from lampwork.compat.symbolic import SYMBOLIC
 
 Compile: TypeAlias = Callable[[fx.GraphModule], Callable[..., Sequence[Any]]]
@@ -69,33 +69,3 @@ def _run_control(recorder: Recorder, function: HigherOrderOperator, args: Any, c
     else:
         raise Unlowerable(f"it calls {function.name()}")
     return recorder.record(control, operands, {}, function(*args))
-
-
-@dataclass(frozen=True)
-class Cond:
-    if_true: Callable[..., Sequence[Any]]
-    if_false: Callable[..., Sequence[Any]]
-
-    def __call__(self, predicate: Tensor | bool, *operands: Any) -> Sequence[Any]:
-        return _owned((self.if_true if predicate else self.if_false)(*operands), operands)
-
-
-@dataclass(frozen=True)
-class WhileLoop:
-    condition: Callable[..., Sequence[Any]]
-    body: Callable[..., Sequence[Any]]
-    carried: int
-
-    def __call__(self, *operands: Any) -> Sequence[Any]:
-        state, constant = list(operands[: self.carried]), operands[self.carried :]
-        while self.condition(*state, *constant)[0]:
-            state = list(self.body(*state, *constant))
-        return _owned(state, operands)
-
-
-def _owned(results: Sequence[Any], operands: Sequence[Any]) -> list[Any]:
-    """The program takes each result for new memory, and may write to it."""
-    taken = {memory_of(operand) for operand in operands if isinstance(operand, Tensor)}
-    return [
-        result.clone() if isinstance(result, Tensor) and memory_of(result) in taken else result for result in results
-    ]

@@ -14,7 +14,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from lampwork.compat import aten
-from lampwork.compat.aten import Operator
+from lampwork.compat.aten import Operator, memory_of
 from lampwork.compat.aten_calls import Call, Unlowerable
 from lampwork.compat.aten_repairs import as_eager_lays_out, has_unfaithful_fake, mended_fake
 from lampwork.compat.symbolic import SYMBOLIC
@@ -211,10 +211,6 @@ class Recorder(TorchDispatchMode):
 def _from_data(parts: Sequence[Any]) -> set[Any]:
     """Their symbols that depend on data. A slice by a number of unknown sign gets new ones for its size and offset."""
     return {symbol for part in parts if _is_symbolic(part) for symbol in free_unbacked_symbols(part)}
-
-
-def memory_of(tensor: Tensor) -> int:
-    return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
 
 
 def _is_composite(operator: Operator) -> bool:

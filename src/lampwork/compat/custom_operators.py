@@ -1,12 +1,17 @@
-"""Calls a user's operator with as little in between as is sound."""
+"""Users' operators: knowing one again in another process, and calling it with as little in between as is sound."""
 
 from __future__ import annotations
 
+import hashlib
+import importlib
+import inspect
 from collections.abc import Callable, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
-from torch._library.custom_ops import OPDEFS
+from torch._library import simple_registry
+from torch._library.custom_ops import OPDEFS, CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import FakeTensor
 
@@ -20,6 +25,49 @@ def only_overload(function: Callable[..., Any]) -> Any:
     if isinstance(function, OpOverloadPacket) and len(overloads := function.overloads()) == 1:
         return getattr(function, overloads[0])
     return function
+
+
+def lasting_name(value: Any) -> str | None:
+    """For an operator in any of its forms, unless it is a user's that tracing breaks down by running its code."""
+    operator = value._opoverload if type(value) is CustomOpDef else value
+    if type(operator) not in (OpOverload, OpOverloadPacket):
+        return None
+    overloads = [operator] if type(operator) is OpOverload else [getattr(operator, n) for n in operator.overloads()]
+    if aten.is_built_in(overloads[0]):
+        return f"operator {operator}"
+    if any(one.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd) for one in overloads):
+        return None
+    return f"operator {operator} {[str(one._schema) for one in overloads]}"
+
+
+def identity_of(operator: OpOverload) -> tuple[str, str, str]:
+    """Its name, its schema, and a hash of its fake kernel, whose word a program has taken for its results' sizes."""
+    name = f"{operator.namespace}::{operator.__name__}"
+    if aten.is_built_in(operator):
+        return name, str(operator._schema), ""
+    registered = simple_registry.singleton.find(operator.name()).fake_impl.kernel
+    fake = OPDEFS[operator.name()]._abstract_fn if operator.name() in OPDEFS else registered and registered.func
+    code = getattr(inspect.unwrap(fake) if fake else None, "__code__", None)
+    return name, str(operator._schema), hashlib.sha256(_outline(code)).hexdigest()[:16] if code else ""
+
+
+def _outline(code: CodeType) -> bytes:
+    constants = (_outline(one) if isinstance(one, CodeType) else repr(one).encode() for one in code.co_consts)
+    return b" ".join((code.co_code, repr(code.co_names).encode(), *constants))
+
+
+def find_again(name: str, schema: str, fake: str) -> OpOverload | str:
+    """The operator with this identity, or why there is none. An empty `fake` matches any."""
+    if name.startswith("lampwork::"):
+        importlib.import_module("lampwork.attn.operators")
+    try:
+        operator = aten.find(name)
+    except AttributeError:
+        return f"the operator {name.removesuffix('.default')} is not registered"
+    _, found_schema, found_fake = identity_of(operator)
+    if found_schema != schema:
+        return f"the schema of {operator.name()} changed from {schema} to {found_schema}"
+    return operator if fake in ("", found_fake) else f"the fake kernel of {operator.name()} changed"
 
 
 def needs_no_dispatch(function: Callable[..., Any], examples: Sequence[Any]) -> bool:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
 
-from lampwork.compat.aten_recorder import memory_of
+from lampwork.compat.aten import memory_of
 from lampwork.compat.aten_walk import example_of
 from lampwork.compat.symbolic import SYMBOLIC
 from lampwork.ir.nodes import SymbolSource

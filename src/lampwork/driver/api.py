@@ -43,13 +43,17 @@ def compile(
     inplace: compile this module or class itself. Otherwise it stays eager, and shares its state with the result.
     options: see `docs/options.md`.
     """
-    for name, flag in (("fullgraph", fullgraph), ("inplace", inplace)):
-        if not isinstance(flag, bool):
-            raise ValueError(f"{name} must be True or False, not {flag!r}")
-    request = Request(fullgraph, dynamic, config.resolve(**options))
+    request = make_request(fullgraph, dynamic, inplace, **options)
     if target is _ABSENT:
         return functools.partial(_compile, request=request, inplace=inplace)
     return _compile(target, request, inplace)
+
+
+def make_request(fullgraph: bool = False, dynamic: _Dynamic = None, inplace: bool = False, **options: Any) -> Request:
+    for name, flag in (("fullgraph", fullgraph), ("inplace", inplace)):
+        if not isinstance(flag, bool):
+            raise ValueError(f"{name} must be True or False, not {flag!r}")
+    return Request(fullgraph, dynamic, config.resolve(**options))
 
 
 def _compile(target: Any, request: Request, inplace: bool) -> Any:

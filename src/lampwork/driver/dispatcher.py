@@ -6,6 +6,8 @@ import builtins
 import dataclasses
 import functools
 import inspect
+import os
+import threading
 import warnings
 import weakref
 from collections.abc import Callable
@@ -13,12 +15,14 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lampwork.backends.base import NeedsTracing
 from lampwork.backends.choice import warm_up
 from lampwork.capture import write_entry
 from lampwork.capture.signature import Signature
 from lampwork.compat.state import observer, opaque_to_dynamo
 from lampwork.compat.tracing import Call, Cause, Inexpressible, Untraceable
 from lampwork.config import PRIVATE, Options, resolve
+from lampwork.driver.archive import Archive, Definition
 from lampwork.driver.linker import Mismatch, Routine, link
 from lampwork.driver.objections import objection
 from lampwork.driver.recompiles import Ledger
@@ -26,6 +30,7 @@ from lampwork.driver.walk import MISS, helper
 from lampwork.errors import PerformanceWarning, UnsupportedError
 
 if TYPE_CHECKING:
+    from lampwork.capture.entry import Entry
     from lampwork.compat.dynamo_call import HeldCall, TracedCall
     from lampwork.compat.dynamo_frames import FrameCompiler
     from lampwork.compat.dynamo_sizes import SizeHistory
@@ -42,6 +47,14 @@ def reset() -> None:
         dispatcher.forget()
 
 
+def _renew_locks() -> None:
+    for dispatcher in list(_dispatchers):
+        dispatcher.memory.lock = threading.RLock()
+
+
+os.register_at_fork(after_in_child=_renew_locks)
+
+
 @dataclasses.dataclass(frozen=True)
 class Request:
     """How something is to be compiled."""
@@ -52,10 +65,8 @@ class Request:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # What was left at its default, such as the cache's folder, is for the loading process to choose.
-        defaults = {name: value for name, value in vars(Options()).items() if name not in ("keywords", *PRIVATE)}
-        chosen = {
-            name: getattr(self.options, name) for name in defaults if getattr(self.options, name) != defaults[name]
-        }
+        defaults, given = vars(Options()), vars(self.options)
+        chosen = {name: given[name] for name in given.keys() - {"keywords", *PRIVATE} if given[name] != defaults[name]}
         return _load_request, (self.fullgraph, self.dynamic, chosen)
 
 
@@ -76,14 +87,22 @@ class Memory:
     exhausted: bool = False
     """Every other call runs eagerly."""
     sizes: SizeHistory | None = None
+    may_load: bool = True
+    """False once a graph that was loaded has proved unable to take a call."""
+    lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
+    """Held while a graph is loaded or traced."""
 
 
 class Dispatcher:
     """Holds no module: what is called comes with each call, so weights can be freed and copies share their graphs."""
 
+    varying: tuple[str, ...] = ()
+    """Sources that are dynamic from the start, beside those that the options name."""
+
     def __init__(self, function: Callable[..., Any], name: str, request: Request) -> None:
         """`function` is where the user's code starts. Its parameters name the arguments of a call."""
         self.name, self.request, self.options = name, request, request.options
+        self.definition = Definition.of(function)
         self.signature = Signature.of(function)
         self.dynamic = self.signature.parse_dynamic(request.dynamic)
         self.scope = _globals_of(function)
@@ -101,8 +120,11 @@ class Dispatcher:
             return target(*args, **kwargs)
         memory = self.memory
         for routine in memory.routines:
-            if (result := routine.walk(target, args, kwargs)) is not MISS:
-                return result
+            try:
+                if (result := routine.walk(target, args, kwargs)) is not MISS:
+                    return result
+            except NeedsTracing:
+                memory.routines, memory.may_load = tuple(one for one in memory.routines if one is not routine), False
         return self._miss(memory, Call(target, args, kwargs))
 
     def _miss(self, memory: Memory, call: Call) -> Any:
@@ -120,7 +142,6 @@ class Dispatcher:
         if self.checks_dims:
             self.signature.check_dims(self.dynamic, call)
         self._warn_of_gradients(memory.ledger, call)
-        warm_up(self.options)
         try:
             self._learn(memory, call)
         except Untraceable as failure:
@@ -139,9 +160,7 @@ class Dispatcher:
 
     def _learn(self, memory: Memory, call: Call) -> None:
         """Afterwards something in `memory` applies to the call."""
-        from lampwork.compat import dynamo_call, dynamo_setup, dynamo_sizes
-
-        with dynamo_setup.lock:
+        with memory.lock:
             if _applies(memory, call):  # another thread has seen to it meanwhile
                 return
             ledger, graphs = memory.ledger, len(memory.routines) + len(memory.held)
@@ -149,21 +168,49 @@ class Dispatcher:
                 memory.exhausted = True
                 return
             ledger.refuse_if_forbidden()
-            sizes = memory.sizes = memory.sizes or dynamo_sizes.SizeHistory(self.dynamic, self.signature.positional)
-            whole = self.request.fullgraph
-            with dynamo_call.trace_call(call, self.scope, ledger.compile_graph, sizes, fullgraph=whole) as traced:
-                self._keep(memory, traced)
-            ledger.traced()
+            options = self.options.read_again()
+            if not (options.cache and memory.may_load and options.backend in ("auto", "native")):
+                self._trace(memory, call, options, None)
+                return
+            arguments = {"fullgraph": self.request.fullgraph, "dynamic": self.dynamic}
+            archive = Archive(self.definition, arguments, options)
+            if not self._load(memory, call, archive):
+                with archive.locked():
+                    if not self._load(memory, call, archive):
+                        self._trace(memory, call, options, archive)
 
-    def _keep(self, memory: Memory, traced: TracedCall) -> None:
+    def _load(self, memory: Memory, call: Call, archive: Archive) -> bool:
+        if loaded := archive.load(call, self.scope, self.signature.positional):
+            memory.routines = (loaded.routine, *memory.routines)
+            if loaded.executable:
+                memory.ledger.adopt(loaded.executable)
+        return loaded is not None
+
+    def _trace(self, memory: Memory, call: Call, options: Options, archive: Archive | None) -> None:
+        warm_up(options)
+        from lampwork.compat import dynamo_call, dynamo_setup, dynamo_sizes
+
+        ledger, whole = memory.ledger, self.request.fullgraph
+        with dynamo_setup.lock:
+            sizes = memory.sizes = memory.sizes or dynamo_sizes.SizeHistory(self.dynamic, self.signature.positional)
+            with dynamo_call.trace_call(call, self.scope, ledger.compile_graph, sizes, fullgraph=whole) as traced:
+                executable, entry = ledger.compiled, self._keep(memory, traced)
+        ledger.traced()
+        if archive:
+            ledger.cache_misses.append(archive.why_missed)
+            if obstacle := archive.store(entry, executable, None) if entry else "Dynamo dispatches it":
+                ledger.cache_misses.append(Cause(f"a graph was not stored, because {obstacle}"))
+
+    def _keep(self, memory: Memory, traced: TracedCall) -> Entry | None:
         executable = memory.ledger.compiled
         try:
-            routine = link(write_entry(traced), traced.call, self.scope, executable.run if executable else None)
+            routine = link(write_entry(traced), traced.call, self.scope, lambda: executable and executable.run)
         except (Inexpressible, Mismatch) as obstacle:
             memory.held = (traced.hold(), *memory.held)
             memory.ledger.note(f"a graph is dispatched by Dynamo, which is slower, because {obstacle}")
-        else:
-            memory.routines = (routine, *memory.routines)
+            return None
+        memory.routines = (routine, *memory.routines)
+        return routine.entry
 
     def _give_up_on_one_graph(self, memory: Memory, cause: Cause) -> None:
         from lampwork.compat import dynamo_frames, dynamo_setup

@@ -21,7 +21,7 @@ _twin_classes: weakref.WeakValueDictionary[int, type[nn.Module]] = weakref.WeakV
 
 def compile_module(module: nn.Module, request: Request, *, inplace: bool = False) -> nn.Module:
     original = getattr(module, _ORIGINAL) if _is_twin(module) else module
-    dispatcher = _ClassDispatcher(_eager_class(type(original)), request)
+    dispatcher = ClassDispatcher(eager_class(type(original)), request)
     if not inplace:
         return _twin(original, dispatcher)
     if getattr(module, "cls_to_become", None):
@@ -36,13 +36,13 @@ def compile_module(module: nn.Module, request: Request, *, inplace: bool = False
 def compile_class(base: type[nn.Module], request: Request, *, inplace: bool) -> type[nn.Module]:
     """All its instances share their graphs."""
     if not inplace and not _awaits_its_name(base):
-        return _ClassDispatcher(_eager_class(base), request).subclass
-    for name, member in _ClassDispatcher(base, request).members().items():
+        return ClassDispatcher(eager_class(base), request).subclass
+    for name, member in ClassDispatcher(base, request).members().items():
         setattr(base, name, member)
     return base
 
 
-class _ClassDispatcher(Dispatcher):
+class ClassDispatcher(Dispatcher):
     def __init__(self, base: type[nn.Module], request: Request) -> None:
         super().__init__(types.MethodType(base.forward, base), base.__name__, request)
         self.base = base
@@ -71,19 +71,19 @@ class _ClassDispatcher(Dispatcher):
         return subclass
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _ClassDispatcher, (self.base, self.request)
+        return ClassDispatcher, (self.base, self.request)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> _ClassDispatcher:
+    def __deepcopy__(self, memo: dict[int, Any]) -> ClassDispatcher:
         return self
 
 
-def _blank_module(dispatcher: _ClassDispatcher) -> nn.Module:
+def _blank_module(dispatcher: ClassDispatcher) -> nn.Module:
     return object.__new__(dispatcher.subclass)
 
 
-def _eager_class(kind: type[nn.Module]) -> type[nn.Module]:
+def eager_class(kind: type[nn.Module]) -> type[nn.Module]:
     dispatcher = vars(kind).get(DISPATCHER)
-    return dispatcher.base if isinstance(dispatcher, _ClassDispatcher) else kind
+    return dispatcher.base if isinstance(dispatcher, ClassDispatcher) else kind
 
 
 def _twin(original: nn.Module, dispatcher: Dispatcher) -> nn.Module:

@@ -11,7 +11,6 @@ from typing import TYPE_CHECKING, Any
 from lampwork.backends.choice import compile_graph
 from lampwork.compat.tracing import Cause
 from lampwork.errors import PerformanceWarning, RecompileError
-from lampwork.pieces.compiler import compile_in_pieces
 from lampwork.stats import counters
 
 if TYPE_CHECKING:
@@ -43,6 +42,8 @@ class Ledger:
         self.graph_breaks: list[Cause] = []
         self.notes: list[str] = []
         """Whatever else has made calls slower than they could be."""
+        self.cache_misses: list[Cause] = []
+        """Why each graph was traced rather than loaded, and why any was not stored."""
         self._options, self._parameters, self._dynamic = options, parameters, dynamic
         self._subject: tuple[str, Cause | None] = "", None
         self.compiled: Executable | None = None
@@ -70,23 +71,25 @@ class Ledger:
             raise RecompileError(f"{function} needs a new graph inside no_recompile() ({reason})")
 
     def compile_graph(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        from lampwork.pieces.compiler import compile_in_pieces  # it needs what only tracing does
+
         self.refuse_if_forbidden()
         self.compiled = compile_in_pieces(
-            graph, example_inputs, self._options, compile_graph, self._parameters, self._dynamic
+            graph, example_inputs, self._options.read_again(), compile_graph, self._parameters, self._dynamic
         )
         return self.compiled.run
 
     def traced(self) -> None:
         """Takes into use the graph of the admitted trace, if it has one."""
-        (_, objection), executable, self.compiled = self._subject, self.compiled, None
+        executable, self.compiled = self.compiled, None
         if executable is not None:
             counters.add("traces")
             self.adopt(executable)
-            if objection is not None:
-                self.recompiles.append(objection)
 
     def adopt(self, executable: Executable) -> None:
         self.executables.append(executable)
+        if (objection := self._subject[1]) is not None:
+            self.recompiles.append(objection)
         counters.add("graphs")
         counters.add("fallback_ops", len(executable.fallback_ops))
         for name in ("pieces", "capturable_pieces", "piece_compilations"):

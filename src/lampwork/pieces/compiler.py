@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, fx
 
 from lampwork.backends.base import UNGUARDED, Backend, Executable
+from lampwork.backends.native import calls
 from lampwork.compat import aten, examples
 from lampwork.compat.aten_walk import example_of
 from lampwork.compat.custom_operators import needs_no_dispatch
@@ -45,13 +46,18 @@ def compile_in_pieces(
     general, executables = builder.build(lambda example: example)
     run: Any = general
     static: dict[int, SplitGraph] = {}
+    symbols = tuple(examples.symbol_sources(placeholders).values())
     if source is not None:
         size = example_of(placeholders[source.position]).shape[source.dimension]
         for number in options.compile_sizes:
             if examples.as_symbol(size) is not None and examples.may_be(size, number):
                 static[number], _ = builder.build(lambda example, n=number: examples.substituted(example, size, n))  # type: ignore[misc]
-        symbols = tuple(examples.symbol_sources(placeholders).values())
         run = BySize(general, static, source, symbols, frozenset(replay_sizes), options.replay == "full")
+    if any(calls.writes_to_arguments(one.run) for one in executables):
+        # A piece that is loaded cannot take overlapping arguments, and would find out when others had run.
+        tensors = tuple(n for n, node in enumerate(placeholders) if isinstance(example_of(node), Tensor))
+        unchecked = run
+        run = calls.Writing(run, tensors, symbols, frozenset(tensors), (), calls.Spare(lambda: unchecked))
     return Executable(
         run,
         kernels=sum(one.kernels for one in executables),

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from torch import nn
+
 from lampwork.compat.tracing import Cause
 from lampwork.driver.dispatcher import DISPATCHER, Dispatcher
 from lampwork.driver.walk import helper
@@ -24,6 +26,8 @@ class Report:
     graph_breaks: list[Cause]
     recompiles: list[Cause]
     """Each has a `reason`, and the `line` of the user's code that relied on what changed."""
+    cache_misses: list[Cause]
+    """Why each graph was traced rather than loaded, and why any was not stored."""
     notes: list[str]
     """Whatever else makes calls slower than they could be."""
     arena_bytes: int
@@ -40,34 +44,45 @@ class Report:
             "Operators left to torch": uses,
             "Graph breaks": self.graph_breaks,
             "Recompiles": self.recompiles,
+            **({"Cache misses": self.cache_misses} if self.cache_misses else {}),
             **({"Notes": self.notes} if self.notes else {}),
         }
         return "\n".join([headline, *(_section(title, items) for title, items in sections.items())])
 
 
 def explain(compiled: Any) -> Report:
-    """Reports on something that `compile` returned. Graphs are made by calls, so call it first."""
-    dispatcher = getattr(compiled, DISPATCHER, None)
-    if not isinstance(dispatcher, Dispatcher):
-        name = getattr(compiled, "__name__", type(compiled).__name__)
+    """Reports on something that `compile` returned, or on the compiled parts of a module. Call it first."""
+    name, dispatchers = getattr(compiled, "__name__", type(compiled).__name__), _dispatchers_of(compiled)
+    if not dispatchers:
         raise TypeError(f"explain takes what lampwork.compile returned, and this {name} is not compiled")
-    ledger = dispatcher.memory.ledger
-    notes = list(ledger.notes)
-    if not dispatcher.options.enabled:
+    ledgers = [dispatcher.memory.ledger for dispatcher in dispatchers]
+    executables = [one for ledger in ledgers for one in ledger.executables]
+    notes = [note for ledger in ledgers for note in ledger.notes]
+    if not all(dispatcher.options.enabled for dispatcher in dispatchers):
         notes.append("every call runs eagerly, because the option `enabled` is false")
-    if helper.obstacle and dispatcher.memory.routines:
+    if helper.obstacle and any(dispatcher.memory.routines for dispatcher in dispatchers):
         notes.append(f"guards are checked in Python, which is slower, because {helper.obstacle}")
     return Report(
-        name=dispatcher.name,
-        graphs=len(ledger.executables),
-        kernels=sum(one.kernels for one in ledger.executables),
-        fallback_ops=[name for one in ledger.executables for name in one.fallback_ops],
-        graph_breaks=list(ledger.graph_breaks),
-        recompiles=list(ledger.recompiles),
+        name=name,
+        graphs=len(executables),
+        kernels=sum(one.kernels for one in executables),
+        fallback_ops=[operator for one in executables for operator in one.fallback_ops],
+        graph_breaks=[cause for ledger in ledgers for cause in ledger.graph_breaks],
+        recompiles=[cause for ledger in ledgers for cause in ledger.recompiles],
+        cache_misses=[cause for ledger in ledgers for cause in ledger.cache_misses],
         notes=notes,
-        arena_bytes=max((one.arena_bytes for one in ledger.executables), default=0),
-        source="\n".join(one.source for one in ledger.executables if one.source),
+        arena_bytes=max((one.arena_bytes for one in executables), default=0),
+        source="\n".join(one.source for one in executables if one.source),
     )
+
+
+def _dispatchers_of(compiled: Any) -> list[Dispatcher]:
+    if isinstance(own := getattr(compiled, DISPATCHER, None), Dispatcher):
+        return [own]
+    if not isinstance(compiled, nn.Module):
+        return []
+    parts = (compiled.forward, *compiled.children())
+    return list(dict.fromkeys(dispatcher for part in parts for dispatcher in _dispatchers_of(part)))
 
 
 def _counted(count: int, noun: str) -> str:

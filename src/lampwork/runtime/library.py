@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import hashlib
 import os
 import threading
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Protocol, TypeAlias
 
 from lampwork.errors import LampworkError
+from lampwork.store.scratch import private_copy
 
 INTERFACE_VERSION = 1
 DONE, HOST_FAILED, OUT_OF_MEMORY = 0, -1, -2
@@ -81,14 +83,20 @@ class Library:
     def __init__(self, path: Path, parallel: int | None = None) -> None:
         """`parallel` is the address of a `GOMP_parallel` whose threads are running anyway."""
         try:
+            self.content = path.read_bytes()  # now, since the cache may not keep it
             library = ctypes.CDLL(str(path))
         except OSError as error:
             raise LampworkError(f"cannot load the compiled program: {error}") from error
         if (version := library.lw_interface_version()) != INTERFACE_VERSION:
             raise LampworkError(f"{path} has interface version {version}, and this Lampwork has {INTERFACE_VERSION}")
         _host.complete(library, parallel)
-        self.path, self._library = path, library
+        self._library = library
         self.run = self._entry("lw_run")
+
+    @classmethod
+    def from_bytes(cls, content: bytes, parallel: int | None = None) -> Library:
+        """By way of a file of this process's own, which nothing can evict or change while it is mapped."""
+        return cls(private_copy(f"{hashlib.sha256(content).hexdigest()}.so", content), parallel)
 
     def measure(self, slots: int) -> None:
         """Works out every size, and leaves in each cell's slot the bytes that it needs."""

@@ -17,6 +17,7 @@ from torch import nn
 from lampwork import config
 from lampwork.capture.signature import Signature
 from lampwork.compat.state import opaque_to_dynamo
+from lampwork.driver.api import make_request
 from lampwork.driver.dispatcher import DISPATCHER, Dispatcher, Request
 
 _Class = TypeVar("_Class", bound=type[nn.Module])
@@ -62,11 +63,9 @@ def support_compile(
     enable_if: asked of each instance once it is constructed. If the answer is false, that one stays eager.
     options: see `docs/options.md`. The others are taken when an instance is constructed.
     """
-    config.resolve(**options)
+    make_request(fullgraph, **options)
     if not (enable_if is None or callable(enable_if)):
         raise TypeError(f"enable_if must be a function of the module, not {enable_if!r}")
-    if not isinstance(fullgraph, bool):
-        raise ValueError(f"fullgraph must be True or False, not {fullgraph!r}")
 
     def decorate(kind: _Class) -> _Class:
         _require_module_class("support_compile", kind)

@@ -1,5 +1,1 @@
-"""Lampwork's own backend: an FX graph becomes one C program."""
-
-from lampwork.backends.native.compiler import compile_native, warm_up
-
-__all__ = ["compile_native", "warm_up"]
+"""Lampwork's own backend: an FX graph becomes one C program. Running one needs none of what `compiler.py` imports."""

@@ -29,6 +29,10 @@ class Wrapper:
     run: Run
 
 
+def writes_to_arguments(run: Run) -> bool:
+    return isinstance(run, Writing) or (isinstance(run, Wrapper) and writes_to_arguments(run.run))
+
+
 def rewrapped(run: Run, replace: Callable[[Program], Run]) -> Run:
     """The same wrappers around something else, if a program is at the heart of them."""
     if isinstance(run, Wrapper):

@@ -6,7 +6,7 @@ import operator
 import struct
 from array import array
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
@@ -57,7 +57,7 @@ class Program:
 
     script: Script
     library: Library | None
-    placed: array[int] | None = None
+    placed: array[int] | None = field(default=None, metadata={"stored": False})
     """For a recording, the slots with every size measured and every cell placed."""
 
     def __post_init__(self) -> None:

@@ -1,0 +1,157 @@
+"""An executable as JSON and some blobs. Only the classes listed here are ever built from what is read."""
+
+from __future__ import annotations
+
+import builtins
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lampwork.backends.base import Executable
+from lampwork.backends.native import calls, script
+from lampwork.backends.native.program import Program
+from lampwork.capture import literals
+from lampwork.compat import aten, custom_operators
+from lampwork.compat.aten_calls import Ref
+from lampwork.compat.control_flow import Cond, WhileLoop
+from lampwork.ir import sizes
+from lampwork.ir.nodes import SymbolSource
+from lampwork.pieces import steps
+from lampwork.pieces.replay import BySize
+from lampwork.runtime.library import Library
+
+_RECORDS: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        *(Executable, BySize, steps.SplitGraph, steps.Step, steps.Live, steps.Input),
+        *(calls.Conforming, calls.Detaching, calls.LeavingGradMode, calls.WithConstants, calls.Writing, calls.Spare),
+        *(Program, script.Script, script.Allocate, script.Release, script.Call, script.Result, script.Failure),
+        *(script.Slot, script.Argument, script.Held, script.View, script.Item),
+        *(Cond, WhileLoop, aten.UnderAutocast, Ref),
+    )
+}
+_COLLECTIONS: dict[str, Any] = {"tuple": tuple, "list": list, "frozenset": frozenset}
+_ATOMS: dict[str, Any] = {"Quotient": sizes.Quotient, "Maximum": sizes.Maximum}
+
+
+class Unencodable(Exception):
+    """Part of an executable is an object of this process, or what is read names something that this one lacks."""
+
+
+def encode(
+    executable: Executable | None, add_library: Callable[[Library], int], add_blob: Callable[[bytes], int]
+) -> Any:
+    """The two functions keep something, and return its number."""
+    return _Encoder(add_library, add_blob).encode(executable)
+
+
+def decode(data: Any, library: Callable[[int], Library], blobs: Sequence[bytes]) -> Executable | None:
+    executable = _Decoder(library, blobs).decode(data)
+    if not (executable is None or isinstance(executable, Executable)):
+        raise Unencodable("it holds no executable")
+    return executable
+
+
+def _stored_fields(kind: Any) -> list[str]:
+    return [one.name for one in dataclasses.fields(kind) if one.metadata.get("stored", True)]
+
+
+class _Encoder:
+    """An int, a string or None stands for itself. Anything else is a list that starts with a tag."""
+
+    def __init__(self, add_library: Callable[[Library], int], add_blob: Callable[[bytes], int]) -> None:
+        self._add_library, self._add_blob = add_library, add_blob
+        self._programs: dict[int, int] = {}
+
+    def encode(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in (int, str, type(None)):
+            return value
+        if id(value) in self._programs:  # equal pieces share theirs
+            return ["same", self._programs[id(value)]]
+        if _RECORDS.get(kind.__name__) is kind:
+            fields = {name: self.encode(getattr(value, name)) for name in _stored_fields(kind)}
+            if kind is Program:
+                self._programs[id(value)] = len(self._programs)
+            return [kind.__name__, fields]
+        return self._encode_other(value)
+
+    def _encode_other(self, value: Any) -> list[Any]:
+        each = self.encode
+        match value:
+            case SymbolSource():
+                return ["source", *value]
+            case tuple() | list() | frozenset():
+                tag = next(tag for tag, kind in _COLLECTIONS.items() if isinstance(value, kind))
+                return [tag, *map(each, sorted(value) if tag == "frozenset" else value)]
+            case dict():
+                return ["dict", *(each(part) for item in value.items() for part in item)]
+            case sizes.Expr():
+                return ["polynomial", each(value.terms)]
+            case sizes.Symbol():
+                return ["symbol", value.name, value.least, value.hint]
+            case sizes.Quotient() | sizes.Maximum():
+                return [type(value).__name__, *map(each, value.operands)]
+            case Library():
+                return ["library", self._add_library(value)]
+            case Tensor():
+                flat = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value).view(-1)
+                blob = self._add_blob(flat.view(torch.uint8).numpy().tobytes())
+                return ["tensor", blob, *map(each, (value.dtype, tuple(value.shape), value.stride()))]
+            case type() if issubclass(value, Exception) and getattr(builtins, value.__name__, None) is value:
+                return ["error", value.__name__]
+        if isinstance(operator := custom_operators.only_overload(value), aten.Operator):
+            return ["operator", *custom_operators.identity_of(operator)]
+        if literals.is_literal(value):
+            return ["literal", literals.encode(value)]
+        raise Unencodable(f"it runs {getattr(value, '__qualname__', None) or type(value).__name__}, which is not data")
+
+
+class _Decoder:
+    def __init__(self, library: Callable[[int], Library], blobs: Sequence[bytes]) -> None:
+        self._library, self._blobs = library, blobs
+        self._programs: list[Program] = []
+
+    def decode(self, data: Any) -> Any:
+        if type(data) is not list:
+            return data
+        tag, *parts = data
+        if tag in _RECORDS:
+            record = _RECORDS[tag](**{name: self.decode(part) for name, part in parts[0].items()})
+            if isinstance(record, Program):
+                self._programs.append(record)
+            return record
+        if tag == "literal":
+            return literals.decode(literals.from_json(parts[0]))
+        parts = list(map(self.decode, parts))
+        if tag in _COLLECTIONS:
+            return _COLLECTIONS[tag](parts)
+        return _ATOMS[tag](*parts) if tag in _ATOMS else self._decode_other(tag, parts)
+
+    def _decode_other(self, tag: str, parts: list[Any]) -> Any:
+        match tag, parts:
+            case "same", [number]:
+                return self._programs[number]
+            case "source", _:
+                return SymbolSource(*parts)
+            case "dict", _:
+                return dict(zip(parts[::2], parts[1::2], strict=True))
+            case "polynomial", [terms]:
+                return sizes.Expr(terms)
+            case "symbol", _:
+                return sizes.Symbol(*parts)
+            case "library", [number]:
+                return self._library(number)
+            case "tensor", [blob, dtype, shape, strides]:
+                flat = torch.tensor(bytearray(self._blobs[blob]), dtype=torch.uint8, device="cpu")
+                return calls.laid_out(flat.view(dtype).view(shape), strides)
+            case "error", [name] if issubclass(getattr(builtins, name), Exception):
+                return getattr(builtins, name)
+            case "operator", [name, schema, fake]:
+                if isinstance(found := custom_operators.find_again(name, schema, fake), str):
+                    raise Unencodable(found)
+                return found
+        raise Unencodable(f"it has an unknown part, {tag!r}")
