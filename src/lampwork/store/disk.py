@@ -95,6 +95,7 @@ class DiskStore:
             raise ValueError(f"the cache keeps only {', '.join(space.KINDS)} files, not {suffix!r}")
         path = self._folder(key) / (checksum(key, content) + suffix)
         fits = len(content) <= self.limit
+        self._check_writable()
         with self._writing():
             space.make_room(self._area, len(content) if fits else 0, self.limit)
             if not fits:
@@ -110,8 +111,7 @@ class DiskStore:
     @contextlib.contextmanager
     def locked(self, key: str, patience: float = -1) -> Iterator[None]:
         """Keeps others from making what belongs under `key`. It saves work, and nothing's integrity rests on it."""
-        if self.root in _unwritable:
-            raise OSError(*_unwritable[self.root].args)
+        self._check_writable()
         path = self._lock_path(checked_key(key))
         with file_lock(path, patience):
             try:
@@ -119,6 +119,10 @@ class DiskStore:
             finally:
                 with contextlib.suppress(OSError):
                     path.unlink()  # or there would be one for every key that was ever built
+
+    def give_up_writing(self, error: OSError) -> None:
+        _unwritable.setdefault(self.root, error)
+        warn_unwritable(self.root, error)
 
     def files(self) -> list[space.StoredFile]:
         return list(space.all_files(self._area))
@@ -144,8 +148,6 @@ class DiskStore:
         return self._area / "locks" / name
 
     def _writing(self) -> contextlib.AbstractContextManager[None]:
-        if self.root in _unwritable:
-            raise OSError(*_unwritable[self.root].args)
         return file_lock(self._lock_path("write"), WRITER_PATIENCE_SECONDS)
 
     def _find(self, key: str) -> Path | None:
@@ -160,9 +162,9 @@ class DiskStore:
                 return private_copy(path.name, content)
         return path
 
-    def give_up_writing(self, error: OSError) -> None:
-        _unwritable.setdefault(self.root, error)
-        warn_unwritable(self.root, error)
+    def _check_writable(self) -> None:
+        if self.root in _unwritable:
+            raise OSError(*_unwritable[self.root].args)
 
     def _fall_back(self, error: OSError) -> DiskStore:
         if self.temporary:

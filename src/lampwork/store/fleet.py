@@ -118,7 +118,7 @@ class RemoteDocument:
 
         with client.pipeline() as transaction:
             try:
-                transaction.watch(self._name)
+                transaction.watch(self._name)  # type: ignore[no-untyped-call]
                 if _get(self._name, transaction) != expected:
                     return False
                 transaction.multi()

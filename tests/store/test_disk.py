@@ -1,30 +1,13 @@
-import errno
+import os
 import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 from lampwork.store import CacheWarning, DiskStore, make_key
-
-pytestmark = pytest.mark.filterwarnings("error::lampwork.store.CacheWarning")
-
-
-class Builder:
-    def __init__(self, content=b"built content"):
-        self.content, self.runs = content, 0
-
-    def __call__(self, folder):
-        self.runs += 1
-        (folder / "product.bin").write_bytes(self.content)
-        return folder / "product.bin"
-
-
-@pytest.fixture
-def key(tmp_path):
-    return make_key(str(tmp_path))
+from tests.store.helpers import Builder, entries, fill_disk
 
 
 def test_keys_keep_their_parts_apart():
@@ -44,7 +27,8 @@ def test_an_entry_is_built_once_and_survives_a_move(tmp_path, key):
 @pytest.mark.parametrize("damaged", [b"", b"built", b"built contenT"])
 def test_a_damaged_entry_is_rebuilt_with_one_warning(tmp_path, key, damaged):
     store, build = DiskStore(tmp_path), Builder()
-    store.get_or_build(key, build).write_bytes(damaged)
+    store.get_or_build(key, build)
+    entries(tmp_path)[0].write_bytes(damaged)
     with pytest.warns(CacheWarning, match="damaged") as caught:
         contents = [store.get_or_build(key, build).read_bytes() for _ in range(2)]
     assert (contents, build.runs, len(caught)) == ([build.content] * 2, 2, 1)
@@ -52,7 +36,8 @@ def test_a_damaged_entry_is_rebuilt_with_one_warning(tmp_path, key, damaged):
 
 def test_an_entry_under_another_key_is_not_loaded(tmp_path):
     store = DiskStore(tmp_path)
-    first = store.get_or_build(make_key(1), Builder(b"one"))
+    store.get_or_build(make_key(1), Builder(b"one"))
+    (first,) = entries(tmp_path)
     shutil.copytree(first.parent, first.parent.with_name(make_key(2)))
     with pytest.warns(CacheWarning, match="damaged"):
         assert store.get_or_build(make_key(2), Builder(b"two")).read_bytes() == b"two"
@@ -62,7 +47,8 @@ def test_a_failed_build_is_not_blamed_on_the_cache(tmp_path, key):
     store = DiskStore(tmp_path)
     with pytest.raises(FileNotFoundError):
         store.get_or_build(key, lambda folder: (folder / "absent").open())
-    assert store.get_or_build(key, Builder()).is_relative_to(tmp_path)
+    store.get_or_build(key, Builder())
+    assert len(entries(tmp_path)) == 1
 
 
 def test_an_unwritable_cache_warns_once_and_works(tmp_path, key):
@@ -76,15 +62,7 @@ def test_an_unwritable_cache_warns_once_and_works(tmp_path, key):
 def test_a_full_disk_costs_no_second_build_and_old_entries_still_load(tmp_path, key, monkeypatch):
     store, build = DiskStore(tmp_path), Builder()
     old = store.get_or_build(make_key("old"), Builder())
-    write_bytes = Path.write_bytes
-
-    def write_unless_in_cache(path, content):
-        if path.is_relative_to(tmp_path):
-            write_bytes(path, content[:3])
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return write_bytes(path, content)
-
-    monkeypatch.setattr(Path, "write_bytes", write_unless_in_cache)
+    fill_disk(monkeypatch, tmp_path)
     with pytest.warns(CacheWarning, match="No space left"):
         assert store.get_or_build(key, build).read_bytes() == build.content
     assert store.get_or_build(make_key("old"), build) == old
@@ -102,17 +80,17 @@ def test_threads_build_once(tmp_path, key):
 BUILD_IN_A_PROCESS = """
 import os, sys, time
 from pathlib import Path
-from lampwork.store import DiskStore
+from lampwork.store import DiskStore, make_key
 
 def build(folder):
     print("built", flush=True)
     time.sleep(0.3)
-    (folder / "product").write_text("whole")
-    return folder / "product"
+    (folder / "product.so").write_text("whole")
+    return folder / "product.so"
 
 if "killed" in sys.argv:
     Path.replace = lambda *_: os.kill(os.getpid(), 9)
-assert DiskStore(Path(sys.argv[1])).get_or_build("key", build).read_text() == "whole"
+assert DiskStore(Path(sys.argv[1])).get_or_build(make_key(), build).read_text() == "whole"
 assert "torch" not in sys.modules
 """
 
@@ -128,4 +106,30 @@ def test_a_writer_that_is_killed_leaves_no_entry_and_no_lock(tmp_path, monkeypat
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     killed = subprocess.run([sys.executable, "-c", BUILD_IN_A_PROCESS, tmp_path / "cache", "killed"], check=False)
     assert killed.returncode == -9
-    assert DiskStore(tmp_path / "cache").get_or_build("key", Builder(b"again")).read_bytes() == b"again"
+    assert DiskStore(tmp_path / "cache").get_or_build(make_key(), Builder(b"again")).read_bytes() == b"again"
+    assert not list((tmp_path / "cache").rglob(".partial"))
+
+
+def test_the_scratch_folder_of_a_killed_process_is_removed_but_not_that_of_a_live_one(tmp_path):
+    def start(then):
+        program = "import os; from lampwork.store import private_copy; print(private_copy('a.so', b''), flush=True); "
+        environment = os.environ | {"TMPDIR": str(tmp_path)}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        return subprocess.Popen([sys.executable, "-c", program + then], env=environment, text=True, **pipes)
+
+    (tmp_path / "lampwork-scratch-notes").mkdir()
+    with start("input()") as alive:
+        in_use = alive.stdout.readline().strip()
+        left = start("os.kill(os.getpid(), 9)").communicate()[0].strip()
+        assert os.path.lexists(left)
+        start("pass").communicate()
+        assert (os.path.lexists(in_use), os.path.lexists(left)) == (True, False)
+        alive.communicate("\n")
+    assert [path.name for path in tmp_path.iterdir()] == ["lampwork-scratch-notes"]
+
+
+def test_a_hit_needs_no_room_in_the_temporary_folder(tmp_path, key, monkeypatch):
+    store, build = DiskStore(tmp_path), Builder()
+    store.get_or_build(key, build).unlink()
+    fill_disk(monkeypatch, "/")
+    assert (store.get_or_build(key, build).read_bytes(), build.runs) == (build.content, 1)
