@@ -18,7 +18,8 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 
 from lampwork import ToolchainError, config
 from lampwork.codegen.targets import choose_target
-from lampwork.codegen.toolchain import find_compiler, usable_cores
+from lampwork.codegen.toolchain import find_compiler
+from lampwork.runtime.cores import usable_cores
 
 RESULTS = Path(__file__).parents[1] / "build" / "benchmarks"
 MISSING = "-"

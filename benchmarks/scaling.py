@@ -39,8 +39,14 @@ def chain(length: int, x: Tensor) -> Tensor:
     return x
 
 
+def blocks(count: int) -> nn.Module:
+    layers = (nn.TransformerEncoderLayer(WIDTH, 4, dropout=0.0) for _ in range(count))
+    return nn.Sequential(*layers)
+
+
 PROGRAMS: dict[str, tuple[Callable[[int], Callable[[Tensor], Tensor]], tuple[int, ...]]] = {
     "layers": (lambda count: nn.Sequential(*(Block() for _ in range(count))), (10, 100, 1000)),
+    "repeated blocks": (blocks, (4, 12, 48)),
     "chain of operators": (lambda length: functools.partial(chain, length), (100, 1000, 10_000)),
 }
 
@@ -58,11 +64,13 @@ def trial(name: str, size: int) -> dict[str, Any]:
     x, program = torch.randn(8, WIDTH), PROGRAMS[name][0](size)
     with tempfile.TemporaryDirectory() as cache, lw.options(cache_dir=cache):
         lw.compile(nn.Linear(WIDTH, 1))(x)  # imports, and the tuned kernels, are the same at every size
+        expected = program(x)
+        compile = lw.compile_repeated_blocks if name == "repeated blocks" else lw.compile
         peak, start = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, time.perf_counter()
-        result = lw.compile(program, fullgraph=True, backend=timed_backend)(x)
+        result = compile(program, fullgraph=True, backend=timed_backend)(x)
         facts["seconds"] = time.perf_counter() - start
     facts["growth_bytes"] = 1024 * (resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - peak)
-    assert measure.relative_error(result, program(x)) < measure.TOLERANCE
+    assert measure.relative_error(result, expected) < measure.TOLERANCE
     return facts
 
 

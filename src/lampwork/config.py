@@ -65,6 +65,11 @@ def resolve(**keywords: Any) -> Options:
     return Options(**_checked(keywords), **_in_force(_PARSERS.keys() - keywords.keys()), keywords=frozenset(keywords))
 
 
+def in_force(name: str) -> Any:
+    """One option, or None if nothing sets it. Unlike `resolve`, it needs no other package."""
+    return _in_force([name]).get(name)
+
+
 def _in_force(names: Iterable[str]) -> dict[str, Any]:
     scoped, found = _scoped.get(), {}
     for name in names:

@@ -17,5 +17,9 @@ class ToolchainError(LampworkError):
     """There is no C compiler, or it failed."""
 
 
+class PackageError(LampworkError):
+    """A model cannot be packaged, or a package cannot be loaded."""
+
+
 class PerformanceWarning(UserWarning):
     """The answer is right, but slower than it could be."""

@@ -13,7 +13,7 @@ import torch
 import typer
 from rich.progress import Progress
 
-from lampwork.codegen.toolchain import usable_cores
+from lampwork.runtime.cores import usable_cores
 from tests.conformance import table, trials
 
 RESULTS = Path("build/conformance.jsonl")

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 from lampwork.codegen import functions, syntax
 from lampwork.codegen.syntax import Writer
 from lampwork.codegen.targets import Target
-from lampwork.codegen.toolchain import KERNELS, build_library, prepare_support, usable_cores
+from lampwork.codegen.toolchain import KERNELS, build_library, prepare_support
 from lampwork.ir.sizes import Expr, Symbol, as_atom, symbols_of
 from lampwork.passes import kernel
 from lampwork.passes.kernel import Kernel, Launch
 from lampwork.passes.planning import Plan, Stage
+from lampwork.runtime.cores import usable_cores
 
 if TYPE_CHECKING:
     from lampwork.config import Options

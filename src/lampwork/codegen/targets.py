@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import subprocess
+import platform
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -29,6 +29,10 @@ TARGETS = (  # best first
     Target("avx2", 8, _AVX2),
     Target("baseline", 4, ()),
 )
+
+
+def targets_of_this_architecture() -> tuple[Target, ...]:
+    return tuple(target for target in TARGETS if not target.flags or platform.machine() == "x86_64")
 
 
 def runnable_targets() -> tuple[Target, ...]:
@@ -66,5 +70,7 @@ def _linux_features() -> list[str]:
 
 
 def _macos_features() -> list[str]:
+    import subprocess  # slow to import, and a package's start is timed
+
     command = ["/usr/sbin/sysctl", "-in", "machdep.cpu.features", "machdep.cpu.leaf7_features"]
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout.lower().split()

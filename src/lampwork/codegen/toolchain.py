@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lampwork.errors import ToolchainError
+from lampwork.runtime.cores import usable_cores
 from lampwork.stats import counters
 from lampwork.store import make_key, open_store
 
@@ -96,10 +97,6 @@ def find_compiler(options: Options) -> Compiler:
         if path := shutil.which(program):
             return Compiler((str(Path(path).absolute()), *arguments))
     raise ToolchainError(f"{origin} names the C compiler {named!r}, which was not found. {_HOW_TO_INSTALL}")
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class _Build:

@@ -131,6 +131,12 @@ class _Expander(Walk):
         match aten_control.name_of(function):
             case "tag_activation_checkpoint" | "wrap":
                 return self.run(args[0], args[1:])
+            case "wrap_with_set_grad_enabled":  # this and the next are torch.export's
+                with torch.set_grad_enabled(args[0]):
+                    return self.run(args[1], args[2:])
+            case "wrap_with_autocast":
+                with torch.autocast(*args[:4]):
+                    return self.run(args[4], args[5:])
             case "invoke_subgraph":
                 return self.run(args[0], args[2:])
             case "autograd_function_apply":

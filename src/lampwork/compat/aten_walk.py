@@ -25,6 +25,9 @@ from lampwork.ir.sizes import Symbol, as_atom
 
 PLAIN_CONSTANTS = (bool, int, str, type(None), type(...), torch.dtype, torch.device, torch.layout, torch.memory_format)
 
+LEAST_SIZES = "lampwork_least_sizes"
+"""In a graph's `meta`: the least value of some symbols."""
+
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in .*\n?(?P<text>.*)')
 _TRANSFORMS = re.compile(r"torch\.(_C\.)?_functorch\.(?!autograd_function)|forward_ad|torch\.autograd\.grad$")
 
@@ -78,8 +81,8 @@ class Walk:
     def __init__(self, graph: fx.GraphModule, rules: Rules, compile_branch: aten_control.Compile) -> None:
         self.rules, self.compile_branch = rules, compile_branch
         self.examples = [example_of(node) for node in graph.graph.find_nodes(op="placeholder")]
-        self.fake_mode = _fake_mode(graph)
-        self.numbers = Numbers(self.fake_mode.shape_env)
+        self.fake_mode = fake_mode_of(graph)
+        self.numbers = Numbers(self.fake_mode.shape_env, graph.meta.get(LEAST_SIZES))
         # Torch's Python kernels handle symbolic sizes. Without any, its C++ ones say just what eager does.
         self.is_symbolic = bool(self.fake_mode.shape_env and self.fake_mode.shape_env.var_to_range)
         self.expansion = Expansion(len(self.examples), derived=self.numbers.derived)
@@ -166,7 +169,7 @@ class Walk:
         return result
 
 
-def _fake_mode(graph: fx.GraphModule) -> FakeTensorMode:
+def fake_mode_of(graph: fx.GraphModule) -> FakeTensorMode:
     examples = [leaf for node in graph.graph.nodes for leaf in leaves(example_of(node))]
     if mode := next((leaf.fake_mode for leaf in examples if isinstance(leaf, FakeTensor)), None):
         return mode

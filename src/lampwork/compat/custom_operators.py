@@ -29,10 +29,12 @@ def only_overload(function: Callable[..., Any]) -> Any:
 
 def lasting_name(value: Any) -> str | None:
     """For an operator in any of its forms, unless it is a user's that tracing breaks down by running its code."""
-    operator = value._opoverload if type(value) is CustomOpDef else value
+    operator: Any = value._opoverload if type(value) is CustomOpDef else value
     if type(operator) not in (OpOverload, OpOverloadPacket):
         return None
-    overloads = [operator] if type(operator) is OpOverload else [getattr(operator, n) for n in operator.overloads()]
+    overloads = (
+        [getattr(operator, n) for n in operator.overloads()] if type(operator) is OpOverloadPacket else [operator]
+    )
     if aten.is_built_in(overloads[0]):
         return f"operator {operator}"
     if any(one.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd) for one in overloads):
@@ -54,6 +56,11 @@ def identity_of(operator: OpOverload) -> tuple[str, str, str]:
 def _outline(code: CodeType) -> bytes:
     constants = (_outline(one) if isinstance(one, CodeType) else repr(one).encode() for one in code.co_consts)
     return b" ".join((code.co_code, repr(code.co_names).encode(), *constants))
+
+
+def is_registered(name: str) -> bool:
+    namespace, _, short = name.partition("::")
+    return not short or hasattr(getattr(torch.ops, namespace), short)
 
 
 def find_again(name: str, schema: str, fake: str) -> OpOverload | str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
@@ -32,15 +32,16 @@ _SIZE_FUNCTIONS: dict[str, Callable[[Size, Size], Size]] = {
 
 
 class Numbers:
-    def __init__(self, shape_env: Any) -> None:
-        self.shape_env = shape_env
+    def __init__(self, shape_env: Any, least: Mapping[Any, int] | None = None) -> None:
+        """`least` is for symbols that may be smaller than their environment believes."""
+        self.shape_env, self._given_least = shape_env, least or {}
         self.derived: dict[Symbol, Formula] = {}
         self._sizes: dict[Any, Size] = {}
 
     def convert(self, number: Any) -> Any:
-        return self._of_expression(number.node.expr) if isinstance(number, SYMBOLIC) else number
+        return self.of_expression(number.node.expr) if isinstance(number, SYMBOLIC) else number
 
-    def _of_expression(self, expression: Any) -> Any:
+    def of_expression(self, expression: Any) -> Any:
         if expression in (sympy.true, sympy.false):
             return bool(expression)
         if expression.is_Integer:
@@ -56,7 +57,7 @@ class Numbers:
     def _formula(self, expression: Any) -> Formula:
         if expression.is_Symbol:
             return Formula("Symbol", (expression.name,))
-        return Formula(type(expression).__name__, tuple(map(self._of_expression, expression.args)))
+        return Formula(type(expression).__name__, tuple(map(self.of_expression, expression.args)))
 
     def _size(self, expression: Any) -> Size:
         if self._hint(expression) == 1 and self.shape_env._maybe_evaluate_static(sympy.Eq(expression, 1)):
@@ -78,6 +79,10 @@ class Numbers:
 
     def _least(self, expression: Any) -> int | None:
         lower = self.shape_env.bound_sympy(expression).lower
+        if expression in self._given_least:
+            lower = sympy.Integer(self._given_least[expression])
+        elif not expression.free_symbols.isdisjoint(self._given_least):
+            return None
         if not lower.is_Integer or lower < 0:
             return None
         return int(lower) if self._is_backed(expression) else 0  # the rest of its range is checked once it is read

@@ -144,7 +144,7 @@ class Archive:
 
         entry = Entry.from_json(json.loads(entry_text))
         try:
-            routine = link(entry, call, scope, lambda: (found := executable()) and found.run)
+            routine = link(entry, call, scope, lambda: found.run if (found := executable()) else None)
         except Mismatch as mismatch:
             progress = mismatch.number / len(entry.guards)
             return self._reject(0.6 + 0.4 * progress, mismatch_cause(entry, mismatch, call, parameters))

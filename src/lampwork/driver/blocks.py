@@ -23,7 +23,7 @@ _Kind = type[nn.Module] | str
 def compile_repeated_blocks(
     model: _Model, blocks: _Kind | Iterable[_Kind] | None = None, **compile_arguments: Any
 ) -> _Model:
-    """Compiles the `forward` of each repeated block, in place. The rest of the model, and the blocks' hooks, stay eager.
+    """Compiles the `forward` of each repeated block, in place. The blocks' hooks, and all else, stay eager.
 
     blocks: classes, or their names. By default the model's `_repeated_blocks`, or else its outermost modules that have
         a sibling of their own class.

@@ -48,8 +48,11 @@ def encode(
     return _Encoder(add_library, add_blob).encode(executable)
 
 
-def decode(data: Any, library: Callable[[int], Library], blobs: Sequence[bytes]) -> Executable | None:
-    executable = _Decoder(library, blobs).decode(data)
+def decode(
+    data: Any, library: Callable[[int], Library], blobs: Sequence[bytes], *, checks_fakes: bool = True
+) -> Executable | None:
+    """A package does not check fake kernels: where it runs, there may be none."""
+    executable = _Decoder(library, blobs, checks_fakes).decode(data)
     if not (executable is None or isinstance(executable, Executable)):
         raise Unencodable("it holds no executable")
     return executable
@@ -101,7 +104,7 @@ class _Encoder:
                 flat = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value).view(-1)
                 blob = self._add_blob(flat.view(torch.uint8).numpy().tobytes())
                 return ["tensor", blob, *map(each, (value.dtype, tuple(value.shape), value.stride()))]
-            case type() if issubclass(value, Exception) and getattr(builtins, value.__name__, None) is value:
+            case type() if issubclass(value, Exception) and value.__module__ == "builtins":
                 return ["error", value.__name__]
         if isinstance(operator := custom_operators.only_overload(value), aten.Operator):
             return ["operator", *custom_operators.identity_of(operator)]
@@ -111,8 +114,8 @@ class _Encoder:
 
 
 class _Decoder:
-    def __init__(self, library: Callable[[int], Library], blobs: Sequence[bytes]) -> None:
-        self._library, self._blobs = library, blobs
+    def __init__(self, library: Callable[[int], Library], blobs: Sequence[bytes], checks_fakes: bool) -> None:
+        self._library, self._blobs, self._checks_fakes = library, blobs, checks_fakes
         self._programs: list[Program] = []
 
     def decode(self, data: Any) -> Any:
@@ -151,7 +154,7 @@ class _Decoder:
             case "error", [name] if issubclass(getattr(builtins, name), Exception):
                 return getattr(builtins, name)
             case "operator", [name, schema, fake]:
-                if isinstance(found := custom_operators.find_again(name, schema, fake), str):
+                if isinstance(found := custom_operators.find_again(name, schema, fake * self._checks_fakes), str):
                     raise Unencodable(found)
                 return found
         raise Unencodable(f"it has an unknown part, {tag!r}")

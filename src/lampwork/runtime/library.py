@@ -9,7 +9,7 @@ import os
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from lampwork.errors import LampworkError
 from lampwork.store.scratch import private_copy
@@ -90,7 +90,7 @@ class Library:
         if (version := library.lw_interface_version()) != INTERFACE_VERSION:
             raise LampworkError(f"{path} has interface version {version}, and this Lampwork has {INTERFACE_VERSION}")
         _host.complete(library, parallel)
-        self._library = library
+        self._library, self.host = library, ctypes.addressof(_host.table)
         self.run = self._entry("lw_run")
 
     @classmethod
@@ -107,6 +107,10 @@ class Library:
         return self._entry("lw_play" if serves else "lw_play_alone")
 
     def _entry(self, name: str) -> Entry:
-        function = getattr(self._library, name)
-        function.argtypes = (ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p, ctypes.c_int)
-        return functools.partial(function, ctypes.addressof(_host.table))
+        parameters = ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p, ctypes.c_int
+        return functools.partial(self.function(name, ctypes.c_int, *parameters), self.host)
+
+    def function(self, name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
+        function = self._library[name]
+        function.restype, function.argtypes = result, parameters
+        return function

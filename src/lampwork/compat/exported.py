@@ -1,0 +1,253 @@
+"""Turns an `ExportedProgram` into a graph that the native backend takes, in that program's own shape environment.
+
+The graph's arguments are the symbols, then the weights, then the tensors among the inputs. Its outputs are tensors that
+share no memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.export import ExportedProgram
+from torch.export.graph_signature import InputKind, OutputKind
+
+from lampwork.compat import aten
+from lampwork.compat.aten_calls import Expansion
+from lampwork.compat.aten_walk import LEAST_SIZES, example_of, fake_mode_of
+from lampwork.compat.custom_operators import only_overload
+from lampwork.compat.symbolic import SYMBOLIC, Numbers
+from lampwork.errors import PackageError
+
+_aten = torch.ops.aten
+_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+_NUMBERS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+_SQUEEZES = ("aten::squeeze", "aten::squeeze_")
+_LARGEST = sympy.Integer(2**48)
+
+
+class SizeSource(NamedTuple):
+    """A size of an input, or with dimension -1 the input itself, is `factor * symbol + offset` and lies in a range."""
+
+    input: int
+    dimension: int
+    factor: int
+    offset: int
+    least: int
+    most: int
+
+
+@dataclass
+class Flattened:
+    graph: fx.GraphModule
+    sources: list[SizeSource] = field(default_factory=list)
+    weights: dict[str, Tensor] = field(default_factory=dict)
+    """Each once, by its first name."""
+    names: dict[str, str] = field(default_factory=dict)
+    """For every name of a weight, its first."""
+    inputs: list[Any] = field(default_factory=list)
+    outputs: list[Any] = field(default_factory=list)
+    """These two have a leaf for `packaging/trees.py`, for each of the user's."""
+
+
+def flatten(program: ExportedProgram) -> Flattened:
+    if any(spec.kind is InputKind.TOKEN for spec in program.graph_signature.input_specs) or _has_functional_wrappers(
+        program
+    ):
+        raise PackageError(
+            "the program has been made functional around an operator with effects; export it as it was traced"
+        )
+    return _Flattener(program).flatten()
+
+
+def _has_functional_wrappers(program: ExportedProgram) -> bool:
+    return any(str(node.target).startswith("auto_functionalized") for node in program.graph.nodes)
+
+
+class _Flattener:
+    def __init__(self, program: ExportedProgram) -> None:
+        self.program, self.graph = program, fx.Graph()
+        self.fake_mode: FakeTensorMode = fake_mode_of(program.graph_module)
+        self.copies: dict[fx.Node, Any] = {}
+        self.by_name: dict[str, fx.Node] = {}
+        """What a mutation's target is."""
+        placeholders = program.graph.find_nodes(op="placeholder")
+        self.specs = list(zip(program.graph_signature.input_specs, placeholders, strict=True))
+
+    def flatten(self) -> Flattened:
+        result = Flattened(self.program.graph_module)
+        given = [node for spec, node in self.specs if spec.kind is InputKind.USER_INPUT]
+        varying = [node for node in given if isinstance(example_of(node), Tensor | torch.SymInt)]
+        sources = self.find_sources(list(map(example_of, varying)))
+        symbols = {symbol: self.add_symbol(symbol) for symbol in sources}
+        self.add_weights(result)
+        result.sources, result.inputs = list(sources.values()), [self.add_input(n, varying, symbols) for n in given]
+
+        returned: Any = self.graph.graph_copy(self.program.graph, self.copies)
+        for node in self.graph.nodes:
+            if node.target in (_aten.view.default, _aten._unsafe_view.default):
+                node.target = _aten.reshape.default  # a weight is stored in row-major order, whatever it had
+        outputs: list[fx.Node] = []
+        pairs = list(zip(self.program.graph_signature.output_specs, returned, strict=True))
+        result.outputs = [self.add_output(one, outputs) for spec, one in pairs if spec.kind is OutputKind.USER_OUTPUT]
+        for spec, value in pairs:
+            if spec.kind is not OutputKind.USER_OUTPUT:
+                self.graph.call_function(_aten.copy_.default, (self.by_name[str(spec.target)], value))
+        self.graph.output(tuple(outputs))
+        result.graph = fx.GraphModule(self.program.graph_module, self.graph)
+        result.graph.meta[LEAST_SIZES] = {s: -((one.offset - one.least) // one.factor) for s, one in sources.items()}
+        return result
+
+    def placeholder(self, example: Any) -> fx.Node:
+        node = self.graph.placeholder(f"argument_{len(self.graph.nodes)}")
+        node.meta["val"] = example
+        return node
+
+    def add_symbol(self, symbol: Any) -> fx.Node:
+        shape_env = self.fake_mode.shape_env
+        assert shape_env is not None
+        return self.placeholder(shape_env.create_symintnode(symbol, hint=int(shape_env.backed_var_to_val[symbol])))
+
+    def add_weights(self, result: Flattened) -> None:
+        held = {**self.program.state_dict, **self.program.constants}
+        firsts: dict[Any, str] = {}
+        for spec, node in self.specs:
+            if spec.kind is InputKind.USER_INPUT:
+                continue
+            name, weight = str(spec.target), held.get(str(spec.target))
+            if spec.kind not in _WEIGHTS or not isinstance(weight, Tensor):
+                raise PackageError(f"the model holds {name}, which is not a tensor")
+            if not weight.is_cpu or weight.layout != torch.strided or not aten.has_memory(weight):
+                raise PackageError(f"{name} must be a dense tensor on the CPU, not {weight.layout} on {weight.device}")
+            memory = weight.data_ptr() or name, weight.dtype, weight.shape, weight.stride()
+            first = result.names[name] = firsts.setdefault(memory, name)
+            if first == name:
+                result.weights[name] = weight
+                with self.fake_mode:
+                    self.by_name[name] = self.placeholder(torch.empty(weight.shape, dtype=weight.dtype, device="cpu"))
+            self.copies[node] = self.by_name[name] = self.by_name[first]
+
+    def add_input(self, node: fx.Node, varying: list[fx.Node], symbols: dict[Any, fx.Node]) -> Any:
+        example = example_of(node)
+        if isinstance(example, Tensor):
+            with self.fake_mode:
+                self.copies[node] = self.by_name[node.name] = self.placeholder(torch.empty_like(example))
+            return {"tensor": varying.index(node)}
+        if isinstance(example, torch.SymInt) and example.node.expr in symbols:
+            self.copies[node] = symbols[example.node.expr]
+            return {"number": varying.index(node)}
+        if not isinstance(example, int | float | str | None):
+            raise PackageError(f"input {node.name} is {example!r}, which is no tensor, constant or free integer")
+        self.copies[node] = example
+        return {"constant": example}
+
+    def add_output(self, value: Any, outputs: list[fx.Node]) -> Any:
+        example = example_of(value) if isinstance(value, fx.Node) else value
+        if isinstance(example, Tensor):
+            outputs.append(self.graph.call_function(_aten.clone.default, (value,)))
+            return {"tensor": len(outputs) - 1}
+        if isinstance(example, SYMBOLIC):
+            options: dict[str, Any] = {"dtype": _NUMBERS[type(example)], "device": torch.device("cpu")}
+            outputs.append(self.graph.call_function(_aten.scalar_tensor.default, (value,), options))
+            return {"number": len(outputs) - 1}
+        if not isinstance(example, int | float | str | None):
+            raise PackageError(f"the model returns a {type(example).__name__}, which a package cannot")
+        return {"constant": example}
+
+    def find_sources(self, examples: Sequence[Any]) -> dict[Any, SizeSource]:
+        sizes = [
+            (number, dimension, size.node.expr)
+            for number, example in enumerate(examples)
+            for dimension, size in (enumerate(example.shape) if isinstance(example, Tensor) else [(-1, example)])
+            if isinstance(size, torch.SymInt)
+        ]
+        sources: dict[Any, SizeSource] = {}
+        for number, dimension, size in sorted(sizes, key=lambda one: not one[2].is_Symbol):
+            if len(size.free_symbols) == 1 and (symbol := min(size.free_symbols)) not in sources:
+                offset, term = size.as_coeff_Add()
+                if (factor := term / symbol).is_Integer and factor > 0:
+                    limits = self.limits(symbol, size, is_size=dimension >= 0)
+                    sources[symbol] = SizeSource(number, dimension, int(factor), int(offset), *limits)
+        if unknown := [size for _, _, size in sizes if not size.free_symbols <= sources.keys()]:
+            raise PackageError(f"an input has the size {unknown[0]}, and no other says what its parts are")
+        return sources
+
+    def limits(self, symbol: Any, size: Any, is_size: bool) -> tuple[int, int]:
+        """Torch traces as if no size were below 2, yet runs such sizes. So does a package, unless it squeezes one."""
+        assert self.fake_mode.shape_env is not None
+        known = self.fake_mode.shape_env.var_to_range[symbol]
+        declared = self.program.range_constraints.get(symbol, known)
+        least, most = max(known.lower, declared.lower), min(known.upper, declared.upper)
+        if is_size and least <= 2 and symbol not in self.squeezed():
+            least = min(self.program.range_constraints.get(size, known).lower, sympy.Integer(1))
+        low, high = (int(size.xreplace({symbol: max(min(end, _LARGEST), -_LARGEST)})) for end in (least, most))
+        return max(low, 0) if is_size else low, high
+
+    def squeezed(self) -> set[Any]:
+        found = set()
+        for node in _all_nodes(self.program):
+            if aten.name_of_target(node.target) in _SQUEEZES:
+                shape, named = example_of(node.all_input_nodes[0]).shape, node.args[1:]
+                dimensions: Any = range(len(shape)) if not named else named[0] if isinstance(named[0], list) else named
+                sizes = (shape[dimension] for dimension in dimensions if shape)
+                found |= {s for size in sizes if isinstance(size, torch.SymInt) for s in size.node.expr.free_symbols}
+        return found
+
+
+def _all_nodes(program: ExportedProgram) -> Iterator[fx.Node]:
+    return (
+        node for one in program.graph_module.modules() if isinstance(one, fx.GraphModule) for node in one.graph.nodes
+    )
+
+
+@contextlib.contextmanager
+def collecting_guards(graph: fx.GraphModule) -> Iterator[Callable[[Expansion], list[Any]]]:
+    """Yields what gives, afterwards, every condition on the sizes. A frozen environment would drop the block's own."""
+    shape_env, symbols = fake_mode_of(graph).shape_env, graph.meta[LEAST_SIZES]
+    assert shape_env is not None
+
+    def conditions(expansion: Expansion) -> list[Any]:
+        others = {symbol: shape_env.replace(symbol) for symbol in shape_env.var_to_range if symbol not in symbols}
+        found = dict.fromkeys(guard.expr.xreplace(others) for guard in shape_env.guards)
+        numbers = Numbers(shape_env, symbols)
+        numbers.derived = expansion.derived
+        return [numbers.of_expression(one) for one in found if one.free_symbols and one.free_symbols <= symbols.keys()]
+
+    was_frozen, shape_env.frozen = shape_env.frozen, False
+    try:
+        yield conditions
+    finally:
+        shape_env.frozen = was_frozen
+
+
+class RefusingNone(torch.overrides.TorchFunctionMode):
+    """Torch hands None on as an undefined tensor, which an operator may well crash on."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        require_tensors(function, args, kwargs or {})
+        return function(*args, **kwargs or {})
+
+
+def require_tensors(function: Any, args: Sequence[Any], keywords: dict[str, Any]) -> None:
+    if isinstance(operator := only_overload(function), aten.Operator) and not aten.is_built_in(operator):
+        for parameter, value in zip(operator._schema.arguments, aten.bind(operator, args, keywords), strict=False):
+            kind = str(parameter.type)
+            in_list = kind == "List[Tensor]" and isinstance(value, list | tuple) and any(one is None for one in value)
+            if in_list or (kind == "Tensor" and value is None):
+                raise PackageError(
+                    f"{operator.name()} takes {kind} for its argument {parameter.name!r}, but is given None"
+                )
+
+
+def require_tensors_in(program: ExportedProgram) -> None:
+    for node in _all_nodes(program):
+        args, keywords = fx.node.map_arg(
+            (node.args, node.kwargs), lambda one: one if one.op != "placeholder" else example_of(one)
+        )
+        require_tensors(node.target, args, keywords)

@@ -1,0 +1,1 @@
+"""One-file packages. `exporter.py` writes one, and `loaded.py` runs one, with nothing of torch unless it needs it."""

@@ -1,0 +1,220 @@
+"""The `.lwp` file: a zip, with a manifest that vouches for the rest. `docs/packages.md` has the format."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import itertools
+import json
+import mmap
+import os
+import platform
+import re
+import stat
+import struct
+import threading
+import zipfile
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from lampwork.errors import PackageError
+
+FORMAT = 1
+SUFFIX = ".lwp"
+MANIFEST, WEIGHTS = "manifest.json", "weights.safetensors"
+LARGEST_MANIFEST, DEEPEST_MANIFEST, MOST_MEMBERS = 32 << 20, 100, 4096
+BLOCK = 8 << 20
+"""The weights have a CRC-32 for each block of this many bytes, so that several threads can check them."""
+
+_PAGE = 4096
+_PADDING_FIELD = 0x776C
+_LOCAL_HEADER = struct.Struct("<26x2H")
+_ZIP64_FIELD_BYTES = 20
+_SAFE_NAME = re.compile(r"(?:\w[\w.+-]*/)*\w[\w.+-]*", re.ASCII)
+
+
+def checked_path(path: str | os.PathLike[str]) -> Path:
+    if not (isinstance(path, str | os.PathLike) and os.fsdecode(path).endswith(SUFFIX)):
+        raise ValueError(f"a package's path must end in {SUFFIX}, and {str(path)!r} does not")
+    return Path(path)
+
+
+def library_name(architecture: str, target: str, number: int) -> str:
+    return f"libraries/{architecture}/{target}/{number}.so"
+
+
+def _checksum(manifest: Mapping[str, Any]) -> str:
+    rest = {name: value for name, value in manifest.items() if name != "checksum"}
+    return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
+
+
+# ---- writing
+
+
+def write(path: Path, manifest: dict[str, Any], members: Mapping[str, bytes], weights: Iterable[Any]) -> None:
+    """`weights` are buffers that together make that member. Nothing is at `path` until all is written."""
+    partial = path.with_name(f".{os.urandom(8).hex()}.partial")
+    try:
+        with partial.open("xb") as file:
+            with zipfile.ZipFile(file, "w") as archive:
+                blocks = _write_weights(archive, weights)
+                for name, content in sorted(members.items()):
+                    archive.writestr(_entry(name), content)
+                hashes = {name: hashlib.sha256(content).hexdigest() for name, content in sorted(members.items())}
+                whole = {"format": FORMAT, **manifest, "members": hashes, "weight_checksums": blocks}
+                whole = json.loads(json.dumps(whole))
+                archive.writestr(
+                    _entry(MANIFEST), _within_limits(json.dumps({**whole, "checksum": _checksum(whole)}).encode())
+                )
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _entry(name: str) -> zipfile.ZipInfo:
+    entry = zipfile.ZipInfo(name)  # dated 1980, so that equal packages are equal bytes
+    entry.external_attr = 0o644 << 16
+    return entry
+
+
+def _write_weights(archive: zipfile.ZipFile, weights: Iterable[Any]) -> list[int]:
+    """They come first, and a field of padding puts them on the second page."""
+    entry = _entry(WEIGHTS)
+    padding = _PAGE - _LOCAL_HEADER.size - len(WEIGHTS) - _ZIP64_FIELD_BYTES - 4
+    entry.extra = struct.pack(f"<2H{padding}x", _PADDING_FIELD, padding)
+    checksums: list[int] = []
+    written = 0
+    with archive.open(entry, "w", force_zip64=True) as member:
+        for buffer in weights:
+            rest = memoryview(buffer)
+            while len(rest):
+                part, rest = rest[: BLOCK - written % BLOCK], rest[BLOCK - written % BLOCK :]
+                checksums.append(zlib.crc32(part, checksums.pop() if written % BLOCK else 0))
+                written += member.write(part)
+    entry.extra = b""  # or the directory would repeat it
+    return checksums
+
+
+# ---- reading
+
+
+def _within_limits(text: bytes) -> bytes:
+    if len(text) > LARGEST_MANIFEST:
+        raise PackageError(f"a manifest may have {LARGEST_MANIFEST} bytes, and this has {len(text)}")
+    unquoted = b"".join(text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
+    brackets = unquoted.translate(bytes.maketrans(b"[{]}", b"\2\2\0\0"), bytes(set(range(256)) - set(b"[{]}")))
+    if any(depth > DEEPEST_MANIFEST for depth in itertools.accumulate(step - 1 for step in brackets)):
+        raise PackageError(f"a manifest may be nested {DEEPEST_MANIFEST} deep, and this is deeper")
+    return text
+
+
+def parse_json(text: bytes) -> Any:
+    return json.loads(_within_limits(text))
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Whatever a damaged package makes of the code that reads it becomes a `PackageError`."""
+    try:
+        yield
+    except PackageError as error:
+        raise PackageError(f"{path}: {error}") from error.__cause__
+    except (
+        *(zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, NotImplementedError, RuntimeError),
+        *(ValueError, LookupError, TypeError, AttributeError, OverflowError),
+    ) as error:
+        raise PackageError(f"{path} is damaged, or is not a package: {error}") from error
+
+
+class Container:
+    """Reads a package, and loads none of its code. Use it inside `reading`."""
+
+    def __init__(self, file: Any) -> None:
+        self._file, self._size = file, os.fstat(file.fileno()).st_size
+        self._archive = zipfile.ZipFile(file)
+        names = self._archive.namelist()
+        if len(names) > MOST_MEMBERS or len(set(names)) != len(names):
+            raise PackageError("it has too many members, or two of one name")
+        for entry in self._archive.infolist():
+            if not _SAFE_NAME.fullmatch(entry.orig_filename):
+                raise PackageError(f"the member {entry.orig_filename!r} has a path that a package may not")
+        if (size := self._archive.getinfo(MANIFEST).file_size) > LARGEST_MANIFEST:
+            raise PackageError(f"a manifest may have {LARGEST_MANIFEST} bytes, and this has {size}")
+        self.manifest: dict[str, Any] = parse_json(self._read(MANIFEST))
+        if (format := self.manifest["format"]) != FORMAT:
+            raise PackageError(f"it has format {format!r}, and this Lampwork reads up to {FORMAT}; a newer one may")
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, path: Path) -> Iterator[Container]:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise PackageError(f"{path} is not a file")
+        with path.open("rb") as file, reading(path):
+            yield cls(file)
+
+    def require_this_architecture(self) -> None:
+        made_for, here = self.manifest["platform"], [platform.system(), platform.machine()]
+        if made_for != here:
+            raise PackageError(f"it is for {' on '.join(made_for)}, and this is {' on '.join(here)}")
+
+    def verify(self) -> dict[str, bytes]:
+        """Checks all but the weights, and returns those members."""
+        if self.manifest["checksum"] != _checksum(self.manifest):
+            raise PackageError("its manifest has been altered")
+        if sum(self._archive.getinfo(name).file_size for name in self.manifest["members"]) > 100 * self._size:
+            raise PackageError("its members are larger than it could hold")
+        members = {name: self._read(name) for name in self.manifest["members"]}
+        for name, content in members.items():
+            if hashlib.sha256(content).hexdigest() != self.manifest["members"][name]:
+                raise PackageError(f"its member {name} has been altered")
+        return members
+
+    def _read(self, name: str) -> bytes:
+        with self._archive.open(name) as member:
+            return member.read(self._archive.getinfo(name).file_size)  # a bound on what is inflated at once
+
+    def _weights_place(self) -> tuple[int, int]:
+        entry = self._archive.getinfo(WEIGHTS)
+        header = os.pread(self._file.fileno(), _LOCAL_HEADER.size, entry.header_offset)
+        start = entry.header_offset + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(header))
+        if entry.compress_type != zipfile.ZIP_STORED or start + entry.file_size > self._size:
+            raise PackageError("its weights are compressed or cut short")
+        return start, entry.file_size
+
+    def map_weights(self) -> memoryview:
+        """Pages are shared with every other process that maps them, until they are written."""
+        start, size = self._weights_place()
+        flags = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0)
+        view = memoryview(mmap.mmap(self._file.fileno(), start + size, flags))[start:]
+        if start % 16 == 0:
+            return view
+        aligned = mmap.mmap(-1, size, mmap.MAP_PRIVATE)  # another tool has zipped it again
+        aligned[:] = view
+        return memoryview(aligned)
+
+    def verify_weights(self, threads: int) -> None:
+        """The file is read, so that none of it comes to count as resident."""
+        (start, size), checksums = self._weights_place(), self.manifest["weight_checksums"]
+        blocks, passed = iter(range(0, size, BLOCK)), []
+
+        def check() -> None:
+            buffer = memoryview(bytearray(1 << 18))
+            for first in blocks:
+                end, checksum = min(first + BLOCK, size), 0
+                for at in range(first, end, len(buffer)):
+                    count = os.preadv(self._file.fileno(), [buffer[: end - at]], start + at)
+                    checksum = zlib.crc32(buffer[:count], checksum)
+                passed.append(checksums[first // BLOCK : first // BLOCK + 1] == [checksum])
+
+        workers = [threading.Thread(target=check) for _ in range(min(threads - 1, size // BLOCK))]
+        for worker in workers:
+            worker.start()
+        check()
+        for worker in workers:
+            worker.join()
+        if passed != [True] * len(checksums):
+            raise PackageError("its weights have been altered")

@@ -1,0 +1,106 @@
+"""Runs a package that leaves some operators to torch: custom ones, random draws, or any that has no lowering."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy
+import torch
+from torch import Tensor
+
+from lampwork.backends.base import NeedsTracing
+from lampwork.compat import aten, custom_operators
+from lampwork.driver import encoding
+from lampwork.errors import PackageError
+from lampwork.packaging import arrays
+from lampwork.packaging.arrays import Arrays
+from lampwork.packaging.dtypes import name_of
+from lampwork.packaging.invocation import Checker, Weights
+from lampwork.runtime.library import Library
+from lampwork.store import private_copy
+
+
+class InTorch:
+    def __init__(self, manifest: Mapping[str, Any], libraries: Sequence[bytes], members: Mapping[str, bytes]) -> None:
+        needs = manifest["torch"]
+        _load_operator_libraries(needs, members)
+        self._threads = ctypes.c_int(1)
+        self._ports, self._names = manifest["inputs"], manifest["weight_order"]
+
+        @functools.cache
+        def library(number: int) -> Library:
+            loaded = Library.from_bytes(libraries[number], aten.parallel_entry())
+            run, threads = loaded.run, self._threads
+            loaded.run = lambda server, slots, _: run(server, slots, threads.value)
+            return loaded
+
+        blobs = [members[f"constants/{number}"] for number in range(needs["constants"])]
+        try:
+            executable = encoding.decode(needs["program"], library, blobs, checks_fakes=False)
+        except encoding.Unencodable as obstacle:
+            raise PackageError(str(obstacle)) from None
+        assert executable is not None
+        self._run, self._checker = executable.run, Checker(manifest, library(0))
+
+    def bind(self, weights: Weights) -> list[Tensor]:
+        def tensor(name: str) -> Tensor:
+            place, address, owner = weights[name]
+            dtype = getattr(torch, place.dtype.name)
+            if not place.size:
+                return torch.empty(place.shape, dtype=dtype, device="cpu")
+            memory: Any = (ctypes.c_char * place.size).from_address(address)
+            memory.owner = owner
+            return torch.frombuffer(memory, dtype=dtype).view(place.shape)
+
+        with torch.inference_mode(False):
+            return list(map(tensor, self._names))
+
+    def __call__(self, weights: Any, inputs: list[Any], library: Arrays, threads: int) -> Sequence[Any]:
+        symbols, self._threads.value = self._checker.read_sizes(inputs), threads
+        given = [(port, x) for port, x in zip(self._ports, inputs, strict=True) if not port["is_number"]]
+        tensors = [_as_tensor(x) for _, x in given]
+        try:
+            with torch.no_grad():
+                outputs = self._run(*symbols, *weights, *tensors)
+        except NeedsTracing:
+            written = " or ".join(port["name"] for port, _ in given if port["is_written"])
+            raise ValueError(f"input {written} is written, so it must not overlap another") from None
+        for (port, x), tensor in zip(given, tensors, strict=True):
+            if port["is_written"] and not isinstance(x, Tensor):
+                x[...] = _as_array(tensor)
+        return outputs if library is arrays.torch_arrays() else list(map(_as_array, outputs))
+
+
+def _as_tensor(x: Any) -> Tensor:
+    """Torch has no negative strides, and no read-only tensors."""
+    if isinstance(x, Tensor):
+        return x
+    x = x if x.flags.writeable and min(x.strides, default=0) >= 0 else x.copy()
+    is_bfloat = name_of(x.dtype) == "bfloat16"
+    return torch.from_numpy(x.view(numpy.int16)).view(torch.bfloat16) if is_bfloat else torch.from_numpy(x)
+
+
+def _as_array(tensor: Tensor) -> Any:
+    if tensor.dtype != torch.bfloat16:
+        return tensor.numpy()
+    return tensor.view(torch.int16).numpy().view(arrays.numpy_arrays().allocate("bfloat16", (), ()).dtype)
+
+
+def _load_operator_libraries(needs: Mapping[str, Any], members: Mapping[str, bytes]) -> None:
+    """Only those with an operator that is missing: registering one twice would abort the process."""
+    if needs["operator_libraries"] and needs["version"] != torch.__version__:
+        raise PackageError(
+            f"its operators in C++ bind it to torch {needs['version']}, and this is torch {torch.__version__}"
+        )
+    for name in needs["operator_libraries"]:
+        content = members[name]
+        missing = (one.partition("::") for one in needs["operators"] if not custom_operators.is_registered(one))
+        if any(namespace.encode() in content and short.encode() in content for namespace, _, short in missing):
+            try:
+                torch.ops.load_library(str(private_copy(f"{hashlib.sha256(content).hexdigest()}.so", content)))
+            except OSError as error:
+                raise PackageError(f"its member {name} cannot be loaded: {error.__cause__ or error}") from None

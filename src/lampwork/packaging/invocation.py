@@ -1,0 +1,130 @@
+"""Calls a package's library by `codegen/kernels/package.h`."""
+
+from __future__ import annotations
+
+import builtins
+import ctypes
+import operator
+import struct
+import sys
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from lampwork.errors import PackageError
+from lampwork.packaging import arrays
+from lampwork.packaging.arrays import Arrays
+from lampwork.packaging.dtypes import DTYPES
+from lampwork.packaging.weights import Place
+from lampwork.runtime.library import Library
+
+Weights: TypeAlias = dict[str, tuple[Place, int, Any]]
+"""Each with its address, and what keeps that alive."""
+
+MOST_DIMENSIONS = 12
+_TENSOR = struct.Struct(f"Pii{2 * MOST_DIMENSIONS}q")
+_ERROR = struct.Struct("32s480s")
+_NO_SIZES = (0,) * MOST_DIMENSIONS
+
+
+class Checker:
+    """Describes inputs to the library, which alone knows what they must be."""
+
+    def __init__(self, manifest: Mapping[str, Any], library: Library) -> None:
+        self._ports, self._symbols = manifest["inputs"], manifest["symbols"]
+        self._read_sizes = library.function("lw_read_sizes", ctypes.c_bool, *[ctypes.c_void_p] * 3)
+
+    def describe(self, inputs: list[Any]) -> array[int]:
+        """Replaces in `inputs` each that had to be copied, so that the caller keeps it alive."""
+        described = array("q", bytes(_TENSOR.size * len(inputs)))
+        for number, (port, given) in enumerate(zip(self._ports, inputs, strict=True)):
+            name = f"input {port['name']}"
+            if port["is_number"]:
+                inputs[number] = held = _integer(name, given)
+                fields = held.buffer_info()[0], DTYPES["int64"].code, 0, *_NO_SIZES, *_NO_SIZES
+            else:
+                library = arrays.library_of(name, given)
+                inputs[number] = held = library.readable(name, given, port["is_written"])
+                if not (code := arrays.code_of(held.dtype)) or held.ndim > MOST_DIMENSIONS:
+                    raise ValueError(
+                        f"{name} must be {port['dtype']} {port['shape']}, not {held.dtype} {list(held.shape)}"
+                    )
+                (address, strides), unused = library.layout(held), _NO_SIZES[held.ndim :]
+                fields = address, code, held.ndim, *held.shape, *unused, *strides, *unused
+            _TENSOR.pack_into(described, number * _TENSOR.size, *fields)
+        return described
+
+    def read_sizes(self, inputs: list[Any]) -> Sequence[int]:
+        described, symbols, error = self.describe(inputs), array("q", [0] * self._symbols), _blank_error()
+        if not self._read_sizes(*(part.buffer_info()[0] for part in (described, symbols, error))):
+            raise _exception(error)
+        return symbols
+
+
+def _integer(name: str, given: Any) -> array[int]:
+    try:
+        return array("q", [operator.index(given)])
+    except (TypeError, OverflowError):
+        raise ValueError(f"{name} must be an integer, not {given!r}") from None
+
+
+def _blank_error() -> array[int]:
+    return array("B", bytes(_ERROR.size))
+
+
+def _exception(error: array[int]) -> Exception:
+    kind, message = (part.partition(b"\0")[0].decode(errors="replace") for part in _ERROR.unpack(error))
+    found = getattr(builtins, kind, None)
+    return found(message) if isinstance(found, type) and issubclass(found, Exception) else PackageError(message)
+
+
+class _Outputs:
+    def __init__(self, dtypes: Sequence[str], library: Arrays) -> None:
+        self.dtypes, self.library = dtypes, library
+        self.arrays: list[Any] = [None] * len(dtypes)
+        self.error: BaseException | None = None
+
+
+def _allocate(outputs: _Outputs, number: int, layout: int) -> int:
+    try:
+        _, _, rank, *sizes = _TENSOR.unpack(ctypes.string_at(layout, _TENSOR.size))
+        made = outputs.library.allocate(outputs.dtypes[number], sizes[:rank], sizes[MOST_DIMENSIONS:][:rank])
+        outputs.arrays[number] = made
+        return outputs.library.layout(made)[0]
+    except BaseException as error:  # it cannot pass through C, so the caller raises it again
+        outputs.error = error
+        return 0
+
+
+_CALLBACK = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_int32, ctypes.c_void_p)(_allocate)
+_ALLOCATE = ctypes.cast(_CALLBACK, ctypes.c_void_p).value or 0
+
+
+def torchs_threads() -> int | None:
+    """A second pool beside torch's would spin against it."""
+    if "torch" not in sys.modules:
+        return None
+    from lampwork.compat.aten import parallel_entry
+
+    return parallel_entry()
+
+
+class InC:
+    """For a package that leaves nothing to torch. It is the call that a C program makes."""
+
+    def __init__(self, manifest: Mapping[str, Any], content: bytes) -> None:
+        self._library = Library.from_bytes(content, torchs_threads())
+        self._checker, self._names = Checker(manifest, self._library), manifest["weight_order"]
+        self._dtypes = [port["dtype"] for port in manifest["outputs"]]
+        self._invoke = self._library.function("lw_invoke", ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p)
+
+    def bind(self, weights: Weights) -> tuple[array[int], Weights]:
+        return array("Q", [weights[name][1] for name in self._names]), weights
+
+    def __call__(self, weights: Any, inputs: list[Any], library: Arrays, threads: int) -> Sequence[Any]:
+        described, outputs, error = self._checker.describe(inputs), _Outputs(self._dtypes, library), _blank_error()
+        addresses = self._library.host, weights[0].buffer_info()[0], described.buffer_info()[0]
+        invocation = array("Q", (*addresses, _ALLOCATE, id(outputs), threads))
+        if not self._invoke(invocation.buffer_info()[0], error.buffer_info()[0]) or outputs.error:
+            raise outputs.error or _exception(error)
+        return outputs.arrays

@@ -1,0 +1,138 @@
+"""`load`, and the model that it gives."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import difflib
+import os
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+from lampwork import config
+from lampwork.codegen.targets import runnable_targets
+from lampwork.errors import PackageError
+from lampwork.packaging import arrays, container, trees
+from lampwork.packaging.arrays import Arrays
+from lampwork.packaging.container import Container
+from lampwork.packaging.dtypes import name_of
+from lampwork.packaging.invocation import InC, Weights
+from lampwork.packaging.weights import Place, read_places
+from lampwork.runtime.cores import usable_cores
+
+
+class Engine(Protocol):
+    def bind(self, weights: Weights) -> Any:
+        """The weights as its calls take them."""
+
+    def __call__(self, weights: Any, inputs: list[Any], library: Arrays, threads: int) -> Sequence[Any]: ...
+
+
+def load(path: str | os.PathLike[str], threads: int | None = None, *, verify: bool = True) -> Package:
+    """Opens what `export` wrote. A package holds native code, so it deserves the trust of a program.
+
+    threads: by default as many as torch uses, or without torch, every core that this process may.
+    verify: with False the weights are not checked, which spares reading them. Everything else still is.
+    """
+    path = container.checked_path(path)
+    if not (threads is None or (type(threads) is int and 0 < threads < 2**15)):
+        raise ValueError(f"threads must be a whole number, at least 1, not {threads!r}")
+    wanted_target = config.in_force("cpu_target") or "auto"
+    with Container.open(path) as package:
+        package.require_this_architecture()
+        members, manifest = package.verify(), package.manifest
+        if verify:
+            package.verify_weights(usable_cores())
+        target = _choose_target(manifest["targets"], wanted_target)
+        names = (container.library_name(manifest["platform"][1], target, n) for n in range(manifest["libraries"]))
+        libraries, mapped = [members[name] for name in names], package.map_weights()
+        engine: Engine
+        if manifest["torch"] is None:
+            engine = InC(manifest, libraries[0])
+        else:
+            engine = _engine_in_torch(manifest, libraries, members)
+        return Package(path, manifest, target, engine, mapped, threads)
+
+
+def _choose_target(offered: Sequence[str], wanted: str) -> str:
+    runnable = [target.name for target in runnable_targets() if wanted in ("auto", target.name)]
+    if (target := next((name for name in runnable if name in offered), None)) is None:
+        limit = "this CPU runs" if wanted == "auto" else f"cpu_target={wanted!r} leaves"
+        raise PackageError(f"it has code for {', '.join(offered)}, and {limit} {', '.join(runnable) or 'nothing'}")
+    return target
+
+
+def _engine_in_torch(manifest: dict[str, Any], libraries: list[bytes], members: Mapping[str, bytes]) -> Engine:
+    try:
+        __import__("torch")
+    except ImportError:
+        needed = ", ".join(manifest["torch"]["operators"])
+        raise PackageError(f"it needs torch, which is not installed, to run {needed}") from None
+    from lampwork.packaging.in_torch import InTorch
+
+    return InTorch(manifest, libraries, members)
+
+
+class Package:
+    """Callable like the model that was exported, with torch tensors or NumPy arrays. It gives what it is given."""
+
+    def __init__(
+        self, path: Path, manifest: dict[str, Any], target: str, engine: Engine, mapped: memoryview, threads: int | None
+    ) -> None:
+        self.path, self.target, self.threads = path, target, threads
+        self._manifest, self._engine = manifest, engine
+        self._places, self._mapped = read_places(mapped), mapped
+        first = ctypes.addressof(ctypes.c_char.from_buffer(mapped))
+        self._weights = {name: (place, first + place.start, mapped) for name, place in self._places.items()}
+        self._bound = engine.bind(self._weights)
+        self._changing = threading.Lock()
+        self._turn = self._changing if manifest["writes_weights"] else contextlib.nullcontext()
+        self._cores = usable_cores()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        inputs, torch = trees.flatten_call(self._manifest, args, kwargs), sys.modules.get("torch")
+        has_arrays = any(hasattr(one, "__array_interface__") for one in inputs)
+        is_torchs = torch and (not has_arrays or any(isinstance(one, torch.Tensor) for one in inputs))
+        library = arrays.torch_arrays() if is_torchs else arrays.numpy_arrays()
+        threads = self.threads or (torch.get_num_threads() if torch else self._cores)
+        with self._turn:
+            outputs = self._engine(self._bound, inputs, library, threads)
+        return trees.rebuild(self._manifest["results"], outputs)
+
+    def load_weights(self, weights: Mapping[str, Any]) -> None:
+        """Replaces some weights by copies of these, by their names in the `state_dict`. A running call has the old."""
+        if not isinstance(weights, Mapping):
+            raise TypeError(f"load_weights takes a mapping from names to tensors, not a {type(weights).__name__}")
+        replacements: Weights = {}
+        for name, given in weights.items():
+            stored = self._stored_name(name)
+            place, library = self._places[stored], arrays.library_of(f"weight {name}", given)
+            array = library.dense_copy(library.readable(f"weight {name}", given, is_written=False))
+            if (found := (name_of(array.dtype), tuple(array.shape))) != (place.dtype.name, place.shape):
+                raise ValueError(f"weight {name} must be {place.dtype.name} {place.shape}, not {found[0]} {found[1]}")
+            address = library.layout(array)[0]
+            if stored in replacements and not _same_bytes(place, address, replacements[stored][1]):
+                raise ValueError(f"weight {name} is tied to another that was given other values")
+            replacements[stored] = place, address, array
+        with self._changing:
+            updated = self._weights | replacements
+            self._bound, self._weights = self._engine.bind(updated), updated
+
+    def _stored_name(self, name: str) -> str:
+        names: dict[str, str] = self._manifest["weight_names"]
+        if name not in names:
+            nearest = difflib.get_close_matches(str(name), names, n=1)
+            raise ValueError(
+                f"the package has no weight {name!r}" + (f"; did you mean {nearest[0]!r}?" if nearest else "")
+            )
+        return names[name]
+
+    def __repr__(self) -> str:
+        return f"Package({str(self.path)!r}, target={self.target!r})"
+
+
+def _same_bytes(place: Place, first: int, second: int) -> bool:
+    return not place.size or not ctypes.CDLL(None).memcmp(*map(ctypes.c_void_p, (first, second, place.size)))

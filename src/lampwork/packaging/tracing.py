@@ -1,0 +1,93 @@
+"""From what `export` is given to an `ExportedProgram`, and the names of its arguments."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.export import ExportedProgram
+
+from lampwork.compat import exported, pytrees
+from lampwork.errors import PackageError
+
+_OWNER = "lampwork_owner"
+
+
+class Traced(NamedTuple):
+    program: ExportedProgram
+    positional: list[str]
+    """The parameters that can be given by position."""
+    defaults: dict[str, Any]
+    """Those that are constants."""
+
+
+def weight_name(name: str) -> str:
+    """As the user's module has it."""
+    return name.removeprefix(f"{_OWNER}.")
+
+
+class _Function(nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        if isinstance(owner := getattr(function, "__self__", None), nn.Module):
+            self.add_module(_OWNER, owner)
+        self.forward = function
+
+
+def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any) -> Traced:
+    if isinstance(model, ExportedProgram):
+        signature = model.module_call_graph[0].signature
+        exported.require_tensors_in(model)
+        return Traced(model, _padded(signature and signature.forward_arg_names, _positional_count(model)), {})
+
+    module = model if isinstance(model, nn.Module) else _Function(model)
+    seen: set[int] = set()
+
+    def apart(x: Any) -> Any:
+        """Given one tensor twice, torch would export a model that reads only one of the two inputs."""
+        is_repeated = isinstance(x, Tensor) and id(x) in seen
+        seen.add(id(x))
+        return x.clone() if is_repeated else x
+
+    args, kwargs = pytrees.map_leaves(apart, (tuple(args), dict(kwargs)))
+
+    @torch.no_grad()
+    def export() -> ExportedProgram:
+        return torch.export.export(module, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
+
+    try:
+        program = export()
+    except Exception:
+        try:  # it may have been a fake kernel's complaint about a None, which names neither operator nor argument
+            with exported.RefusingNone():
+                export()
+        except PackageError:
+            raise
+        except Exception:
+            pass
+        raise
+    exported.require_tensors_in(program)
+    parameters = _parameters(module.forward)
+    positional = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    defaults = {one.name: one.default for one in parameters if type(one.default) in (bool, int, float, str, type(None))}
+    return Traced(program, _padded(positional, len(args)), defaults)
+
+
+def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:
+    try:
+        return list(inspect.signature(function).parameters.values())
+    except (TypeError, ValueError):  # many built-in functions have none
+        return []
+
+
+def _positional_count(program: ExportedProgram) -> int:
+    assert program.call_spec.in_spec is not None
+    return int(program.call_spec.in_spec.child(0).num_children)
+
+
+def _padded(names: Sequence[str] | None, count: int) -> list[str]:
+    names = list(names or ())
+    return names + [f"args[{number}]" for number in range(count - len(names))]

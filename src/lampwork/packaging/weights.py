@@ -1,0 +1,53 @@
+"""The safetensors member. That library can neither write into a zip nor map part of a file, and the format is short."""
+
+from __future__ import annotations
+
+import json
+import math
+import struct
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from lampwork.errors import PackageError
+from lampwork.packaging.container import LARGEST_MANIFEST, parse_json
+from lampwork.packaging.dtypes import BY_TAG, Dtype
+
+_LENGTH = struct.Struct("<Q")
+_CACHE_LINE = 64
+
+
+class Place(NamedTuple):
+    dtype: Dtype
+    shape: tuple[int, ...]
+    start: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape) * self.dtype.size
+
+
+def lay_out(weights: Mapping[str, Place]) -> tuple[bytes, dict[str, Place]]:
+    """The header, and each weight's place, in their order. The format allows no gaps, so order is what aligns them."""
+    entries, end = {}, 0
+    for name, (dtype, shape, _) in sorted(weights.items(), key=lambda item: -math.gcd(item[1].size, _CACHE_LINE)):
+        entries[name] = {"dtype": dtype.tag, "shape": shape, "data_offsets": [end, end := end + weights[name].size]}
+    text = json.dumps(entries, separators=(",", ":")).encode()
+    text += b" " * (-(_LENGTH.size + len(text)) % _CACHE_LINE)
+    header = _LENGTH.pack(len(text)) + text
+    return header, _places(entries, len(header))
+
+
+def read_places(member: memoryview) -> dict[str, Place]:
+    (length,) = _LENGTH.unpack_from(member)
+    entries = parse_json(bytes(member[_LENGTH.size :][: min(length, LARGEST_MANIFEST + 1)]))
+    places = _places(entries, _LENGTH.size + length)
+    if not all(0 <= place.start <= place.start + place.size <= len(member) for place in places.values()):
+        raise PackageError("a weight lies outside its member")
+    return places
+
+
+def _places(entries: Mapping[str, Any], first: int) -> dict[str, Place]:
+    return {
+        name: Place(BY_TAG[entry["dtype"]], tuple(entry["shape"]), first + entry["data_offsets"][0])
+        for name, entry in entries.items()
+    }
