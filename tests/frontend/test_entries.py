@@ -8,6 +8,7 @@ import random
 import subprocess
 import sys
 import textwrap
+import types
 import typing
 import weakref
 
@@ -21,7 +22,7 @@ import lampwork as lw
 from lampwork.capture import literals
 from lampwork.capture.entry import Entry
 from lampwork.compat.tracing import Call
-from lampwork.driver import walk
+from lampwork.driver import linker, walk
 from lampwork.driver.linker import Mismatch, link
 
 X = torch.arange(6.0).reshape(2, 3)
@@ -204,7 +205,7 @@ SCRIPT = """
     model, x, file = Model(3, 3), torch.ones(2, 3), pathlib.Path(sys.argv[1])
     if file.exists():
         entry = Entry.from_json(json.loads(file.read_text()))
-        walk = link(entry, Call(model, (x,), {}), globals(), lambda weight, x: [x @ weight]).walk
+        walk = link(entry, Call(model, (x,), {}), globals(), lambda: lambda weight, x: [x @ weight]).walk
         assert torch.equal(walk(model, (x,), {}).total, model(x).total)
         assert walk(model, (x[:1],), {}) is MISS
         assert "torch._dynamo" not in sys.modules
@@ -240,6 +241,163 @@ def test_an_entry_that_depends_on_one_object_is_not_portable_and_lets_it_die():
     gc.collect()
     assert reference() is None
     assert_close(fast(X, other), X + id(other) % 7)
+
+
+def same_key(x, first, second):
+    table = {id(first): 1}
+    return x + table.get(id(second), 0)
+
+
+@pytest.mark.usefixtures("each_walk")
+@pytest.mark.parametrize("pairs", [("ab", "ba", "aa", "bb"), ("aa", "bb", "ab", "ba")])
+def test_an_id_that_is_only_a_key_ties_an_entry_to_no_object(pairs):
+    objects, fast = {"a": nn.ReLU(), "b": nn.ReLU()}, lw.compile(same_key, fullgraph=True)
+    for first, second in pairs:
+        assert_close(fast(X, objects[first], objects[second]), X + (first == second))
+    assert [routine.entry.portable for routine in routines(fast)] == [True, True]
+
+
+@pytest.mark.parametrize("order", [1, -1])
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, one, known: x + (id(one) in known),
+        lambda x, one, known: x + (id(one) in dict(known)),
+        lambda x, one, known: x + (id(one) in set(known)),
+        lambda x, one, known: x + (id(one) == next(iter(known))),
+        lambda x, one, known: (x + 1, {id(one): 1}),
+        lambda x, one, known: x + (id(one) in dict(known)) + random.randrange(1),
+    ],
+    ids=["member", "copy", "set", "equal", "returned", "held"],
+)
+def test_an_id_that_meets_the_outside_is_guarded(function, order):
+    objects, fast = [nn.ReLU(), nn.ReLU()], lw.compile(function, fullgraph=True)
+    known = {id(objects[0]): 1}
+    for one in objects[::order]:
+        assert plain(fast(X, one, known)) == plain(function(X, one, known))
+
+
+@torch.compiler.assume_constant_result
+def asked_once():
+    return 2
+
+
+@torch.compiler.allow_in_graph
+def taken_whole(x):
+    return x * 2
+
+
+@pytest.mark.parametrize(
+    ("function", "tie"),
+    [
+        (lambda x: x + id(State) % 7, "id of an object"),
+        (lambda x: x * asked_once(), "asked_once was not traced"),
+        (lambda x: taken_whole(x), "taken_whole was not traced"),
+    ],
+)
+def test_what_no_other_process_can_check_ties_an_entry_to_this_one(function, tie, monkeypatch):
+    fast = lw.compile(function, fullgraph=True)
+    assert_close(fast(X), function(X))
+    entry = routines(fast)[0].entry
+    assert not entry.portable
+    assert tie in entry.tie
+    monkeypatch.setattr(linker, "THIS_PROCESS", "another")
+    with pytest.raises(Mismatch):
+        link(entry, Call(function, (X,), {}), globals(), None)
+
+
+LIBRARY = """
+    import dataclasses, enum
+    from collections.abc import Iterable
+    import torch
+
+    class Mode(enum.Enum):
+        FAST = 2
+
+    def scaled(factor):
+        def decorate(method):
+            def wrapper(self):
+                return method(self) * factor
+            return wrapper
+        return decorate
+
+    class Marker:
+        pass
+
+    @dataclasses.dataclass
+    class Sum:
+        total: torch.Tensor
+        extra: int = 3
+        offset = 4
+
+        def __post_init__(self):
+            self.total = self.total + 5
+
+        @scaled(6)
+        def value(self):
+            return self.total + self.extra + self.offset
+
+    class Result(Sum):
+        pass
+
+    class Base(torch.nn.Module):
+        def forward(self, x, shift=7):
+            return x * 8 + shift + self.bias + self.half_of(x)
+
+        @property
+        def bias(self):
+            return 9
+
+        @staticmethod
+        def half_of(x):
+            return x / 2
+
+    class Model(Base):
+        def forward(self, x):
+            result = Result(super().forward(x))
+            facts = [all(n > 0 for _, n in enumerate(x.shape)), isinstance(x.shape, Iterable)]
+            facts.append(isinstance(result, Marker))
+            return result.value() * Mode.FAST.value + sum(facts)
+"""
+EDITS = {
+    "enum": ("FAST = 2", "FAST = 1"),
+    "default of a field": ("int = 3", "int = 1"),
+    "class attribute": ("offset = 4", "offset = 1"),
+    "constructor": ("total + 5", "total + 1"),
+    "decorator's argument": ("scaled(6)", "scaled(1)"),
+    "decorated method": ("+ self.extra", "- self.extra"),
+    "default argument": ("shift=7", "shift=1"),
+    "super": ("x * 8", "x * 1"),
+    "property": ("return 9", "return 1"),
+    "static method": ("x / 2", "x / 1"),
+    "base": ("Result(Sum)", "Result(Sum, Marker)"),
+    "override": ("(Sum):\n        pass", "(Sum):\n        def __post_init__(self): pass"),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_entry_links_to_its_code_loaded_anew_and_not_once_that_is_edited(edit, monkeypatch):
+    def load(source):
+        module = types.ModuleType("library")
+        monkeypatch.setitem(sys.modules, "library", module)
+        exec(textwrap.dedent(source), vars(module))
+        return module.Model(), vars(module)
+
+    model, _ = load(LIBRARY)
+    fast = lw.compile(model, fullgraph=True)
+    expected = fast(X)
+    text = json.dumps(routines(fast)[0].entry.to_json())
+    entry = Entry.from_json(json.loads(text))
+    assert entry.tie is None
+    assert "torch._dynamo" not in text
+
+    model, scope = load("\n" + LIBRARY)
+    assert link(entry, Call(model, (X,), {}), scope, lambda: lambda x: [expected]).walk(model, (X,), {}) is expected
+
+    model, scope = load(LIBRARY.replace(*EDITS[edit]))
+    assert not torch.equal(model(X), expected)
+    with pytest.raises(Mismatch):
+        link(entry, Call(model, (X,), {}), scope, None)
 
 
 class Tagged(torch.Tensor):

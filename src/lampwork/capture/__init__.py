@@ -16,6 +16,5 @@ if TYPE_CHECKING:
 def write_entry(traced: TracedCall) -> Entry:
     """Raises `Inexpressible` if any part of the trace cannot be written as data."""
     draft = Draft(traced.call, traced.scope, traced.code)
-    reads_threads = any("get_num_threads" in code.co_names for code in traced.code)
-    write_guards(draft, traced.assumptions(), fixed_threads=reads_threads)
+    write_guards(draft, traced)
     return draft.finish(write_recipe(draft, traced))

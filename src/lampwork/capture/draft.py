@@ -6,14 +6,14 @@ import enum
 import inspect
 import sys
 import types
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
 from lampwork.capture import operations
 from lampwork.capture.entry import Entry, Step
-from lampwork.capture.literals import encode
+from lampwork.capture.literals import Literal, encode
 from lampwork.compat.tracing import Call, Inexpressible, Path
 
 _DROPPED_IF_UNUSED = {*operations.CONSTANTS, *operations.READS, *operations.BUILDS, "globals"}
@@ -34,6 +34,10 @@ class Draft:
         if (number := self._paths.get(path)) is None:
             number = self._paths[path] = self.read(path.operation, tuple(map(self.follow, path.inputs)), *path.literals)
         return number
+
+    def redirect(self, path: Path, to: Path) -> None:
+        """Has one path stand for another that leads to the same object, before anything has followed it further."""
+        self._paths[path] = self.follow(to)
 
     def read(self, operation: str, inputs: tuple[int, ...], *literals: Any) -> int:
         """The number of a value as it is before the graph runs."""
@@ -74,6 +78,23 @@ class Draft:
         if not name or getattr(sys.modules.get(module), name, None) is not value:
             raise Inexpressible(f"it uses a {type(value).__qualname__} object that cannot be imported")
         return self.write("attr", (self.write("module", (), module),), name)
+
+    def pinned(self) -> list[int]:
+        """A step for each object that is guarded by identity, and for each class that is guarded as a type."""
+        steps: dict[int, int] = {}
+        for operation, inputs, _, _ in list(self._guards):
+            if operation == "is":
+                steps.setdefault(id(self.values[inputs[0]]), inputs[0])
+            elif operation == "type_is" and id(kind := type(self.values[inputs[0]])) not in steps:
+                steps[id(kind)] = self.read("type", inputs)
+        return list(steps.values())
+
+    def has_read(self, value: Any) -> bool:
+        return any(one is value for one in self.values)
+
+    def compared_constants(self) -> Iterator[Literal]:
+        """What values and keys from outside are known to equal."""
+        return (one for step in self._guards if step.operation in ("equals", "keys_are", "literal") for one in step[2])
 
     def finish(self, result: int) -> Entry:
         """The entry, without the reads that nothing uses."""

@@ -21,7 +21,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from lampwork.capture.fingerprints import is_lasting
-from lampwork.capture.literals import Literal
+from lampwork.capture.literals import Literal, from_json
+from lampwork.compat.tracing import is_part_of_dynamo
 
 FORMAT = 1
 
@@ -48,8 +49,20 @@ class Entry:
 
     @property
     def portable(self) -> bool:
-        """False if it depends on an object that has no name outside this process."""
-        return all(is_lasting(step.literals[0]) for step in self.guards if step.operation == "is")
+        """Whether another process can tell that the entry applies, given the same Python, torch and Lampwork."""
+        return self.tie is None
+
+    @property
+    def tie(self) -> str | None:
+        """What keeps it from being portable."""
+        for operation, _, literals, _ in self.steps:
+            if operation == "process":
+                return str(literals[1])
+            if operation == "is" and not is_lasting(literals[0]):
+                return f"it depends on one {literals[0].partition(' at 0x')[0]}"
+            if operation == "module" and is_part_of_dynamo(literals[0]):
+                return f"it uses {literals[0]}"
+        return None
 
     def to_json(self) -> dict[str, Any]:
         return {"format": FORMAT, "guards": self.guards, "recipe": self.recipe, "result": self.result}
@@ -58,9 +71,5 @@ class Entry:
     def from_json(cls, data: dict[str, Any]) -> Entry:
         if data.get("format") != FORMAT:
             raise ValueError(f"this entry has format {data.get('format')!r}, and only {FORMAT} can be read")
-        guards, recipe = (tuple(Step(*_frozen(step)) for step in data[part]) for part in ("guards", "recipe"))
+        guards, recipe = (tuple(Step(*from_json(step)) for step in data[part]) for part in ("guards", "recipe"))
         return cls(guards, recipe, data["result"])
-
-
-def _frozen(value: Any) -> Any:
-    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value

@@ -5,25 +5,34 @@ from __future__ import annotations
 import enum
 import json
 import types
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from lampwork.capture.draft import Draft, is_own_attribute
-from lampwork.capture.fingerprints import fingerprint
-from lampwork.capture.literals import is_literal
+from lampwork.capture.fingerprints import THIS_PROCESS, Fingerprints, is_lasting
+from lampwork.capture.literals import Literal, is_literal
+from lampwork.capture.methods import guard_methods
 from lampwork.capture.operations import CHECKS
 from lampwork.compat.state import MODULE_MEMBERS, THREADS, TensorFacts, global_settings
-from lampwork.compat.tracing import Assumption, Inexpressible, Path
+from lampwork.compat.tracing import Assumption, Inexpressible, Path, is_part_of_dynamo
+
+if TYPE_CHECKING:
+    from lampwork.compat.dynamo_call import TracedCall
+
+_LOWEST_ADDRESS = 1 << 16
+_DEEPEST_CONSTANT = 4
 
 
-def write_guards(draft: Draft, assumptions: Sequence[Assumption], *, fixed_threads: bool) -> None:
+def write_guards(draft: Draft, traced: TracedCall) -> None:
+    fixed_threads = any("get_num_threads" in code.co_names for code in traced.code)
     settings = {name: value for name, value in global_settings().items() if fixed_threads or name != THREADS}
     draft.check("settings", (), json.dumps(settings, sort_keys=True))
 
     # Entries of one function mostly differ in their arguments, so those come first and a miss is quick.
-    aspects = Aspects(draft)
+    aspects, assumptions = Aspects(draft), traced.assumptions()
+    aspects.avoid_dynamo(assumptions)
     on_arguments = [_concerns_arguments(assumption.path) for assumption in assumptions]
     for first in (True, False):
         group = [one for one, concerned in zip(assumptions, on_arguments, strict=True) if concerned is first]
@@ -35,11 +44,27 @@ def write_guards(draft: Draft, assumptions: Sequence[Assumption], *, fixed_threa
             if assumption.aspect == "truth":
                 aspects.keep(assumption)
 
+    aspects.check_addresses()
+    guard_methods(draft, aspects, traced.code)
+    for name in traced.untraced():
+        aspects.tie(f"{name} was not traced")
+
 
 def _concerns_arguments(path: Path) -> bool:
     return (
         all(map(_concerns_arguments, path.inputs)) if path.inputs else path.operation in ("args", "kwargs", "literal")
     )
+
+
+def _is_empty(cell: types.CellType) -> bool:
+    return cell == types.CellType()
+
+
+def _integers(literal: Literal) -> Iterator[int]:
+    if type(literal) is int:
+        yield literal
+    for part in literal if type(literal) is tuple else ():
+        yield from _integers(part)
 
 
 def _looks_up_as_a_module(kind: Any) -> bool:
@@ -54,26 +79,77 @@ class Aspects:
         self._draft = draft
         self._line = ""
         self._tensors: dict[int, int] = {}
+        self._addresses: dict[int, int] = {}
+        self._fingerprint = Fingerprints()
+        self._dynamos: dict[Path, bool] = {}
 
     def keep(self, assumption: Assumption) -> None:
         self._line = assumption.line
-        getattr(self, assumption.aspect)(self._draft.follow(assumption.path), *assumption.details)
+        if not self._is_dynamos(assumption.path):
+            getattr(self, assumption.aspect)(self._draft.follow(assumption.path), *assumption.details)
+
+    def avoid_dynamo(self, assumptions: Sequence[Assumption]) -> None:
+        """Dynamo guards an object by the first path that it met. If that led through its own code, take the other."""
+        for assumption in (one for one in assumptions if one.aspect == "alias"):
+            theirs, ours = sorted((assumption.path, *assumption.details), key=self._is_dynamos, reverse=True)
+            if self._is_dynamos(theirs) and not self._is_dynamos(ours):
+                self._draft.redirect(theirs, ours)
+                self._dynamos[theirs], self._line = False, assumption.line
+                self.identity(self._draft.follow(ours))
+
+    def tie(self, reason: str) -> None:
+        """The trace relied on something that no other process can check."""
+        self._draft.check("process", (), THIS_PROCESS, reason)
 
     def check_tensors(self) -> None:
         """Two arguments that were different tensors must not become one, since the code may have asked."""
         if self._tensors:
             self._draft.check("distinct", tuple(self._tensors.values()))
 
+    def check_addresses(self) -> None:
+        """Keys that differed must go on differing, from each other and from any number that came from outside."""
+        if len(self._addresses) > 1:
+            self._draft.check("apart", tuple(self._addresses.values()))
+        constants = self._draft.compared_constants() if self._addresses else ()
+        if numbers := frozenset(one for part in constants for one in _integers(part) if one >= _LOWEST_ADDRESS):
+            for address, step in self._addresses.items():
+                if address in numbers:
+                    self.address(step, is_read=True)
+                else:
+                    self._draft.check(
+                        "lacks", (self._draft.read("literal", (), numbers), self._draft.read("id", (step,)))
+                    )
+
+    def address(self, step: int, is_read: bool) -> None:
+        if is_read:
+            self.identity(step)
+            self.tie("it computes with the id of an object")
+        if (first := self._addresses.setdefault(id(self._value(step)), step)) != step:
+            self._draft.check("alias", (step, first), line=self._line)
+
     def type(self, step: int) -> None:
-        self._check("type_is", step, fingerprint(type(self._value(step))))
+        self._check("type_is", step, self._fingerprint(type(self._value(step))))
 
     def identity(self, step: int) -> None:
-        self._check("is", step, fingerprint(self._value(step)))
+        self._check("is", step, self._fingerprint(self._value(step)))
 
     def code(self, step: int) -> None:
         """A function may be made anew at each call, as a closure is. What it closes over is guarded apart."""
         is_function = isinstance(self._value(step), types.FunctionType)
         self.identity(self._draft.read("attr", (step,), "__code__") if is_function else step)
+
+    def function(self, step: int) -> None:
+        """Its code, and those of its defaults and cells that Dynamo has not looked at."""
+        function, read = self._value(step), self._draft.read
+        self._line = f"{function.__code__.co_filename}:{function.__code__.co_firstlineno}"
+        self.code(step)
+        for field in ("__defaults__", "__kwdefaults__"):
+            if (defaults := getattr(function, field)) and not self._draft.has_read(defaults):
+                self._constant(read("attr", (step,), field))
+        for position, cell in enumerate(function.__closure__ or ()):
+            if not self._draft.has_read(cell) and not _is_empty(cell):
+                cells = read("attr", (step,), "__closure__")
+                self._constant(read("attr", (read("item", (cells,), position),), "cell_contents"))
 
     def value(self, step: int) -> None:
         value = self._value(step)
@@ -150,6 +226,31 @@ class Aspects:
 
     def truth(self, step: int) -> None:
         self._check("holds", step)
+
+    def _constant(self, step: int, depth: int = 0) -> None:
+        """As much of a value as Dynamo can build into a trace without a path to it."""
+        value = self._value(step)
+        if is_literal(value):
+            self.value(step)
+        elif is_lasting(self._fingerprint(value)):
+            self.code(step)
+        elif type(value) not in (tuple, list, dict):
+            self.type(step)
+        elif depth == _DEEPEST_CONSTANT or (type(value) is dict and not is_literal(tuple(value))):
+            self.tie("a method holds a container that cannot be guarded")
+        else:
+            (self.keys if type(value) is dict else self.length)(step)
+            for key in value if type(value) is dict else range(len(value)):
+                self._constant(self._draft.read("item", (step,), key), depth + 1)
+
+    def _is_dynamos(self, path: Path) -> bool:
+        """Whether a path leads into Dynamo's code, such as its polyfills. That is fixed for a version of torch."""
+        if (known := self._dynamos.get(path)) is None:
+            value = self._value(self._draft.follow(path))
+            name = value.__name__ if issubclass(type(value), types.ModuleType) else ""
+            is_inside = is_part_of_dynamo(name) or (bool(path.inputs) and all(map(self._is_dynamos, path.inputs)))
+            known = self._dynamos[path] = is_inside and not name.endswith(".config")
+        return known
 
     def _value(self, step: int) -> Any:
         return self._draft.values[step]

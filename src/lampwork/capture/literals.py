@@ -62,6 +62,13 @@ def decode(literal: Literal) -> Any:
     return _DECODERS[tag](*map(decode, parts))
 
 
+def from_json(value: Any) -> Literal:
+    """JSON gives lists back for tuples."""
+    if type(value) is list or type(value) is tuple:
+        return tuple([from_json(item) for item in value])
+    return value
+
+
 def is_literal(value: Any) -> bool:
     try:
         encode(value)

@@ -81,6 +81,7 @@ READS: Operations = {
     "plain_attr": object.__getattribute__,
     "vars": _vars,
     "type": type,
+    "id": id,
     "item": operator.getitem,
     "dict_item": dict.__getitem__,
     "class_item": lambda kind, name: vars(kind)[name],
@@ -100,6 +101,7 @@ CHECKS: Operations = {
     "type_is": lambda value, kind: type(value) is kind,
     "is": operator.is_,
     "alias": operator.is_,
+    "apart": lambda *values: len(set(map(id, values))) == len(values),
     "equals": _equals,
     "not_none": lambda value: value is not None,
     "length": lambda value, length: (dict.__len__(value) if isinstance(value, dict) else len(value)) == length,
@@ -110,7 +112,7 @@ CHECKS: Operations = {
     "traced_has_attr": _has_attr,
     "holds": bool,
 }
-"""Three more checks get their function from the linker: "settings", "tensor", and "distinct" for several tensors."""
+"""The linker sees to four more: "settings", "tensor", "distinct" for several tensors, and "process"."""
 
 BUILDS: Operations = {
     "tuple": lambda *items: items,

@@ -15,15 +15,17 @@ from torch._dynamo import convert_frame
 from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, LocalSource
+from torch._dynamo.trace_rules import is_callable_allowed
 from torch._dynamo.utils import dynamo_timed, get_metrics_context
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr as function_modes
 from torch._guards import CompileContext, compile_context
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from lampwork.compat import dynamo_setup
+from lampwork.compat.dynamo_addresses import Addresses
 from lampwork.compat.dynamo_guards import GuardReader
 from lampwork.compat.dynamo_sizes import SizeHistory
-from lampwork.compat.tracing import Assumption, Call, Cause, Inexpressible, Path
+from lampwork.compat.tracing import Assumption, Call, Cause, Inexpressible, Path, is_fixed, is_part_of_dynamo
 
 # The functions that Dynamo's bytecode calls, and the operations that stand for them.
 _HELPERS = {
@@ -71,7 +73,8 @@ class TracedCall:
     def __init__(self, call: Call, scope: dict[str, Any], backend: dynamo_setup.Compiler) -> None:
         self.call, self.scope, self._backend = call, scope, backend
         self._id = convert_frame.get_compile_id({})
-        with self._session():
+        self._addresses = Addresses()
+        with self._session(), self._addresses.watched():
             try:
                 self._result = convert_frame.compile_frame(
                     _call.__code__, scope, call._asdict(), vars(builtins), _NO_CELLS, backend, True, set()
@@ -99,7 +102,18 @@ class TracedCall:
         if output.torch_function_subclass_inlined or output.shape_env.specializations or output.aotautograd_guards:
             raise Inexpressible("Dynamo wraps this graph in code of its own")
         with self._session():
-            return list(self._reader.assumptions())
+            assumptions = list(self._reader.assumptions())
+        for source, number in self._addresses.taken.items():
+            assumptions.append(Assumption("address", self._reader.path(source), (number in self._addresses.read,)))
+        return assumptions
+
+    def untraced(self) -> list[str]:
+        """The user's functions that were run or put in the graph whole, so that nothing guards what they read."""
+        with self._session():
+            guarded = dynamo_setup.guarded_values(self._output, GuardBuilder.CLOSURE_MATCH, GuardBuilder.ID_MATCH)
+        functions = [one for _, one in guarded if type(one) is types.FunctionType]
+        whole = [one for one in functions if hasattr(one, "_dynamo_marked_constant") or is_callable_allowed(one)]
+        return sorted({one.__qualname__ for one in whole if not is_fixed(one.__code__)})
 
     def global_path(self, name: str) -> Path:
         """What a global name in the bytecode stands for."""
@@ -110,13 +124,15 @@ class TracedCall:
     @staticmethod
     def helper(module: str, name: str) -> str | None:
         """The operation that stands for a function that the bytecode takes from a module, if it is Dynamo's own."""
-        if module.startswith("torch._dynamo") and (module, name) not in _HELPERS:
+        if is_part_of_dynamo(module) and (module, name) not in _HELPERS:
             raise Inexpressible(f"its result is built by {module}.{name}")
         return _HELPERS.get((module, name))
 
     def hold(self) -> HeldCall:
         """Leaves the trace with Dynamo: its guards decide, and its bytecode runs."""
         with self._session(), dynamo_setup.settings(), function_modes.temp_restore_stack():
+            for source in self._addresses.taken:
+                self._output.guards.add(source.make_guard(GuardBuilder.ID_MATCH))
             guards = _Guards(_call.__code__, self._output)
         cleanups, self._output.cleanups = self._output.cleanups, []
         return HeldCall(guards, types.FunctionType(self.bytecode, self.scope), cleanups)

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
+import sysconfig
 import traceback
+import types
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ import torch
 import lampwork
 
 _NOT_THE_USERS = tuple(f"{package.__path__[0]}{os.sep}" for package in (torch, lampwork))
+_STANDARD_LIBRARY = (f"{sysconfig.get_path('stdlib')}{os.sep}", "<frozen ")
 
 
 class Call(NamedTuple):
@@ -69,6 +72,16 @@ class Untraceable(Exception):
         self.cause = cause
         self.raised = raised
         """Whether the trace ended in an exception, which eager may raise too."""
+
+
+def is_fixed(code: types.CodeType) -> bool:
+    """Whether code can change only with the version of Python, torch or Lampwork."""
+    file = code.co_filename
+    return file.startswith(_NOT_THE_USERS) or (file.startswith(_STANDARD_LIBRARY) and "-packages" not in file)
+
+
+def is_part_of_dynamo(module: str) -> bool:
+    return f"{module}.".startswith("torch._dynamo.")
 
 
 def user_line(stack: Iterable[traceback.FrameSummary] | None) -> str:

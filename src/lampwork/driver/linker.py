@@ -7,11 +7,11 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from lampwork.capture import operations
 from lampwork.capture.entry import Entry, Step
-from lampwork.capture.fingerprints import fingerprint, is_lasting
+from lampwork.capture.fingerprints import THIS_PROCESS, Fingerprints, is_lasting
 from lampwork.capture.literals import decode, is_immutable
 from lampwork.compat.state import SettingsCheck, TensorFacts, tensors_check
 from lampwork.compat.tracing import Call
@@ -33,14 +33,23 @@ class Routine:
 class Mismatch(Exception):
     """The entry does not apply to the call."""
 
+    number: int
+    """The guard that failed."""
+    values: dict[int, Any]
+    """Those of the steps before it."""
 
-def link(entry: Entry, call: Call, scope: dict[str, Any], graph: Callable[..., Any] | None) -> Routine:
-    """`scope` is the compiled function's globals, and `graph` runs the entry's program."""
+
+Graph: TypeAlias = Callable[[], Callable[..., Any] | None]
+"""Gives what runs an entry's program. It is asked only once the guards have passed."""
+
+
+def link(entry: Entry, call: Call, scope: dict[str, Any], graph: Graph) -> Routine:
+    """`scope` is the compiled function's globals."""
     return _Linker(entry, call, scope, graph).link()
 
 
 class _Linker:
-    def __init__(self, entry: Entry, call: Call, scope: dict[str, Any], graph: Callable[..., Any] | None) -> None:
+    def __init__(self, entry: Entry, call: Call, scope: dict[str, Any], graph: Graph) -> None:
         self._entry, self._steps, self._scope, self._graph = entry, entry.steps, scope, graph
         self._values: dict[int, Any] = dict(enumerate(call))
         self._registers = {number: number for number in range(len(call))}
@@ -49,10 +58,18 @@ class _Linker:
         self._constant_registers: dict[int, int] = {}
         self._tensors: dict[int, TensorFacts] = {}
         self._origins: list[int] = []
+        self._fingerprint = Fingerprints()
 
     def link(self) -> Routine:
         first, middle = len(operations.ARGUMENTS), len(self._entry.guards)
-        guards = [one for number in range(first, middle) if (one := self._guard(number))]
+        guards = []
+        for number in range(first, middle):
+            try:
+                if instruction := self._guard(number):
+                    guards.append(instruction)
+            except Mismatch as mismatch:
+                mismatch.number, mismatch.values = number, self._values
+                raise
         recipe = [one for number in range(middle, len(self._steps)) if (one := self._recipe_step(number))]
         walk = Walk(guards, recipe, self._constants, self._registers[self._entry.result])
         return Routine(self._entry, walk, self._registers, self._origins)
@@ -69,6 +86,9 @@ class _Linker:
                     return self._define(number, literals)
                 case "settings":
                     function, literals = SettingsCheck(json.loads(literals[0])), []
+                case "process":
+                    _require(literals[0] == THIS_PROCESS, step)
+                    return None
                 case "tensor":
                     self._tensors[step.inputs[0]] = facts = TensorFacts(*literals)
                     _require(not facts.difference(TensorFacts.of(inputs[0])), step)
@@ -77,7 +97,7 @@ class _Linker:
                     function = tensors_check(inputs, [self._tensors[one] for one in step.inputs])
                 case "type_is" | "is":
                     pinned = type(inputs[0]) if operation == "type_is" else inputs[0]
-                    _require(fingerprint(pinned) == literals[0], step)
+                    _require(self._fingerprint(pinned) == literals[0], step)
                     if is_lasting(literals[0]) or not type(pinned).__weakrefoffset__:
                         literals = [pinned]
                     else:  # it may hold weights, which must not stay alive for our sake
@@ -106,7 +126,7 @@ class _Linker:
         literals = [_interned(decode(one)) for one in step.literals]
         if step.operation in operations.CONSTANTS:
             return self._define(number, literals)
-        function = self._graph if step.operation == "graph" else operations.FUNCTIONS[step.operation]
+        function = self._graph() if step.operation == "graph" else operations.FUNCTIONS[step.operation]
         return self._instruction(number, step.operation, function, literals, is_check=False)
 
     def _define(self, number: int, literals: list[Any]) -> Instruction | None:

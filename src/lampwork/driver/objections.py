@@ -4,40 +4,45 @@ from __future__ import annotations
 
 import json
 import reprlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from lampwork.capture import operations
-from lampwork.capture.entry import Step
+from lampwork.capture.entry import Entry, Step
 from lampwork.capture.fingerprints import fingerprint
 from lampwork.capture.literals import decode
 from lampwork.compat.state import MODULE_MEMBERS, TensorFacts, global_settings
 from lampwork.compat.tracing import Call, Cause
-from lampwork.driver.linker import Routine
+from lampwork.driver.linker import Mismatch, Routine
 
 
 def objection(routines: Sequence[Routine], call: Call, parameters: Sequence[str]) -> Cause | None:
     """The objection of the routine that comes nearest to applying."""
-    failures = [one for routine in routines if (one := _Failure(routine, call, parameters)).position is not None]
-    return max(failures, key=_Failure.progress).cause() if failures else None
+    failures = [(routine, *routine.walk.check(*call)) for routine in routines]
+    ranked = [(round(at / len(one.walk.guards), 1), one, held, at) for one, held, at in failures if at is not None]
+    if not ranked:
+        return None
+    _, routine, registers, position = max(ranked, key=lambda failure: failure[0])
+    values = {number: registers[register] for number, register in routine.registers.items()}
+    return _Failure(routine.entry, values, call, parameters).cause(routine.origins[position])
+
+
+def mismatch_cause(entry: Entry, mismatch: Mismatch, call: Call, parameters: Sequence[str]) -> Cause:
+    """Why an entry could not be linked."""
+    return _Failure(entry, mismatch.values, call, parameters).cause(mismatch.number)
 
 
 class _Failure:
-    def __init__(self, routine: Routine, call: Call, parameters: Sequence[str]) -> None:
-        self._routine, self._steps, self._call, self._parameters = routine, routine.entry.guards, call, parameters
-        self._registers, self.position = routine.walk.check(*call)
+    def __init__(self, entry: Entry, values: Mapping[int, Any], call: Call, parameters: Sequence[str]) -> None:
+        self._steps, self._values, self._call, self._parameters = entry.guards, values, call, parameters
 
-    def progress(self) -> float:
-        return round((self.position or 0) / len(self._routine.walk.guards), 1)
-
-    def cause(self) -> Cause:
-        number = self._routine.origins[self.position or 0]
+    def cause(self, number: int) -> Cause:
         step = self._steps[number]
-        if step.operation == "distinct":
+        if step.operation in ("tensor", "distinct"):
             return self._tensor_cause(step.inputs)
-        if step.operation in operations.READS:
+        if step.operation in operations.READS or step.operation in operations.CONSTANTS:
             return Cause(f"{self._name(number)} no longer exists", self._line_that_uses(number))
         return Cause(self._reason(step), step.line or self._line_that_uses(*step.inputs))
 
@@ -54,12 +59,14 @@ class _Failure:
         name, value = self._name(step.inputs[0]), self._value(step.inputs[0])
         match step.operation:
             case "type_is":
-                old, new = (one.rpartition(".")[2] for one in (literals[0], fingerprint(type(value))))
+                old, new = (one.split()[1].rpartition(".")[2] for one in (literals[0], fingerprint(type(value))))
                 return f"the type of {name} changed from {old} to {new}"
             case "is":
                 return f"{name.removesuffix('.__code__')} was replaced"
             case "alias":
                 return f"{name} is no longer the same object as {self._name(step.inputs[1])}"
+            case "apart":
+                return f"two of {', '.join(map(self._name, step.inputs))} are now the same object"
             case "equals":
                 return f"{name} changed{_from_to(literals[0], value)}"
             case "length" if hasattr(value, "__len__"):
@@ -91,7 +98,7 @@ class _Failure:
         return Cause("a tensor changed")
 
     def _value(self, number: int) -> Any:
-        return self._registers[self._routine.registers[number]]
+        return self._values[number]
 
     def _line_that_uses(self, *numbers: int) -> str:
         """For a step with no line of its own: that of a check on it, or else on what it was computed from."""

@@ -1,0 +1,62 @@
+"""Notices what a trace does with `id(x)`.
+
+Dynamo takes the number for a constant, which ties the trace to one object of one process. Mostly it is only a key in a
+table that the call itself makes, and then all that matters is which of the objects are the same.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+from unittest import mock
+
+from torch._dynamo.variables import BuiltinVariable, ConstantVariable, VariableTracker
+from torch._guards import Source
+
+
+class Addresses:
+    """The objects whose `id` one trace took. Dynamo has no guard on them, so whoever keeps the trace must add one."""
+
+    def __init__(self) -> None:
+        self.taken: dict[Source, int] = {}
+        self.read: set[int] = set()
+        """Those that were used as a number."""
+
+    def watched(self) -> contextlib.AbstractContextManager[Any]:
+        """Call this under Dynamo's lock."""
+        call_function = BuiltinVariable.call_function
+
+        def call(builtin: BuiltinVariable, tx: Any, args: Any, kwargs: Any) -> VariableTracker:
+            if builtin.fn is id and len(args) == 1 and not kwargs:
+                subject = args[0].realize()
+                if subject.source and subject.get_id_guard_type() and (number := subject.get_id(tx)) is not None:
+                    self.taken[subject.source] = number
+                    return _Address(number, self.read)
+            return call_function(builtin, tx, args, kwargs)
+
+        return mock.patch.object(BuiltinVariable, "call_function", call)
+
+
+class _Address(ConstantVariable):
+    """A constant that tells when it is read, except to be hashed or compared with its like."""
+
+    def __init__(self, number: int, read: set[int], **kwargs: Any) -> None:
+        VariableTracker.__init__(self, **kwargs)
+        self.number, self.read = number, read
+
+    @property
+    def value(self) -> int:
+        self.read.add(self.number)
+        return self.number
+
+    def python_type(self) -> type:
+        return int
+
+    def is_constant_none(self) -> bool:
+        return False
+
+    def hash_impl(self, tx: Any) -> tuple[int, bool]:
+        return hash(self.number), True  # Dynamo lets no program see a hash that is marked so
+
+    def is_python_equal(self, other: object) -> bool:
+        return self.number == other.number if isinstance(other, _Address) else super().is_python_equal(other)
