@@ -57,6 +57,33 @@ def test_a_long_reduction_is_cut_in_two(reduce):
     assert lw.explain(assert_agrees(reduce, (x,))).kernels == 2
 
 
+def repeated(x):
+    return x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2)
+
+
+def overwritten_once_repeated(x):
+    copy = repeated(x)
+    x.zero_()
+    return copy
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "more_kernels"),
+    [
+        (repeated, repeated, 0),
+        (lambda x: x.repeat_interleave(3, 1), repeated, 0),
+        (lambda x: x.repeat(1, 3, 1, 1), repeated, 2),
+        (overwritten_once_repeated, repeated, 3),
+    ],
+    ids=["expanded", "interleaved", "tiled", "overwritten"],
+)
+def test_repeated_heads_are_not_copied_for_attention(key, value, more_kernels):
+    arguments = torch.randn(2, 6, 3, 8), torch.randn(2, 2, 5, 8), torch.randn(2, 2, 5, 8)
+    fast = assert_agrees(lambda q, k, v: F.scaled_dot_product_attention(q, key(k), value(v)), arguments)
+    grouped = assert_agrees(lambda q, k, v: F.scaled_dot_product_attention(q, k, v, enable_gqa=True), arguments)
+    assert lw.explain(fast).kernels == lw.explain(grouped).kernels + more_kernels
+
+
 def test_a_long_chain_is_cut_into_kernels():
     def chain(x):
         for step in range(300):

@@ -6,12 +6,21 @@ from lampwork.ir.nodes import Graph
 from lampwork.ir.verifier import verify
 from lampwork.passes.density import copy_dense_operands
 from lampwork.passes.fusion import fuse
+from lampwork.passes.heads import share_repeated_heads
 from lampwork.passes.orientation import orient_factors
 from lampwork.passes.planning import Plan, plan
 from lampwork.passes.simplify import remove_dead_nodes, simplify
 from lampwork.passes.splitting import split_reductions
 
-REWRITES = (remove_dead_nodes, simplify, remove_dead_nodes, orient_factors, copy_dense_operands, split_reductions)
+REWRITES = (
+    remove_dead_nodes,
+    simplify,
+    share_repeated_heads,
+    remove_dead_nodes,
+    orient_factors,
+    copy_dense_operands,
+    split_reductions,
+)
 
 
 def optimise(graph: Graph) -> Plan:
