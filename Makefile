@@ -1,4 +1,4 @@
-# Each target installs what it needs into .venv. ARGS is passed on, as in `make bench bench-generate ARGS="--workloads minilm"`.
+# Each target installs what it needs into .venv. ARGS is passed on, as in `make bench ARGS="--workloads minilm"`.
 
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
@@ -6,7 +6,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: redis-server help demo test test-attention test-cuda lint format bench bench-attention bench-serving models scaling conformance fuzz
+.PHONY: redis-server help demo test test-attention test-cuda lint format bench bench-generate bench-attention bench-serving bench-packages models scaling conformance fuzz
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -47,6 +47,9 @@ bench-serving: $(VENV)/.has-extra-bench ## Measure a replayed call beside Induct
 
 bench-generate: $(VENV)/.has-extra-bench ## Measure text generation beside eager
 	$(BIN)/python -m benchmarks.generate $(ARGS)
+
+bench-packages: $(VENV)/.has-extra-bench ## Measure packages beside AOTInductor (needs g++)
+	$(BIN)/python -m benchmarks.packages $(ARGS)
 
 models: $(VENV)/.has-extra-bench ## Check a wider set of models against eager
 	$(BIN)/python -m benchmarks.models $(ARGS)

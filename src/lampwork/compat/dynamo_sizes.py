@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import types
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -13,36 +14,68 @@ import torch
 from torch import fx
 from torch._dynamo import pgo, utils
 from torch._dynamo.source import TensorProperty, TensorPropertySource
+from torch._dynamo.variables import builder
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from lampwork.compat.dynamo_profile import GuidedTrace, entry_of
+from lampwork.compat.size_records import Guidance, SizeKeeper
+
 # Dynamo's name for an argument of a whole call, or for a variable of a frame; then what is reached from it.
 _SOURCE = re.compile(r"L\[(?:'args'\]\[(?P<position>\d+)|(?:'kwargs'\]\[)?'(?P<name>\w+)')\](?P<rest>.*)")
+_ARGUMENTS = ("L['args']", "L['kwargs']")
+_INNER_INDEX = re.compile(r"\[\d+\](?=.)")
 _SQUEEZES = ("squeeze", "squeeze_", "squeeze_copy")
 
 
 class SizeHistory:
     """The sizes and numbers that a function has seen. What has changed, or was asked for, is dynamic."""
 
-    def __init__(self, dynamic: bool | Mapping[str, Sequence[int]] | None, parameters: Sequence[str]) -> None:
+    _trace: GuidedTrace
+    """The latest."""
+
+    def __init__(
+        self, dynamic: bool | Mapping[str, Sequence[int]] | None, parameters: Sequence[str], keeper: SizeKeeper
+    ) -> None:
         self.dynamic = dynamic
-        self._parameters = parameters
+        self._parameters, self._keeper = parameters, keeper
         self._frames: defaultdict[pgo.CodeId, pgo.CodeState] = defaultdict(lambda: pgo.CodeState(_Sources(self)))
+        self._arguments: dict[str, _Argument] = {}
+        self._arguments_by_users_name: dict[str, _Argument] = {}
+        self._earlier_arguments: list[_Argument] = []
+
+    @property
+    def was_asked(self) -> bool:
+        """Whether the user has asked for anything to be dynamic from the start."""
+        return bool(self.dynamic) or self._trace.guidance.user_asked
 
     @contextlib.contextmanager
-    def in_force(self) -> Iterator[None]:
-        """Call this under Dynamo's lock: torch's own history is a global."""
+    def in_force(self, frame: types.CodeType | None) -> Iterator[None]:
+        """For a trace of a frame, or of a whole call. Hold Dynamo's lock: torch's own history is a global."""
+        guidance = self._keeper.guidance(frame)
+        self._trace = trace = GuidedTrace(guidance, generalises=self.dynamic is not False)
+        self._recall_arguments(guidance)
+        self._earlier_arguments = list(self._arguments_by_users_name.values())
         torchs, pgo._CODE_STATE = pgo._CODE_STATE, self._frames
         try:
             with (
                 torch.compiler.config.patch(job_id=None),  # type: ignore[attr-defined]
                 torch._dynamo.config.patch(automatic_dynamic_shapes=self.dynamic is not False),
+                self._sharing_among_siblings(),
+                trace.in_force(),
             ):
                 yield
         finally:
             pgo._CODE_STATE = torchs
+        self._keeper.record(frame, trace.seen())
+
+    def _recall_arguments(self, guidance: Guidance) -> None:
+        """New arguments take after those of a graph that was loaded, as after those of one that was traced."""
+        for name, sizes in guidance.known.items():
+            if name not in self._arguments_by_users_name and guidance.names.is_argument(name):
+                self._arguments_by_users_name[name] = _Argument(()).__ior__(entry_of(sizes))
 
     def first_record(self, source: str) -> pgo.FrameStateSizeEntry:
         match = _SOURCE.fullmatch(source)
@@ -53,7 +86,40 @@ class SizeHistory:
         if self.dynamic and match:
             name = match["name"] or dict(enumerate(self._parameters)).get(int(match["position"]), "")
             return _PartlyDynamic(self.dynamic.get(name, ()))
+        if self.dynamic is None and source.startswith(_ARGUMENTS) and (users := self._trace.source(source)):
+            argument = self._arguments_by_users_name.setdefault(users.name, _Argument(self._earlier_arguments))
+            return self._arguments.setdefault(source, argument)
         return pgo.FrameStateSizeEntry()
+
+    @contextlib.contextmanager
+    def _sharing_among_siblings(self) -> Iterator[None]:
+        """Gives `layers[i].length` one symbol for all `i` while they vary alike, so that layers share their kernels."""
+        wrap_tensor, wrap_number = builder.wrap_to_fake_tensor_and_record, builder.VariableBuilder.wrap_symint
+        firsts: dict[tuple[Any, ...], torch.SymInt] = {}
+
+        def share(source: Any, sizes: Sequence[Any]) -> None:
+            match = _SOURCE.fullmatch(source.name) if source and source.name in self._arguments else None
+            for dim, size in enumerate(sizes):
+                if match and isinstance(size, torch.SymInt) and size.node.has_hint():
+                    family = match["position"], match["name"], _INNER_INDEX.sub("[]", match["rest"])
+                    key = size.node.shape_env, family, dim, size.node.hint, self._arguments[source.name].history()
+                    bool(size == firsts.setdefault(key, size))  # asking adds the guard, and joins the symbols
+
+        def tensor(value: Any, tx: Any, *, source: Any, **keywords: Any) -> Any:
+            fake = wrap_tensor(value, tx, source=source, **keywords)
+            share(source, fake.shape if isinstance(fake, torch.Tensor) else ())
+            return fake
+
+        def number(owner: Any, *arguments: Any, **keywords: Any) -> Any:
+            variable = wrap_number(owner, *arguments, **keywords)
+            share(owner.source, [getattr(variable, "sym_num", None)])
+            return variable
+
+        with (
+            mock.patch.object(builder, "wrap_to_fake_tensor_and_record", tensor),
+            mock.patch.object(builder.VariableBuilder, "wrap_symint", number),
+        ):
+            yield
 
 
 class _Sources(defaultdict[str, pgo.FrameStateSizeEntry]):
@@ -82,6 +148,41 @@ class _PartlyDynamic(pgo.FrameStateSizeEntry):
                 for dim, size in enumerate(sizes)
             )
         return self
+
+
+class _Argument(pgo.FrameStateSizeEntry):
+    """The record of a tensor or number among the arguments.
+
+    A tensor that no earlier trace saw, such as a mask or a cache that the last call made, takes after what they did
+    see: a size is dynamic from the start if it is one that a dynamic size has had, or a number that was passed in.
+    """
+
+    def __init__(self, earlier: Sequence[_Argument]) -> None:
+        super().__init__()
+        self._earlier = earlier
+        self._seen: list[pgo.FrameStateSizeEntry] = []
+
+    def __ior__(self, other: Any) -> Any:
+        super().__ior__(other)
+        if not self._seen and isinstance(sizes := self.size, tuple):
+            self.size = tuple(pgo.auto_dynamic if self._inherits(size) else size for size in sizes)
+        self._seen.append(other)
+        return self
+
+    def history(self) -> frozenset[Any]:
+        return frozenset((seen.scalar, seen.size) for seen in self._seen)
+
+    def _inherits(self, size: Any) -> bool:
+        origins = [one for one in self._earlier if size not in (0, 1) and size in one._free_numbers()]
+        for origin in origins:
+            origin.scalar = pgo.auto_dynamic  # or a number's own guard would fix the size after all
+        return bool(origins)
+
+    def _free_numbers(self) -> Iterator[Any]:
+        for seen in self._seen:
+            yield seen.scalar
+            if isinstance(seen.size, tuple):
+                yield from (size for dim, size in enumerate(seen.size) if self.is_size_dynamic(dim))
 
 
 class NeedsSpecialSizes(Exception):
