@@ -11,17 +11,28 @@ from typing import TYPE_CHECKING, Any
 from lampwork.attn.adapters.registration import diffusers_processor, register_attention
 from lampwork.attn.adapters.registration import register_on_import as _register_on_import
 from lampwork.config import options
-from lampwork.errors import LampworkError, PerformanceWarning, RecompileError, ToolchainError, UnsupportedError
+from lampwork.errors import (
+    LampworkError,
+    PackageError,
+    PerformanceWarning,
+    RecompileError,
+    ToolchainError,
+    UnsupportedError,
+)
 from lampwork.stats import counters
 
 if TYPE_CHECKING:
     from lampwork.attn.api import attention, merge_attention, neighborhood_attention
     from lampwork.attn.choice import attention_backends
     from lampwork.attn.varlen import Varlen
+    from lampwork.capture.profile import Profile
+    from lampwork.capture.profile_keeper import profile
     from lampwork.driver.api import compile
     from lampwork.driver.blocks import compile_repeated_blocks
     from lampwork.driver.dispatcher import reset
     from lampwork.driver.recompiles import no_recompile
+    from lampwork.packaging.exporter import export
+    from lampwork.packaging.loaded import Package, load
     from lampwork.pieces.context import ForwardContext, forward_context, get_forward_context
     from lampwork.report.summary import Report, explain
     from lampwork.serving.decorators import ignore_compile, support_compile
@@ -33,7 +44,10 @@ __version__ = "0.1.0"
 __all__ = [
     "ForwardContext",
     "LampworkError",
+    "Package",
+    "PackageError",
     "PerformanceWarning",
+    "Profile",
     "RecompileError",
     "Report",
     "ToolchainError",
@@ -46,14 +60,17 @@ __all__ = [
     "counters",
     "diffusers_processor",
     "explain",
+    "export",
     "forward_context",
     "get_forward_context",
     "ignore_compile",
+    "load",
     "merge_attention",
     "neighborhood_attention",
     "no_recompile",
     "options",
     "padded_size",
+    "profile",
     "register_attention",
     "reset",
     "support_compile",
@@ -65,10 +82,14 @@ _MODULES = {
     "driver.blocks": "compile_repeated_blocks",
     "driver.dispatcher": "reset",
     "driver.recompiles": "no_recompile",
+    "capture.profile": "Profile",
+    "capture.profile_keeper": "profile",
     "report.summary": "explain Report",
     "attn.api": "attention merge_attention neighborhood_attention",
     "attn.choice": "attention_backends",
     "attn.varlen": "Varlen",
+    "packaging.exporter": "export",
+    "packaging.loaded": "load Package",
     "pieces.context": "ForwardContext forward_context get_forward_context",
     "serving.decorators": "support_compile ignore_compile",
     "serving.sizes": "padded_size",

@@ -63,7 +63,7 @@ class FrameCompiler:
 
         torchs_breaks = len(utils.graph_break_reasons)
         try:
-            result = dynamo_setup.attempt(lambda: self._convert(frame, *arguments, skip=skip + 1), self._sizes)
+            result = dynamo_setup.attempt(lambda: self._convert(frame, *arguments, skip=skip + 1), self._sizes, code)
         except Untraceable as failure:
             if failure.raised:
                 return _eagerly_this_time()

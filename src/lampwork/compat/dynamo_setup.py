@@ -74,10 +74,10 @@ def settings() -> Iterator[None]:
         yield
 
 
-def attempt(trace: Callable[[], _Result], sizes: SizeHistory) -> _Result:
-    """Runs a trace. It raises `Untraceable`, or whatever the backend raised."""
-    with lock, collector_paused(), _random_state_kept(), settings(), trimmed(), sizes.in_force():
-        if sizes.dynamic:
+def attempt(trace: Callable[[], _Result], sizes: SizeHistory, frame: types.CodeType | None = None) -> _Result:
+    """Runs a trace of a frame, or of a whole call. It raises `Untraceable`, or whatever the backend raised."""
+    with lock, collector_paused(), _random_state_kept(), settings(), trimmed(), sizes.in_force(frame):
+        if sizes.was_asked:
             # First with sizes of 1 symbolic like any other. Valid programs can fail to trace that way.
             try:
                 with shape_config.patch(backed_size_oblivious=True):

@@ -18,7 +18,9 @@ import torch
 from lampwork.backends.base import NeedsTracing
 from lampwork.backends.choice import warm_up
 from lampwork.capture import write_entry
+from lampwork.capture.profile_keeper import ProfileKeeper, forget_profiles
 from lampwork.capture.signature import Signature
+from lampwork.compat.source_names import SourceNames, count_wrappers
 from lampwork.compat.state import observer, opaque_to_dynamo
 from lampwork.compat.tracing import Call, Cause, Inexpressible, Untraceable
 from lampwork.config import PRIVATE, Options, resolve
@@ -42,7 +44,8 @@ _dispatchers: weakref.WeakSet[Dispatcher] = weakref.WeakSet()
 
 
 def reset() -> None:
-    """Forgets every graph and every size that was seen, as a new process would. The cache on disk stays."""
+    """Forgets every graph and every size that was seen, as a new process would. What is stored stays."""
+    forget_profiles()
     for dispatcher in list(_dispatchers):
         dispatcher.forget()
 
@@ -79,6 +82,7 @@ class Memory:
     """What a compiled function has learnt from its calls. A call takes the first of these that applies to it."""
 
     ledger: Ledger
+    profile: ProfileKeeper
     routines: tuple[Routine, ...] = ()
     held: tuple[HeldCall, ...] = ()
     """Whole graphs that no entry can express."""
@@ -105,6 +109,7 @@ class Dispatcher:
         self.definition = Definition.of(function)
         self.signature = Signature.of(function)
         self.dynamic = self.signature.parse_dynamic(request.dynamic)
+        self.source_names = SourceNames(self.definition.code, self.signature.positional, count_wrappers(function))
         self.scope = _globals_of(function)
         self.checks_dims = True
         self.forget()
@@ -112,7 +117,8 @@ class Dispatcher:
 
     def forget(self) -> None:
         ledger = Ledger(self.options, self.signature.positional, self.dynamic)
-        self.memory = Memory(ledger, exhausted=not self.options.enabled)
+        profile = ProfileKeeper(self.name, self.source_names, self.options, self.varying, static=self.dynamic is False)
+        self.memory = Memory(ledger, profile, exhausted=not self.options.enabled)
 
     @opaque_to_dynamo
     def dispatch(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -172,7 +178,7 @@ class Dispatcher:
             if not (options.cache and memory.may_load and options.backend in ("auto", "native")):
                 self._trace(memory, call, options, None)
                 return
-            arguments = {"fullgraph": self.request.fullgraph, "dynamic": self.dynamic}
+            arguments = {"fullgraph": self.request.fullgraph, "dynamic": self.dynamic, "varying": self.varying}
             archive = Archive(self.definition, arguments, options)
             if not self._load(memory, call, archive):
                 with archive.locked():
@@ -184,6 +190,7 @@ class Dispatcher:
             memory.routines = (loaded.routine, *memory.routines)
             if loaded.executable:
                 memory.ledger.adopt(loaded.executable)
+            memory.profile.record_loaded(loaded.sizes)
         return loaded is not None
 
     def _trace(self, memory: Memory, call: Call, options: Options, archive: Archive | None) -> None:
@@ -192,19 +199,20 @@ class Dispatcher:
 
         ledger, whole = memory.ledger, self.request.fullgraph
         with dynamo_setup.lock:
-            sizes = memory.sizes = memory.sizes or dynamo_sizes.SizeHistory(self.dynamic, self.signature.positional)
+            sizes = memory.sizes or dynamo_sizes.SizeHistory(self.dynamic, self.signature.positional, memory.profile)
+            memory.sizes = sizes
             with dynamo_call.trace_call(call, self.scope, ledger.compile_graph, sizes, fullgraph=whole) as traced:
-                executable, entry = ledger.compiled, self._keep(memory, traced)
+                executable, entry, seen = ledger.compiled, self._keep(memory, traced), memory.profile.for_archive()
         ledger.traced()
         if archive:
             ledger.cache_misses.append(archive.why_missed)
-            if obstacle := archive.store(entry, executable, None) if entry else "Dynamo dispatches it":
+            if obstacle := archive.store(entry, executable, seen) if entry else "Dynamo dispatches it":
                 ledger.cache_misses.append(Cause(f"a graph was not stored, because {obstacle}"))
 
     def _keep(self, memory: Memory, traced: TracedCall) -> Entry | None:
         executable = memory.ledger.compiled
         try:
-            routine = link(write_entry(traced), traced.call, self.scope, lambda: executable and executable.run)
+            routine = link(write_entry(traced), traced.call, self.scope, lambda: executable.run if executable else None)
         except (Inexpressible, Mismatch) as obstacle:
             memory.held = (traced.hold(), *memory.held)
             memory.ledger.note(f"a graph is dispatched by Dynamo, which is slower, because {obstacle}")
