@@ -17,11 +17,14 @@ from torch import Tensor, fx
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from lampwork.compat import aten
+from lampwork.compat import aten, functional_wrappers
 from lampwork.compat.aten_calls import Expansion
 from lampwork.compat.aten_walk import LEAST_SIZES, example_of, fake_mode_of
 from lampwork.compat.custom_operators import only_overload
+from lampwork.compat.examples import symbols_in
 from lampwork.compat.symbolic import SYMBOLIC, Numbers
 from lampwork.errors import PackageError
 
@@ -57,17 +60,11 @@ class Flattened:
 
 
 def flatten(program: ExportedProgram) -> Flattened:
-    if any(spec.kind is InputKind.TOKEN for spec in program.graph_signature.input_specs) or _has_functional_wrappers(
-        program
-    ):
+    if any(spec.kind is InputKind.TOKEN for spec in program.graph_signature.input_specs):
         raise PackageError(
             "the program has been made functional around an operator with effects; export it as it was traced"
         )
     return _Flattener(program).flatten()
-
-
-def _has_functional_wrappers(program: ExportedProgram) -> bool:
-    return any(str(node.target).startswith("auto_functionalized") for node in program.graph.nodes)
 
 
 class _Flattener:
@@ -91,6 +88,7 @@ class _Flattener:
 
         returned: Any = self.graph.graph_copy(self.program.graph, self.copies)
         for node in self.graph.nodes:
+            functional_wrappers.unwrap(node)
             if node.target in (_aten.view.default, _aten._unsafe_view.default):
                 node.target = _aten.reshape.default  # a weight is stored in row-major order, whatever it had
         outputs: list[fx.Node] = []
@@ -211,13 +209,22 @@ def collecting_guards(graph: fx.GraphModule) -> Iterator[Callable[[Expansion], l
     """Yields what gives, afterwards, every condition on the sizes. A frozen environment would drop the block's own."""
     shape_env, symbols = fake_mode_of(graph).shape_env, graph.meta[LEAST_SIZES]
     assert shape_env is not None
+    examples = map(example_of, graph.graph.find_nodes(op="placeholder"))
+    in_shapes = {symbol for example in examples if isinstance(example, Tensor) for symbol in symbols_in(example)}
+
+    def only_excludes_small_sizes(condition: Any) -> bool:
+        """Torch's own kernels ask whether a size is 0 or 1, to choose strides. It runs those sizes all the same."""
+        sizes = {s: ValueRanges(2, int_oo) for s in condition.free_symbols if s in in_shapes}
+        is_about_one_size = len(condition.free_symbols) == len(sizes) == 1
+        return is_about_one_size and bound_sympy(condition, sizes).lower is sympy.true
 
     def conditions(expansion: Expansion) -> list[Any]:
         others = {symbol: shape_env.replace(symbol) for symbol in shape_env.var_to_range if symbol not in symbols}
         found = dict.fromkeys(guard.expr.xreplace(others) for guard in shape_env.guards)
         numbers = Numbers(shape_env, symbols)
         numbers.derived = expansion.derived
-        return [numbers.of_expression(one) for one in found if one.free_symbols and one.free_symbols <= symbols.keys()]
+        known = (one for one in found if one.free_symbols and one.free_symbols <= symbols.keys())
+        return [numbers.of_expression(one) for one in known if not only_excludes_small_sizes(one)]
 
     was_frozen, shape_env.frozen = shape_env.frozen, False
     try:

@@ -34,7 +34,7 @@ class _Function(nn.Module):
         super().__init__()
         if isinstance(owner := getattr(function, "__self__", None), nn.Module):
             self.add_module(_OWNER, owner)
-        self.forward = function
+        self.forward = function if _parameters(function) else lambda *args, **kwargs: function(*args, **kwargs)
 
 
 def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any) -> Traced:
