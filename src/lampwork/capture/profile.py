@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from lampwork.compat.size_records import Sizes
+from lampwork.compat.size_records import Sizes, combined
 from lampwork.compat.source_names import is_internal
 
 
@@ -65,10 +65,3 @@ class Profile:
         for_a_shell = re.sub(r'["$`\\]', r"\\\g<0>", self.dynamic_sources())
         functions = "\n".join(map(str, self.functions)) or "No sizes have been recorded."
         return f'{functions}\nLAMPWORK_DYNAMIC_SOURCES="{for_a_shell}"'
-
-
-def combined(held: Mapping[str, Sizes], seen: Mapping[str, Sizes], *, replacing: bool = False) -> dict[str, Sizes]:
-    result = {**held, **seen}
-    if not replacing:
-        result.update((name, held[name].merged(seen[name])) for name in held.keys() & seen.keys())
-    return result

@@ -6,28 +6,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from lampwork.capture.profile import FunctionProfile, Profile, combined
+from lampwork.capture.profile import FunctionProfile, Profile
 from lampwork.capture.profile_format import DamagedProfile, NewerProfile, decode_profile, encode_profile
+from lampwork.compat.size_records import Sizes, combined
 from lampwork.stats import counters
 from lampwork.store import Document, disk_document, make_key, remote_document
 from lampwork.store.faults import warn_once
 
 if TYPE_CHECKING:
-    from lampwork.compat.size_records import Sizes
     from lampwork.config import Options
-
-_jobs: dict[tuple[object, ...], Job] = {}
-
-
-def job_in_force(options: Options) -> Job | None:
-    if options.job_id is None:
-        return None
-    place = options.job_id, options.cache_tag, options.local_profile and options.cache_dir, options.remote
-    return _jobs.get(place) or _jobs.setdefault(place, Job(options, counted=True))
-
-
-def forget_jobs() -> None:
-    _jobs.clear()
 
 
 @dataclass

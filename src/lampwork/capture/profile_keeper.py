@@ -1,4 +1,7 @@
-"""Takes the sizes that each trace or load shows, to the function's own history, the process's profile and the job's."""
+"""Takes the sizes that each trace or load shows, to the function's own history, the process's profile and the job's.
+
+What a warm start without a job has no use for is imported late.
+"""
 
 from __future__ import annotations
 
@@ -7,15 +10,17 @@ import types
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from lampwork import config
 from lampwork.capture.fingerprints import fingerprint
-from lampwork.capture.profile import FunctionProfile, Profile, combined
-from lampwork.capture.profile_format import decode_seen, encode_seen
-from lampwork.capture.profile_jobs import Job, forget_jobs, job_in_force
-from lampwork.compat.size_records import Guidance, Sizes
+from lampwork.capture.profile_sizes import decode_seen, encode_seen
+from lampwork.compat.size_records import Guidance, Sizes, combined
 from lampwork.compat.source_names import SourceNames, function_name
+
+if TYPE_CHECKING:
+    from lampwork.capture.profile import FunctionProfile, Profile
+    from lampwork.capture.profile_jobs import Job
 
 
 class _Place(NamedTuple):
@@ -31,6 +36,8 @@ class _Place(NamedTuple):
         return cls(function_name(code), code.co_filename, code.co_firstlineno, fingerprint(code))
 
     def function(self) -> FunctionProfile:
+        from lampwork.capture.profile import FunctionProfile
+
         try:
             content = Path(self.file).read_bytes()
         except (OSError, ValueError):  # typed at a prompt, or built in
@@ -39,6 +46,7 @@ class _Place(NamedTuple):
 
 
 _process: dict[_Place, dict[str, Sizes]] = {}
+_jobs: dict[tuple[object, ...], Job] = {}
 
 
 def profile(job_id: str | None = None, **options: Any) -> Profile:
@@ -47,6 +55,9 @@ def profile(job_id: str | None = None, **options: Any) -> Profile:
     options: where to look for the job, if not where the options in force say: `cache_dir`, `cache_tag`, `remote` and
         `local_profile`.
     """
+    from lampwork.capture.profile import Profile
+    from lampwork.capture.profile_jobs import Job
+
     resolved = config.resolve(job_id=job_id, **options)
     if job_id is not None:
         return Job(resolved).profile
@@ -55,7 +66,16 @@ def profile(job_id: str | None = None, **options: Any) -> Profile:
 
 def forget_profiles() -> None:
     _process.clear()
-    forget_jobs()
+    _jobs.clear()
+
+
+def _job_in_force(options: config.Options) -> Job | None:
+    if options.job_id is None:
+        return None
+    from lampwork.capture.profile_jobs import Job
+
+    where = options.job_id, options.cache_tag, options.local_profile and options.cache_dir, options.remote
+    return _jobs.get(where) or _jobs.setdefault(where, Job(options, counted=True))
 
 
 class ProfileKeeper:
@@ -71,11 +91,11 @@ class ProfileKeeper:
         self._latest: Mapping[str, Sizes] = {}
 
     def guidance(self, frame: types.CodeType | None) -> Guidance:
-        from lampwork.capture.profile_patterns import AskedSources  # a warm start has no use for it
+        from lampwork.capture.profile_patterns import AskedSources
 
         options, place = self._options.read_again(), self._place(frame)
         known = self._history.get(place, {})
-        if job := job_in_force(options):
+        if job := _job_in_force(options):
             known = combined(known, job.known(place.function()))
         return Guidance(
             self._names if frame is None else SourceNames(frame),
@@ -92,7 +112,7 @@ class ProfileKeeper:
             return
         place, replacing = self._place(frame), self._static
         known = self._history[place] = combined(self._history.get(place, {}), seen, replacing=replacing)
-        if job := job_in_force(self._options.read_again()):
+        if job := _job_in_force(self._options.read_again()):
             function = replace(place.function(), records=known)
             job.add(function, replacing=replacing)
             known = combined(job.known(function), known, replacing=replacing)

@@ -53,6 +53,13 @@ class Sizes(NamedTuple):
         return f"scalar={_shown(self.scalar)}"
 
 
+def combined(held: Mapping[str, Sizes], seen: Mapping[str, Sizes], *, replacing: bool = False) -> dict[str, Sizes]:
+    result = {**held, **seen}
+    if not replacing:
+        result.update((name, held[name].merged(seen[name])) for name in held.keys() & seen.keys())
+    return result
+
+
 def _common(ours: tuple[Any, ...] | None, theirs: tuple[Any, ...] | None) -> tuple[Any, ...] | None:
     if ours is None or theirs is None or len(ours) != len(theirs):
         return None
