@@ -24,6 +24,7 @@ from torch._guards import Source
 from torch.fx.experimental import _config
 
 from lampwork.compat.aten_repairs import true_bounds
+from lampwork.compat.dynamo_results import taking_plain_integers
 from lampwork.compat.dynamo_sizes import NeedsSpecialSizes, SizeHistory, checking_sizes, guard_special_sizes
 from lampwork.compat.dynamo_trims import trimmed
 from lampwork.compat.tracing import Cause, Untraceable, user_line
@@ -70,6 +71,7 @@ def settings() -> Iterator[None]:
         shape_config.patch(use_duck_shape=False),
         true_bounds(),
         checking_sizes(),
+        taking_plain_integers(),
     ):
         yield
 
