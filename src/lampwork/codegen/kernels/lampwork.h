@@ -60,8 +60,8 @@ lw_model *lw_open(const char *path, int threads, lw_error *error);
 void lw_close(lw_model *model);
 const lw_signature *lw_signature_of(const lw_model *model);
 
-/* Returns false and fills in `error` if it fails. Otherwise each output's data is the caller's, to `free`. Any number of
- * threads may call one model. */
+/* Returns false and fills in `error` if it fails. Otherwise each output's data is the caller's, to `free`. Any number
+ * of threads may call one model. */
 bool lw_call_model(lw_model *model, const lw_tensor *inputs, int input_count, lw_tensor *outputs, int output_count,
                    lw_error *error);
 

@@ -1,4 +1,4 @@
-/* Opens a package for lampwork.h: finds its members, checks them, loads the best library and maps the weights. Linux. */
+/* Opens a package for lampwork.h: finds its members, checks them, loads the best library, maps the weights. Linux. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <errno.h>
@@ -40,6 +40,7 @@ typedef struct {
     const unsigned char *data;
     uint64_t bytes;
     uint32_t crc;
+    bool is_compressed;
 } member;
 
 /* A little-endian number, which reads as 0 outside the file. */
@@ -64,13 +65,13 @@ static bool find_member(const lw_model *m, const char *name, member *found) {
     for (; number_at(m, at, 4) == ENTRY;
          at += 46 + number_at(m, at + 28, 2) + number_at(m, at + 30, 2) + number_at(m, at + 32, 2)) {
         if (number_at(m, at + 28, 2) != length || at + 46 + length > m->file_bytes) continue;
-        if (memcmp(m->file + at + 46, name, length) || number_at(m, at + 10, 2) /* compressed */) continue;
-        uint64_t extra = at + 46 + length + 4, bytes = widened(m, at + 24, &extra);
-        widened(m, at + 20, &extra);
-        const uint64_t header = widened(m, at + 42, &extra);
+        if (memcmp(m->file + at + 46, name, length)) continue;
+        uint64_t extra = at + 46 + length + 4;
+        widened(m, at + 24, &extra); /* the size once inflated */
+        const uint64_t bytes = widened(m, at + 20, &extra), header = widened(m, at + 42, &extra);
         const uint64_t start = header + 30 + number_at(m, header + 26, 2) + number_at(m, header + 28, 2);
         if (start > m->file_bytes || bytes > m->file_bytes - start) return false;
-        *found = (member){m->file + start, bytes, (uint32_t)number_at(m, at + 16, 4)};
+        *found = (member){m->file + start, bytes, (uint32_t)number_at(m, at + 16, 4), number_at(m, at + 10, 2)};
         return true;
     }
     return false;
@@ -99,6 +100,7 @@ static bool is_intact(const member *m) {
 
 static bool read_member(const lw_model *m, const char *name, member *found, lw_error *error) {
     if (!find_member(m, name, found)) return DAMAGED("the package is damaged, or is none: it lacks ", name);
+    if (found->is_compressed) return DAMAGED("the package has been zipped again, which has compressed ", name);
     return is_intact(found) || DAMAGED("the package is damaged: a checksum is wrong for ", name);
 }
 
@@ -107,7 +109,9 @@ static bool read_member(const lw_model *m, const char *name, member *found, lw_e
 static bool map_file(lw_model *m, const char *path, lw_error *error) {
     struct stat status;
     const int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-    if (file < 0) return refuse(error, "OSError", "cannot open the package: ", strerror(errno));
+    if (file < 0)
+        return refuse(error, errno == ENOENT ? "FileNotFoundError" : "OSError", "cannot open the package: ",
+                      strerror(errno));
     if (fstat(file, &status) == 0 && status.st_size > 0) {
         /* Private, so that pages are shared with other processes until this model writes to its own buffers. */
         void *mapped = mmap(NULL, status.st_size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file, 0);
@@ -129,7 +133,7 @@ static bool check_format(const lw_model *m, lw_error *error) {
 
 static bool can_run(const char *target) {
 #if defined(__x86_64__)
-    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); /* which no CPU has without F16C */
+    const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"); /* these imply F16C */
     if (!strcmp(target, "avx2")) return avx2;
     if (!strcmp(target, "avx512"))
         return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
@@ -241,8 +245,9 @@ bool lw_call_model(lw_model *m, const lw_tensor *inputs, int input_count, lw_ten
         return refuse(error, "ValueError", "the model has ", counts);
     }
     for (int n = 0; n < output_count; n++) outputs[n].data = NULL;
+    const lw_invocation invocation = {&m->host, m->weights, inputs, allocate_output, outputs, m->threads};
     if (m->description->writes_weights) pthread_mutex_lock(&m->turn);
-    const bool went_well = m->invoke(&(lw_invocation){&m->host, m->weights, inputs, allocate_output, outputs, m->threads}, error);
+    const bool went_well = m->invoke(&invocation, error);
     if (m->description->writes_weights) pthread_mutex_unlock(&m->turn);
     for (int n = 0; !went_well && n < output_count; n++) free(outputs[n].data), outputs[n].data = NULL;
     return went_well;

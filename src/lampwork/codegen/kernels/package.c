@@ -100,7 +100,8 @@ static bool is_laid_out_as(const lw_tensor *t, const lw_tensor *expected) {
 static void copy_from(int d, const lw_tensor *to, char *target, const lw_tensor *from, const char *source) {
     const int64_t bytes = element_bytes(from->dtype);
     if (d == from->rank) memcpy(target, source, bytes);
-    else if (d == from->rank - 1 && to->strides[d] == 1 && from->strides[d] == 1) memcpy(target, source, bytes * from->shape[d]);
+    else if (d == from->rank - 1 && to->strides[d] == 1 && from->strides[d] == 1)
+        memcpy(target, source, bytes * from->shape[d]);
     else
         for (int64_t i = 0; i < from->shape[d]; i++)
             copy_from(d + 1, to, target + i * to->strides[d] * bytes, from, source + i * from->strides[d] * bytes);
