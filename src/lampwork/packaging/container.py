@@ -174,8 +174,11 @@ class Container:
         return members
 
     def _read(self, name: str) -> bytes:
-        with self._archive.open(name) as member:
-            return member.read(self._archive.getinfo(name).file_size)  # a bound on what is inflated at once
+        entry = self._archive.getinfo(name)
+        if entry.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # zipfile cannot bound the others
+            raise PackageError(f"its member {name} is compressed by a method other than deflate")
+        with self._archive.open(entry) as member:
+            return member.read(entry.file_size)  # a bound on what is inflated at once
 
     def _weights_place(self) -> tuple[int, int]:
         entry = self._archive.getinfo(WEIGHTS)

@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import math
 import struct
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from lampwork.errors import PackageError
 from lampwork.packaging.container import LARGEST_MANIFEST, parse_json
-from lampwork.packaging.dtypes import BY_TAG, Dtype
+from lampwork.packaging.dtypes import BY_TAG, DTYPES, Dtype, name_of
 
 _LENGTH = struct.Struct("<Q")
 _CACHE_LINE = 64
@@ -20,6 +20,10 @@ class Place(NamedTuple):
     dtype: Dtype
     shape: tuple[int, ...]
     start: int = 0
+
+    @classmethod
+    def of(cls, tensor: Any) -> Place:
+        return cls(DTYPES[name_of(tensor.dtype)], tuple(tensor.shape))
 
     @property
     def size(self) -> int:
@@ -37,12 +41,25 @@ def lay_out(weights: Mapping[str, Place]) -> tuple[bytes, dict[str, Place]]:
     return header, _places(entries, len(header))
 
 
+def contents(header: bytes, tensors: Iterable[Any]) -> Iterator[Any]:
+    """Buffers that make the file, from torch's tensors in the order of their places."""
+    import torch
+
+    yield header
+    for tensor in tensors:
+        if tensor.numel():
+            flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+            yield flat.view(torch.uint8).numpy()
+
+
 def read_places(member: memoryview) -> dict[str, Place]:
     (length,) = _LENGTH.unpack_from(member)
     entries = parse_json(bytes(member[_LENGTH.size :][: min(length, LARGEST_MANIFEST + 1)]))
     places = _places(entries, _LENGTH.size + length)
-    if not all(0 <= place.start <= place.start + place.size <= len(member) for place in places.values()):
-        raise PackageError("a weight lies outside its member")
+    spans = sorted((place.start, place.start + place.size) for place in places.values())
+    starts, ends = [start for start, _ in spans], [end for _, end in spans]
+    if [*starts, len(member)] != [_LENGTH.size + length, *ends] or any(end < start for start, end in spans):
+        raise PackageError("its weights do not fill their member end to end")
     return places
 
 
@@ -50,4 +67,5 @@ def _places(entries: Mapping[str, Any], first: int) -> dict[str, Place]:
     return {
         name: Place(BY_TAG[entry["dtype"]], tuple(entry["shape"]), first + entry["data_offsets"][0])
         for name, entry in entries.items()
+        if name != "__metadata__"
     }
