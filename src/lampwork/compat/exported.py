@@ -86,6 +86,7 @@ class _Flattener:
         self.add_weights(result)
         result.sources, result.inputs = list(sources.values()), [self.add_input(n, varying, symbols) for n in given]
 
+        self.require_traced_layouts()
         returned: Any = self.graph.graph_copy(self.program.graph, self.copies)
         for node in self.graph.nodes:
             functional_wrappers.unwrap(node)
@@ -101,6 +102,22 @@ class _Flattener:
         result.graph = fx.GraphModule(self.program.graph_module, self.graph)
         result.graph.meta[LEAST_SIZES] = {s: -((one.offset - one.least) // one.factor) for s, one in sources.items()}
         return result
+
+    def require_traced_layouts(self) -> None:
+        """`as_strided` means other elements once a weight or an input, and so what follows from it, lies otherwise."""
+        moved = {
+            node: spec.target or node.name
+            for spec, node in self.specs
+            if isinstance(traced := example_of(node), Tensor)
+            and _layout(traced) != _layout(example_of(self.copies[node]))
+        }
+        for node in self.program.graph.nodes:
+            if (source := next((one for one in node.all_input_nodes if one in moved), None)) is None:
+                continue
+            if aten.name_of_target(node.target).startswith("aten::as_strided"):
+                raise PackageError(f"as_strided depends on how {moved[source]} lies in memory; make that contiguous")
+            if node.target is not _aten.contiguous.default:
+                moved[node] = moved[source]
 
     def placeholder(self, example: Any) -> fx.Node:
         node = self.graph.placeholder(f"argument_{len(self.graph.nodes)}")
@@ -196,6 +213,11 @@ class _Flattener:
                 sizes = (shape[dimension] for dimension in dimensions if shape)
                 found |= {s for size in sizes if isinstance(size, torch.SymInt) for s in size.node.expr.free_symbols}
         return found
+
+
+def _layout(tensor: Tensor) -> list[str]:
+    """As text, since comparing symbolic strides would add guards."""
+    return [str(stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if str(size) != "1"]
 
 
 def _all_nodes(program: ExportedProgram) -> Iterator[fx.Node]:
