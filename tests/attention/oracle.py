@@ -52,7 +52,9 @@ def weigh(query, key, value, seen, scale=None, mask=None, softcap=None):
         scores = scores if mask.dtype == torch.bool else scores + mask.double()
     sees = seen.any(-1, keepdim=True)
     scores = torch.where(sees, torch.where(seen, scores, -math.inf), 0)
-    lse = torch.where(sees[..., 0], scores.logsumexp(-1), -math.inf)
+    # Under a mask of -3e38, the gradient of an unshifted logsumexp is not the softmax, even in float64.
+    shift = scores.detach().amax(-1, keepdim=True).nan_to_num(0, 0, 0) if scores.shape[-1] else scores.sum(-1, True)
+    lse = torch.where(sees[..., 0], (scores - shift).logsumexp(-1) + shift[..., 0], -math.inf)
     return torch.einsum("bhqk,bkhd->bqhd", scores.softmax(-1) * sees, value), lse.transpose(1, 2)
 
 

@@ -17,7 +17,7 @@ def check_each_form(kernels):
     for weight, settings in [((64, 48, 3, 3), {}), ((20, 48, 3, 3), {"stride": 2}), ((48, 1, 5, 5), {"groups": 48})]:
         checks.check_convolution(kernels, torch.randn(2, 48, 27, 30), torch.randn(weight), padding=1, **settings)
     for queries in (1, 100):
-        checks.check_attention(kernels, torch.randn(1, 2, queries, 40), *torch.randn(2, 1, 1, 2100, 40))
+        checks.check_attention(kernels, torch.randn(1, queries, 2, 40), *torch.randn(2, 1, 2100, 1, 40))
 
 
 @pytest.mark.skipif(not shutil.which("clang"), reason="clang is not installed")

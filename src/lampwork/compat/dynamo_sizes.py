@@ -230,6 +230,8 @@ def checking_sizes() -> contextlib.AbstractContextManager[Any]:
 
 def _copies_needlessly(node: fx.Node) -> bool:
     """Whether a reshape copies where eager gives a view, for want of a guard that two products of sizes are equal."""
+    if _operator_name(node) == "linalg_tensorinv":  # it ends in a reshape that only splits dimensions
+        return not node.meta["example_value"]._is_view()
     if _operator_name(node) not in ("reshape", "reshape_as"):
         return False
     source, result = (one.meta.get("example_value") for one in (node.all_input_nodes[0], node))
