@@ -5,6 +5,7 @@ import tempfile
 
 import pytest
 
+from lampwork.driver import archive
 from tests.redis_server import RedisServer
 
 # These may be set on purpose, to run the whole suite under another compiler or instruction set.
@@ -39,3 +40,10 @@ def redis_server(tmp_path_factory):
 def redis_url(redis_server):
     """An empty database. `redis_server.client(redis_url)` looks into it."""
     return redis_server.fresh_url()
+
+
+@pytest.fixture(autouse=True)
+def _own_shelves(request, monkeypatch):
+    """Tests share what the C compiler has built, but none loads the graphs of another."""
+    make_key = archive.make_key
+    monkeypatch.setattr(archive, "make_key", lambda *parts: make_key(*parts, request.node.nodeid))

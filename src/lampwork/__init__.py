@@ -13,6 +13,7 @@ from lampwork.attn.adapters.registration import register_on_import as _register_
 from lampwork.config import options
 from lampwork.errors import (
     LampworkError,
+    OffloadError,
     PackageError,
     PerformanceWarning,
     RecompileError,
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from lampwork.driver.blocks import compile_repeated_blocks
     from lampwork.driver.dispatcher import reset
     from lampwork.driver.recompiles import no_recompile
+    from lampwork.offloading.api import offload, onload
     from lampwork.packaging.exporter import export
     from lampwork.packaging.loaded import Package, load
     from lampwork.pieces.context import ForwardContext, forward_context, get_forward_context
@@ -44,6 +46,7 @@ __version__ = "0.1.0"
 __all__ = [
     "ForwardContext",
     "LampworkError",
+    "OffloadError",
     "Package",
     "PackageError",
     "PerformanceWarning",
@@ -68,6 +71,8 @@ __all__ = [
     "merge_attention",
     "neighborhood_attention",
     "no_recompile",
+    "offload",
+    "onload",
     "options",
     "padded_size",
     "profile",
@@ -88,6 +93,7 @@ _MODULES = {
     "attn.api": "attention merge_attention neighborhood_attention",
     "attn.choice": "attention_backends",
     "attn.varlen": "Varlen",
+    "offloading.api": "offload onload",
     "packaging.exporter": "export",
     "packaging.loaded": "load Package",
     "pieces.context": "ForwardContext forward_context get_forward_context",

@@ -21,5 +21,9 @@ class PackageError(LampworkError):
     """A model cannot be packaged, or a package cannot be loaded."""
 
 
+class OffloadError(LampworkError):
+    """A weight file is missing, has changed, or does not fit the model."""
+
+
 class PerformanceWarning(UserWarning):
     """The answer is right, but slower than it could be."""

@@ -90,7 +90,7 @@ def export(
         "torch": _describe_needs(built, members) if built.needs_torch else None,
     }
     members = (members if built.needs_torch else {}) | _libraries(built, write_tables(tables), chosen, resolved)
-    container.write(destination, manifest, members, _contents(header, (stored[name] for name in places)))
+    container.write(destination, manifest, members, weights.contents(header, (stored[name] for name in places)))
     return os.fspath(path)
 
 
@@ -128,17 +128,9 @@ def _operator_libraries(paths: Sequence[str | os.PathLike[str]]) -> dict[str, by
 
 
 def _place(name: str, weight: Tensor) -> weights.Place:
-    if (dtype := DTYPES.get(name_of(weight.dtype))) not in BY_TAG.values() or dtype is None:
+    if DTYPES.get(name_of(weight.dtype)) not in BY_TAG.values():
         raise PackageError(f"{name} is {weight.dtype}, which a package cannot hold")
-    return weights.Place(dtype, tuple(weight.shape))
-
-
-def _contents(header: bytes, tensors: Iterator[Tensor]) -> Iterator[Any]:
-    yield header
-    for tensor in tensors:
-        if tensor.numel():
-            flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
-            yield flat.view(torch.uint8).numpy()
+    return weights.Place.of(weight)
 
 
 def _describe_call(traced: tracing.Traced, flat: exported.Flattened) -> dict[str, Any]:

@@ -1,0 +1,120 @@
+"""`offload`, and `onload`, which undoes it."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from lampwork.offloading import resting, streaming
+from lampwork.offloading.files import Pages
+from lampwork.offloading.groups import find_groups
+from lampwork.offloading.paging import Arrival, Pager
+
+_Model = TypeVar("_Model", bound=nn.Module)
+_STATE = "_lampwork_offload"
+
+
+@dataclass
+class _State:
+    """A copy of the model has its weights in memory, and so a blank one of these."""
+
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    pages: dict[Tensor, Pages] = field(default_factory=dict)
+    folder: resting.Folder | None = None
+    mover: Pager | streaming.Streamer | None = None
+    handles: list[Any] = field(default_factory=list)
+
+    def __call__(self, *_: Any) -> None:
+        """As a hook on `state_dict`."""
+        for file in {pages.file for pages in self.pages.values()}:
+            file.require_unchanged()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _State, ()
+
+
+def offload(
+    model: _Model,
+    *,
+    onload_device: torch.device | str = "cpu",
+    offload_device: torch.device | str = "cpu",
+    directory: str | os.PathLike[str] | None = None,
+    level: str = "block",
+    blocks_per_group: int = 1,
+    prefetch: bool = True,
+    non_blocking: bool = True,
+) -> _Model:
+    """Rests a model's weights elsewhere, and brings each group in just before it runs. It works in place.
+
+    directory: rest them in files here, rather than on `offload_device`. Weights on the meta device are found in the
+        safetensors files that are here already, which are only read.
+    level: "block" groups the members of the outermost lists of modules, and "leaf" takes each module by itself.
+    prefetch: bring the next group in while this one runs.
+    """
+    running, away = torch.device(onload_device), torch.device(offload_device)
+    _check(model, running, away, directory, level, blocks_per_group)
+    state = _State(running)
+    with torch.inference_mode(False), torch.no_grad():
+        if directory is not None:
+            state.pages = resting.open_missing_weights(model, Path(directory).absolute())
+        groups = find_groups(model, level, blocks_per_group)
+        grouped = {weight for group in groups for weight in group.weights}
+        if directory is not None and not grouped <= state.pages.keys():
+            state.folder = resting.Folder(Path(directory).absolute())
+            try:
+                state.pages |= resting.write_weights(model, groups, state.folder, known=state.pages)
+            except BaseException:
+                state.folder.remove()
+                raise
+        for tensor in (*model.parameters(), *model.buffers()):
+            place = running if tensor not in grouped else tensor.device if tensor in state.pages else away
+            tensor.data = tensor.data.to(place)
+
+    if running.type != "cpu" or (directory is None and away != running):
+        state.mover = streaming.Streamer(groups, state.pages, running, prefetch=prefetch, non_blocking=non_blocking)
+        state.handles = streaming.install(model, groups, state.mover)
+    elif directory is not None:
+        state.mover = Pager([[state.pages[w] for w in group.weights if w in state.pages] for group in groups], prefetch)
+        for number, group in enumerate(groups):
+            hook = Arrival(state.mover.number, number)
+            state.handles += [module.register_forward_pre_hook(hook, prepend=True) for module in group.modules]
+    state.handles.append(model.register_state_dict_pre_hook(state))  # type: ignore[no-untyped-call]
+    vars(model)[_STATE] = state
+    return model
+
+
+def onload(model: _Model) -> _Model:
+    """Undoes `offload`: every weight comes back to where the model runs, and the files that it wrote are removed."""
+    if not isinstance(state := getattr(model, _STATE, None), _State):
+        raise ValueError(f"this {type(model).__name__} is not offloaded")
+    state()
+    with torch.inference_mode(False):
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.to(state.device, copy=tensor in state.pages)
+    for handle in state.handles:
+        handle.remove()
+    if state.folder:
+        state.folder.remove()
+    del vars(model)[_STATE]
+    return model
+
+
+def _check(model: Any, running: torch.device, away: torch.device, directory: Any, level: Any, count: Any) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"offload takes a module, not {model!r}")
+    if level not in ("block", "leaf"):
+        raise ValueError(f'level must be "block" or "leaf", not {level!r}')
+    if type(count) is not int or count < 1:
+        raise ValueError(f"blocks_per_group must be a whole number, at least 1, not {count!r}")
+    if any(getattr(module, _STATE, _State()).handles for module in model.modules()):
+        raise ValueError(f"this {type(model).__name__} is offloaded already; call lampwork.onload first")
+    for name, device in (("onload_device", running), ("offload_device", away)):
+        if device.type == "meta" or not torch.get_device_module(device).is_available():
+            raise ValueError(f"{name} is {device}, where this process cannot keep weights")
+    if directory is None and (hollow := [name for name, weight in model.named_parameters() if weight.is_meta]):
+        raise ValueError(f"{hollow[0]} is on the meta device; give the `directory` of its safetensors files")

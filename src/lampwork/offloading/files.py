@@ -1,0 +1,109 @@
+"""Weights as views of mapped safetensors files. The mapping is private, so a write never reaches a file."""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import struct
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy
+import torch
+from torch import Tensor
+
+from lampwork.errors import OffloadError, PackageError
+from lampwork.packaging import weights
+from lampwork.packaging.dtypes import BY_TAG, DTYPES, name_of
+
+_WILL_NEED, _DONT_NEED, _POPULATE_READ = 3, 4, 22
+_PRESENT, _SWAPPED, _OF_A_FILE = 1 << 63, 1 << 62, 1 << 61
+
+_madvise = ctypes.CDLL(None).madvise
+_madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
+
+
+def can_store(weight: Tensor) -> bool:
+    is_plain = type(weight) in (Tensor, torch.nn.Parameter) and weight.layout == torch.strided
+    return is_plain and weight.numel() > 0 and DTYPES.get(name_of(weight.dtype)) in BY_TAG.values()
+
+
+def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    """To a new file, one tensor at a time."""
+    header, places = weights.lay_out({name: weights.Place.of(tensor) for name, tensor in tensors.items()})
+    with path.open("xb") as file:
+        file.writelines(weights.contents(header, (tensors[name].cpu() for name in places)))
+
+
+class WeightFile:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with path.open("rb") as file:
+            self._identity = _identity(os.fstat(file.fileno()))
+            try:
+                self._memory = memoryview(
+                    mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0))
+                )
+                self.places = weights.read_places(self._memory)
+            except (PackageError, struct.error, ValueError, LookupError, TypeError, AttributeError) as error:
+                raise OffloadError(f"{path} is not a safetensors file that Lampwork can read: {error!r}") from None
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+
+    def tensor(self, name: str) -> Tensor:
+        place = self.places[name]
+        dtype = getattr(torch, place.dtype.name)
+        if not place.size:
+            return torch.empty(place.shape, dtype=dtype, device="cpu")
+        memory = self._memory[place.start : place.start + place.size]
+        return torch.frombuffer(bytearray(memory) if place.start % place.dtype.size else memory, dtype=dtype).view(
+            place.shape
+        )
+
+    def require_unchanged(self) -> None:
+        """What has been cut from a mapped file would crash whoever read it."""
+        try:
+            is_same = _identity(self.path.stat()) == self._identity
+        except OSError as error:
+            raise OffloadError(f"the weight file {self.path} is missing: {error.strerror}") from None
+        if not is_same:
+            raise OffloadError(f"the weight file {self.path} has changed since the model was offloaded")
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class Pages:
+    """Those that lie wholly inside one tensor of a file."""
+
+    def __init__(self, file: WeightFile, name: str) -> None:
+        self.file, place = file, file.places[name]
+        start = file.address + place.start
+        self._first = -(-start // mmap.PAGESIZE)
+        self._count = max((start + place.size) // mmap.PAGESIZE - self._first, 0)
+
+    def _advise(self, advice: int) -> bool:
+        return not _madvise(self._first * mmap.PAGESIZE, self._count * mmap.PAGESIZE, advice)
+
+    def bring(self) -> None:
+        if not self._advise(_POPULATE_READ):  # before Linux 5.14
+            self._advise(_WILL_NEED)
+
+    def release(self) -> None:
+        """Unless any has been written: that one exists only in memory."""
+        if self._count and self._are_as_in_the_file():
+            self._advise(_DONT_NEED)
+
+    def _are_as_in_the_file(self) -> bool:
+        if sys.platform != "linux":
+            return False
+        try:
+            flags = numpy.fromfile("/proc/self/pagemap", numpy.uint64, self._count, offset=8 * self._first)
+        except (OSError, ValueError):
+            return False
+        return (
+            len(flags) == self._count
+            and not (((flags & (_PRESENT | _SWAPPED)) != 0) & ((flags & _OF_A_FILE) == 0)).any()
+        )
