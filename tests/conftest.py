@@ -6,6 +6,7 @@ import tempfile
 import pytest
 
 from lampwork.driver import archive
+from tests.engines import engine  # noqa: F401 (a fixture)
 from tests.redis_server import RedisServer
 
 # These may be set on purpose, to run the whole suite under another compiler or instruction set.
