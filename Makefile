@@ -36,7 +36,7 @@ format: $(VENV)/.has-extra-dev ## Fix what ruff can fix
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 
-bench: $(VENV)/.has-extra-bench ## Measure six models beside eager and Inductor (needs g++ for Inductor)
+bench: $(VENV)/.has-extra-peers ## Measure six models beside eager, Inductor, ONNX Runtime and OpenVINO (needs g++)
 	$(BIN)/python -m benchmarks.compare $(ARGS)
 
 bench-attention: $(VENV)/.has-extra-bench ## Measure attention beside torch's

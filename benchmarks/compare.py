@@ -14,14 +14,15 @@ from typing import Annotated, Any
 
 import typer
 
-from benchmarks.engines import ENGINES, REFERENCE
+from benchmarks.engines import ENGINES, EXPORTERS, REFERENCE, USUAL
 from benchmarks.output import RESULTS, chosen, describe_machine, progress_display, publish
 from benchmarks.results import Comparison, Result
 from benchmarks.worker import Worker, WorkerError
-from benchmarks.workloads import NAMES, TRAINING
+from benchmarks.workloads import NAMES, OTHERS, TRAINING
 from lampwork.runtime.cores import usable_cores
 
 SETTLE_SECONDS = 0.2  # for the previous engine's threads to stop spinning
+MORE = OTHERS + TRAINING
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Method:
                 if results[REFERENCE].failure and engine != REFERENCE:
                     result.crash = "not run, since eager failed"
                     continue
-                cache = stack.enter_context(self._cache(engine))
+                cache = stack.enter_context(self._cache(workload, engine))
                 if self.starts_cold(engine):
                     announce(f"{workload}, {engine}: cold start")
                     with self._start(workload, engine, cache) as worker:
@@ -74,12 +75,12 @@ class Method:
                             results[engine].rounds_ms.append(reply["ms"])
 
     @contextlib.contextmanager
-    def _cache(self, engine: str) -> Iterator[Path]:
-        if self.cold_starts:
+    def _cache(self, workload: str, engine: str) -> Iterator[Path]:
+        if self.starts_cold(engine):
             with tempfile.TemporaryDirectory(prefix="lampwork-bench-") as empty:
                 yield Path(empty)
         else:
-            yield self.folder / "cache" / engine
+            yield self.folder / "cache" / engine / (workload if engine in EXPORTERS else "")
 
     def _start(self, workload: str, engine: str, cache: Path) -> Worker:
         logs = self.folder / "logs"
@@ -88,17 +89,17 @@ class Method:
 
 
 def main(
-    workloads: Annotated[str, typer.Option(help=f"Comma-separated. Also {', '.join(TRAINING)}.")] = ",".join(NAMES),
-    engines: Annotated[str, typer.Option(help=f"Of {', '.join(ENGINES)}. Eager always runs.")] = "inductor,lampwork",
+    workloads: Annotated[str, typer.Option(help=f"Comma-separated. Also {', '.join(MORE)}.")] = ",".join(NAMES),
+    engines: Annotated[str, typer.Option(help=f"Of {', '.join(ENGINES)}. Eager always runs.")] = ",".join(USUAL),
     rounds: Annotated[int, typer.Option(min=1, help="Rounds of at least ten timed calls.")] = 3,
     threads: Annotated[int, typer.Option(min=1)] = usable_cores(),
-    cpu_target: Annotated[str, typer.Option(help="Lampwork's instruction set. The peers choose their own.")] = "auto",
+    cpu_target: Annotated[str, typer.Option(help="The instruction set. ONNX Runtime cannot be held to it.")] = "auto",
     skip_cold: Annotated[bool, typer.Option("--skip-cold", help="Time no first call; keep caches for reuse.")] = False,
     output: Annotated[Path, typer.Option(file_okay=False, help="The folder for results and logs.")] = RESULTS,
 ) -> None:
     """Measure speed, first-call time and memory. Exits with 1 if an engine fails or differs from eager."""
     comparison = Comparison(
-        chosen(workloads, NAMES + TRAINING, "--workloads"),
+        chosen(workloads, NAMES + MORE, "--workloads"),
         chosen(f"{REFERENCE},{engines}", ENGINES, "--engines"),
         not skip_cold,
     )

@@ -5,9 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from benchmarks import exported_peers
 
 Runner = Callable[..., Tensor]
 
@@ -18,6 +21,7 @@ class Engine:
     prepare: Callable[[nn.Module, tuple[Tensor, ...]], Runner]
     """Timed, together with the first call. A peer with a pool of its own gives it `torch.get_num_threads()`."""
     compiles: bool = True
+    """Whether its first call is timed. That of an engine which needs an export is not comparable."""
     describe: Callable[[Runner], dict[str, int]] = lambda _: {}
     """What the engine says of its own program."""
 
@@ -32,25 +36,41 @@ def _inductor(model: nn.Module, inputs: tuple[Tensor, ...]) -> Runner:
     return torch.compile(model, options={"fallback_random": True} if drops else None)
 
 
-def _lampwork(model: nn.Module, inputs: tuple[Tensor, ...], backend: str = "native") -> Runner:
+def _inductor_at_its_best(model: nn.Module, inputs: tuple[Tensor, ...]) -> Runner:
+    import torch._inductor.config
+
+    torch._inductor.config.freezing = True  # Dynamo reads it before it sees any options
+    return torch.compile(model, options={"cpp_wrapper": True})
+
+
+def _lampwork(model: nn.Module, inputs: tuple[Tensor, ...], **options: Any) -> Runner:
     import lampwork as lw
 
-    return lw.compile(model, fullgraph=True, strict=True, backend=backend)
+    return lw.compile(model, fullgraph=True, strict=True, **options)
 
 
 def _describe_lampwork(runner: Runner) -> dict[str, int]:
     import lampwork as lw
 
     report = lw.explain(runner)
-    return {"kernels": report.kernels, "arena_bytes": report.arena_bytes, "cc_runs": lw.counters.cc_runs}
+    counts = {name: getattr(lw.counters, name) for name in ("traces", "cc_runs")}
+    return {"kernels": report.kernels, "arena_bytes": report.arena_bytes, **counts}
 
 
 ENGINES = {
     "eager": Engine("Eager", _eager, compiles=False),
     "inductor": Engine("Inductor", _inductor),
+    "inductor-frozen": Engine("Inductor, frozen", _inductor_at_its_best, compiles=False),
+    "onnxruntime": Engine("ONNX Runtime", exported_peers.onnx_runtime, compiles=False),
+    "openvino": Engine("OpenVINO", exported_peers.openvino, compiles=False),
     "lampwork": Engine("Lampwork", _lampwork, describe=_describe_lampwork),
+    "frozen": Engine("Frozen", functools.partial(_lampwork, freeze=True), False, _describe_lampwork),
+    "dynamic": Engine("Dynamic", functools.partial(_lampwork, dynamic=True), False, _describe_lampwork),
     # A control: the share of Lampwork's compile time and memory that is Dynamo's.
     "tracing": Engine("Tracing alone", functools.partial(_lampwork, backend="eager")),
 }
 REFERENCE = "eager"
 SUBJECT = "lampwork"
+EXPORTERS = ("onnxruntime", "openvino")
+"""The faster of these on each workload is the peer to beat."""
+USUAL = ("inductor", "inductor-frozen", *EXPORTERS, SUBJECT)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmarks.engines import ENGINES, SUBJECT
+from benchmarks.engines import ENGINES, EXPORTERS, SUBJECT
 from benchmarks.measure import TOLERANCE
 from benchmarks.output import MISSING, markdown_table
 
@@ -41,6 +41,7 @@ class Result:
 
 
 Figure = Callable[[Result], float]
+BEST = "the faster export engine"
 
 
 @dataclass
@@ -88,8 +89,9 @@ class Comparison:
         return "\n\n".join(sections)
 
     def speedup(self, workload: str, peer: str, figure: Figure) -> float | None:
-        ours, theirs = self.results[workload][SUBJECT], self.results[workload][peer]
-        return None if ours.failure or theirs.failure else figure(theirs) / figure(ours)
+        row = self.results[workload]
+        theirs = [figure(row[name]) for name in (EXPORTERS if peer == BEST else [peer]) if not row[name].failure]
+        return None if row[SUBJECT].failure or not theirs else min(theirs) / figure(row[SUBJECT])
 
     def mean_speedup(self, peer: str, figure: Figure) -> float | None:
         return _geometric_mean([self.speedup(workload, peer, figure) for workload in self.workloads])
@@ -102,7 +104,8 @@ class Comparison:
         return timings
 
     def _peers(self, engines: list[str]) -> list[str]:
-        return [engine for engine in engines if engine != SUBJECT] if SUBJECT in engines else []
+        peers = [engine for engine in engines if engine != SUBJECT]
+        return [] if SUBJECT not in engines else [*peers, BEST] if set(EXPORTERS) <= set(peers) else peers
 
     def _timing_table(self, engines: list[str], figure: Figure, show: Callable[[Result], str] | None = None) -> str:
         columns = {"Workload": [*self.workloads, "Geometric mean"]}
@@ -116,7 +119,7 @@ class Comparison:
             columns[ENGINES[engine].title] = [*cells, _number(_geometric_mean(values))]
         for peer in self._peers(engines):
             ratios = [*(self.speedup(name, peer, figure) for name in self.workloads), self.mean_speedup(peer, figure)]
-            columns[f"Over {ENGINES[peer].title}"] = [_number(ratio, "x") for ratio in ratios]
+            columns[f"Over {BEST if peer == BEST else ENGINES[peer].title}"] = [_number(ratio, "x") for ratio in ratios]
         return markdown_table(list(columns), list(zip(*columns.values(), strict=True)))
 
     def _memory_table(self) -> str:

@@ -15,6 +15,9 @@ import torch
 from benchmarks import measure, workloads
 from benchmarks.engines import ENGINES, REFERENCE
 
+_NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1", "CI": "true"}  # the last is OpenVINO's
+_AVX2_ONLY = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+
 
 class WorkerError(Exception):
     """The child died."""
@@ -28,7 +31,8 @@ class Worker:
             **os.environ,
             "OMP_NUM_THREADS": str(threads),
             "MKL_NUM_THREADS": str(threads),
-            "HF_HUB_DISABLE_TELEMETRY": "1",
+            **_NO_TELEMETRY,
+            **(_AVX2_ONLY if cpu_target == "avx2" else {}),
             "LAMPWORK_ENABLED": "1",
             "LAMPWORK_CPU_TARGET": cpu_target,
             "LAMPWORK_CACHE": "1",
