@@ -1,4 +1,4 @@
-"""The operators under each tracer. `test_backends.py` has their results on every backend."""
+"""The operators under each tracer. `test_attention_backends.py` has their results on every backend."""
 
 import io
 import math

@@ -20,13 +20,18 @@ from lampwork.driver.linker import Mismatch, Routine
 
 def objection(routines: Sequence[Routine], call: Call, parameters: Sequence[str]) -> Cause | None:
     """The objection of the routine that comes nearest to applying."""
-    failures = [(routine, *routine.walk.check(*call)) for routine in routines]
-    ranked = [(round(at / len(one.walk.guards), 1), one, held, at) for one, held, at in failures if at is not None]
+    ranked = []
+    for routine in routines:
+        registers, position = routine.walk.check(*call)
+        if position is not None:
+            values = {number: registers[register] for number, register in routine.registers.items()}
+            failure, number = _Failure(routine.entry, values, call, parameters), routine.origins[position]
+            nearness = not failure.is_about_form(number), round(position / len(routine.walk.guards), 1)
+            ranked.append((nearness, failure, number))
     if not ranked:
         return None
-    _, routine, registers, position = max(ranked, key=lambda failure: failure[0])
-    values = {number: registers[register] for number, register in routine.registers.items()}
-    return _Failure(routine.entry, values, call, parameters).cause(routine.origins[position])
+    _, failure, number = max(ranked, key=lambda one: one[0])
+    return failure.cause(number)
 
 
 def mismatch_cause(entry: Entry, mismatch: Mismatch, call: Call, parameters: Sequence[str]) -> Cause:
@@ -46,6 +51,11 @@ class _Failure:
             return Cause(f"{self._name(number)} no longer exists", self._line_that_uses(number))
         return Cause(self._reason(step), step.line or self._line_that_uses(*step.inputs))
 
+    def is_about_form(self, number: int) -> bool:
+        """Whether the arguments are passed another way, which says least about a call."""
+        step = self._steps[number]
+        return step.operation in ("keys_are", "length") and self._name(step.inputs[0]) in ("args", "kwargs")
+
     def _reason(self, step: Step) -> str:
         literals = [decode(one) for one in step.literals]
         if step.operation == "settings":
@@ -56,6 +66,8 @@ class _Failure:
                 if old != now.get(name)
             ]
             return "; ".join(changes) or "a default device is set"
+        if step.operation == "ranks":
+            return "this process's rank, or its process groups, changed"
         name, value = self._name(step.inputs[0]), self._value(step.inputs[0])
         match step.operation:
             case "type_is":
