@@ -6,7 +6,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: redis-server help demo test test-attention test-cuda lint format bench bench-generate bench-attention bench-serving bench-packages models scaling conformance fuzz
+.PHONY: redis-server aarch64-tools test-neon test-avx512 bench-threads help demo test test-attention test-cuda lint format bench bench-generate bench-attention bench-serving bench-packages models scaling conformance fuzz
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -19,6 +19,12 @@ test: $(VENV)/.has-extra-test redis-server ## Run the tests
 
 test-attention: $(VENV)/.has-extra-test ## Run every test of attention, the slow ones too (needs g++ for Inductor)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m '' tests/attention $(ARGS)
+
+test-neon: $(VENV)/.has-extra-test aarch64-tools ## Run the kernel tests on NEON under qemu, built by gcc and by clang
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m '' -k neon tests/kernels $(ARGS)
+
+test-avx512: $(VENV)/.has-extra-test ## Build for AVX-512 on any x86 CPU, and run the kernel tests at its sizes (needs clang)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m '' -k 'avx512 or widest or stand_in' tests/kernels $(ARGS)
 
 # Install flash-attn, FlashAttention 3 and NATTEN into .venv first. The tests of one that is missing are skipped.
 test-cuda: $(VENV)/.has-extra-test ## Run the tests of attention on a GPU, with the real libraries
@@ -73,6 +79,17 @@ redis-server:
 		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends redis-server; \
 	else \
 		echo 'The tests need redis-server on PATH. Debian, Ubuntu: sudo apt install redis-server; macOS: brew install redis' >&2; \
+		exit 1; \
+	fi
+
+AARCH64_PACKAGES := gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user clang
+
+aarch64-tools:
+	@command -v aarch64-linux-gnu-gcc >/dev/null && command -v qemu-aarch64 >/dev/null && command -v clang >/dev/null && exit; \
+	if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends $(AARCH64_PACKAGES); \
+	else \
+		echo 'The tests need a cross compiler and qemu. Debian, Ubuntu: sudo apt install $(AARCH64_PACKAGES)' >&2; \
 		exit 1; \
 	fi
 

@@ -1,4 +1,5 @@
 import ctypes
+import platform
 
 import pytest
 
@@ -11,24 +12,31 @@ AVX512 = AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 
 
 @pytest.mark.parametrize(
-    ("features", "names"),
+    ("machine", "features", "names"),
     [
-        (AVX512, ["avx512", "avx2", "baseline"]),
-        (AVX512 - {"avx512bw"}, ["avx2", "baseline"]),
-        (AVX2 - {"fma"}, ["baseline"]),
-        (set(), ["baseline"]),
+        ("x86_64", AVX512, ["avx512", "avx2", "baseline"]),
+        ("x86_64", AVX512 - {"avx512bw"}, ["avx2", "baseline"]),
+        ("x86_64", AVX2 - {"fma"}, ["baseline"]),
+        ("x86_64", set(), ["baseline"]),
+        ("aarch64", set(), ["neon", "baseline"]),
+        ("arm64", set(), ["neon", "baseline"]),
+        ("riscv64", set(), ["baseline"]),
     ],
 )
-def test_a_target_needs_every_feature(monkeypatch, features, names):
+def test_a_target_needs_its_architecture_and_every_feature(monkeypatch, machine, features, names):
+    monkeypatch.setattr(platform, "machine", lambda: machine)
     monkeypatch.setattr(targets, "cpu_features", lambda: features)
     assert [target.name for target in targets.runnable_targets()] == names
     assert targets.choose_target("auto").name == names[0]
 
 
 def test_a_refused_target_names_the_cause_and_the_choices(monkeypatch):
+    monkeypatch.setattr(platform, "machine", lambda: "x86_64")
     monkeypatch.setattr(targets, "cpu_features", lambda: AVX2)
     with pytest.raises(ValueError, match="cannot run cpu_target 'avx512'.*lacks avx512bw.*auto, avx2, baseline"):
         targets.choose_target("avx512")
+    with pytest.raises(ValueError, match="cannot run cpu_target 'neon'.*is not aarch64.*auto, avx2, baseline"):
+        targets.choose_target("neon")
     with pytest.raises(ValueError, match="unknown cpu_target 'sse'"):
         targets.choose_target("sse")
 

@@ -249,6 +249,6 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "replay": _one_of("piecewise", "full", "none"),
     "replay_sizes": _sizes,
     "compile_sizes": _sizes,
-    "cpu_target": _one_of("auto", "avx512", "avx2", "baseline"),
+    "cpu_target": _one_of("auto", "avx512", "avx2", "neon", "baseline"),
     "cc": _command,
 }

@@ -4,14 +4,16 @@ import ctypes
 import functools
 import math
 import mmap
-from ctypes import POINTER, Structure, c_bool, c_double, c_int, c_int64, c_void_p
+from ctypes import Structure, c_bool, c_double, c_int, c_int64, c_void_p
 from pathlib import Path
 
 import torch
 
 from lampwork.attn.backends import native
+from lampwork.codegen.targets import architecture
 from lampwork.codegen.toolchain import KERNELS, build_library
 from lampwork.config import Options
+from tests.kernels import emulation
 
 HERE = Path(__file__).parent
 STRICT = ("-Wall", "-Wextra", "-Werror")
@@ -23,10 +25,23 @@ SOURCES = [
 ]
 
 
-def build(source, target, cc=None, support=()):
+def is_emulated(target):
+    return target.architecture not in (None, architecture())
+
+
+def compiled(source, target, cc=None, support=()):
     options = Options(cc=cc) if cc else Options()
-    path = build_library([(HERE / source).read_text()], (*target.flags, *STRICT), options, support=support)
-    return ctypes.CDLL(str(path))
+    return build_library([(HERE / source).read_text()], (*target.flags, *STRICT), options, support=support)
+
+
+def build(source, target, cc=None, support=()):
+    path = compiled(source, target, cc, support)
+    return emulation.Library(path) if is_emulated(target) else ctypes.CDLL(str(path))
+
+
+def as_tensor(record):
+    """All that C reads is a tensor, since `emulation` knows of no other memory."""
+    return torch.frombuffer(bytearray(record), dtype=torch.uint8)
 
 
 def _sizes(names, kind=c_int64):
@@ -42,7 +57,7 @@ class Result(Structure):
 
 
 class Epilogue(Structure):
-    _fields_ = [("apply", c_void_p), ("context", POINTER(Result)), ("touched", Operand * 2)]
+    _fields_ = [*_sizes("apply context", c_void_p), ("touched", Operand * 2)]
 
 
 class Matmul(Structure):
@@ -105,30 +120,32 @@ class Kernels:
 
     def run(self, problems, threads, *, poison=True):
         """Returns the seconds that each problem took."""
-        copies = [(c_int64 * (len(bytes(problem)) // 8)).from_buffer_copy(problem) for problem in problems]
-        addresses = (c_void_p * len(problems))(*map(ctypes.addressof, copies))
-        seconds = (c_double * len(problems))()
-        self.library.run(
-            KERNEL_NUMBERS[type(problems[0])], addresses, c_int64(len(problems)), threads, c_bool(poison), seconds
-        )
-        return list(seconds)
+        copies = [as_tensor(problem) for problem in problems]
+        addresses = torch.tensor([copy.data_ptr() for copy in copies])
+        seconds = torch.zeros(len(problems), dtype=torch.float64)
+        described = KERNEL_NUMBERS[type(problems[0])], c_void_p(addresses.data_ptr()), c_int64(len(problems))
+        self.library.run(*described, threads, c_bool(poison), c_void_p(seconds.data_ptr()))
+        return seconds.tolist()
 
-    def _epilogue(self, output, deliveries, rows, columns):
+    def _with_epilogue(self, problem, output, deliveries, rows, columns):
         result = Result(output.data_ptr(), None if deliveries is None else deliveries.data_ptr(), rows, columns)
         touched = Operand(output.data_ptr(), TYPES[output.dtype], (rows * columns, columns, 1))
-        return Epilogue(ctypes.cast(self.library.store_tile, c_void_p), ctypes.pointer(result), (touched,))
+        problem.result = as_tensor(result)  # it lives as long as the problem does
+        apply = ctypes.cast(self.library.store_tile, c_void_p)
+        problem.epilogue = Epilogue(apply, problem.result.data_ptr(), (touched,))
+        return problem
 
     def describe_matmul(self, left, right, output, deliveries=None):
         left, right = (tensor.expand(*(1, 1, *output.shape)[-4:-2], *tensor.shape[-2:]) for tensor in (left, right))
         outer, inner, rows, depth = left.shape
-        epilogue = self._epilogue(output, deliveries, rows, right.shape[3])
-        return Matmul(outer, inner, rows, right.shape[3], depth, operand(left), operand(right), epilogue)
+        problem = Matmul(outer, inner, rows, right.shape[3], depth, operand(left), operand(right))
+        return self._with_epilogue(problem, output, deliveries, rows, right.shape[3])
 
     def describe_convolution(self, image, weight, output, deliveries=None, stride=1, padding=0, dilation=1, groups=1):
         def each_axis(value, fill):
             return _spatial([value] * (image.dim() - 2) if isinstance(value, int) else value, fill)
 
-        return Convolution(
+        problem = Convolution(
             *image.shape[:2],
             weight.shape[0],
             groups,
@@ -138,8 +155,8 @@ class Kernels:
             each_axis(dilation, 1),
             operand(_five_axes(image)),
             operand(_five_axes(weight)),
-            self._epilogue(output, deliveries, output.shape[1], math.prod(output.shape[2:])),
         )
+        return self._with_epilogue(problem, output, deliveries, output.shape[1], math.prod(output.shape[2:]))
 
 
 kernels_for = functools.cache(Kernels)

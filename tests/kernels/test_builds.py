@@ -1,13 +1,15 @@
-"""The kernels under clang, and in a team larger than the other tests use."""
+"""The kernels under clang, for an instruction set that this CPU may lack, and in a large team."""
 
 import shutil
 
 import pytest
 import torch
 
-from lampwork.codegen.targets import runnable_targets
+from lampwork.codegen.targets import runnable_targets, targets_of_this_architecture
+from lampwork.codegen.toolchain import KERNELS, build_library
+from lampwork.config import Options
 from tests.kernels import checks
-from tests.kernels.harness import build, kernels_for
+from tests.kernels.harness import SOURCES, STRICT, build, compiled, kernels_for
 
 
 def check_each_form(kernels):
@@ -25,6 +27,16 @@ def test_clang_builds_them_without_warnings():
     target = runnable_targets()[0]
     build("vector_probe.c", target, "clang")
     check_each_form(kernels_for(target, "clang"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_the_widest_target_builds_without_warnings_on_any_cpu(compiler):
+    widest, options = targets_of_this_architecture()[0], Options(cc=compiler)
+    compiled("vector_probe.c", widest, compiler)
+    compiled("harness.c", widest, compiler, SOURCES)
+    for source in sorted({*KERNELS.glob("*.c")} - {*SOURCES}):
+        build_library([], (*widest.flags, *STRICT), options, support=[source])
 
 
 def test_many_threads(kernels, monkeypatch):

@@ -14,9 +14,9 @@ probes_for = functools.cache(functools.partial(build, "vector_probe.c"))
 
 
 @pytest.fixture
-def probe(target):
+def probe(target, cc):
     def call(name, *arguments):
-        getattr(probes_for(target), f"probe_{name}")(
+        getattr(probes_for(target, cc), f"probe_{name}")(
             *(c_void_p(value.data_ptr()) if torch.is_tensor(value) else c_int64(value) for value in arguments)
         )
 
@@ -80,6 +80,19 @@ def test_softmax_weights(probe):
 def test_extremes_keep_nan(probe, name):
     a, b = torch.cartesian_prod(torch.tensor(SPECIAL), torch.tensor(SPECIAL)).T.contiguous()
     assert_same(apply(probe, name, a, b), torch.where(a == b, a, getattr(torch, name)(a, b)))
+
+
+@pytest.mark.parametrize(("name", "limit"), [("zero", 0.0), ("one", 1.0), ("nan", math.nan)])
+def test_clamps_to_a_constant_keep_nan_and_the_sign_of_zero(probe, name, limit):
+    x = torch.tensor(SPECIAL)
+    assert_same(apply(probe, f"at_least_{name}", x), torch.where(x < limit, limit, x))
+    assert_same(apply(probe, f"at_most_{name}", x), torch.where(x > limit, limit, x))
+
+
+def test_a_loaded_boolean_fills_its_lane(probe):
+    flags, x, y = torch.tensor([0, 1, 255, 0, 0, 128, 2] * 5, dtype=torch.uint8), torch.randn(35), torch.empty(35)
+    probe("where", flags, x, y, 35)
+    assert_same(y, torch.where(flags != 0, x, 0))
 
 
 @pytest.mark.parametrize("form", ["round", "scalar_round"])

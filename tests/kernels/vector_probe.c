@@ -23,6 +23,17 @@ UNARY(softmax_weight)
     }
 BINARY(maximum) BINARY(minimum)
 
+#define CLAMP(side, name, limit)                                                                \
+    EXPORT void probe_##side##_##name(const float *x, float *y, int64_t count) {                \
+        FOR_VECTORS(lw_store_f32(y + i, lw_##side(lw_load_f32(x + i, n), lw_splat(limit)), n)); \
+    }
+CLAMP(at_least, zero, 0) CLAMP(at_least, one, 1) CLAMP(at_least, nan, __builtin_nanf(""))
+CLAMP(at_most, zero, 0) CLAMP(at_most, one, 1) CLAMP(at_most, nan, __builtin_nanf(""))
+
+EXPORT void probe_where(const uint8_t *flags, const float *x, float *y, int64_t count) {
+    FOR_VECTORS(lw_store_f32(y + i, lw_select(lw_load_bool(flags + i, n), lw_load_f32(x + i, n), lw_splat(0)), n));
+}
+
 #define COPY(type, element)                                                                                \
     EXPORT void probe_copy_##type(const element *x, int64_t from, element *y, int64_t to, int64_t count) { \
         FOR_VECTORS({                                                                                      \

@@ -15,29 +15,38 @@ class Target:
     lanes: int
     """How many float32 values a vector holds."""
     flags: tuple[str, ...]
+    architecture: str | None = None
+    """None for code that any processor runs."""
 
     @property
     def features(self) -> frozenset[str]:
         """What the CPU must have. Each is named as its compiler flag is."""
-        return frozenset(flag.removeprefix("-m") for flag in self.flags)
+        return frozenset(flag.removeprefix("-m") for flag in self.flags if flag.startswith("-m"))
 
 
 _AVX2 = ("-mavx2", "-mfma", "-mf16c")
 
 TARGETS = (  # best first
-    Target("avx512", 16, ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", *_AVX2)),
-    Target("avx2", 8, _AVX2),
+    Target("avx512", 16, ("-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl", *_AVX2), "x86_64"),
+    Target("avx2", 8, _AVX2, "x86_64"),
+    Target("neon", 4, ("-DLW_NEON",), "aarch64"),
     Target("baseline", 4, ()),
 )
 
 
+def architecture() -> str:
+    """By Linux's name for it."""
+    machine = platform.machine()
+    return "aarch64" if machine == "arm64" else machine
+
+
 def targets_of_this_architecture() -> tuple[Target, ...]:
-    return tuple(target for target in TARGETS if not target.flags or platform.machine() == "x86_64")
+    return tuple(target for target in TARGETS if target.architecture in (None, architecture()))
 
 
 def runnable_targets() -> tuple[Target, ...]:
     """The targets that this CPU can run, best first."""
-    return tuple(target for target in TARGETS if target.features <= cpu_features())
+    return tuple(target for target in targets_of_this_architecture() if target.features <= cpu_features())
 
 
 def choose_target(name: str) -> Target:
@@ -52,7 +61,8 @@ def choose_target(name: str) -> Target:
     if target is None:
         raise ValueError(f"unknown cpu_target {name!r}; choose from {choices}")
     missing = ", ".join(sorted(target.features - cpu_features()))
-    raise ValueError(f"this CPU cannot run cpu_target {name!r}, since it lacks {missing}; choose from {choices}")
+    cause = f"lacks {missing}" if target.architecture == architecture() else f"is not {target.architecture}"
+    raise ValueError(f"this CPU cannot run cpu_target {name!r}, since it {cause}; choose from {choices}")
 
 
 @functools.cache

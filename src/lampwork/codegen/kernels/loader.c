@@ -138,12 +138,14 @@ static bool can_run(const char *target) {
     if (!strcmp(target, "avx512"))
         return avx2 && __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
                __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+#elif defined(__aarch64__)
+    if (!strcmp(target, "neon")) return true;
 #endif
     return !strcmp(target, "baseline");
 }
 
 static bool find_library(const lw_model *m, member *library, lw_error *error) {
-    static const char *const TARGETS[] = {"avx512", "avx2", "baseline"};
+    static const char *const TARGETS[] = {"avx512", "avx2", "neon", "baseline"};
     struct utsname system;
     uname(&system);
     for (size_t n = 0; n < sizeof TARGETS / sizeof *TARGETS; n++) {
@@ -181,7 +183,10 @@ static void *load_library(const member *library) {
 
 static bool load(lw_model *m, lw_error *error) {
     member library, weights;
-    if (!check_format(m, error) || !find_library(m, &library, error)) return false;
+    if (!check_format(m, error)) return false;
+    if (find_member(m, "inductor/model.so", &library))
+        return DAMAGED("the package was built by the inductor backend, so it needs Python and torch", "");
+    if (!find_library(m, &library, error)) return false;
     if (!read_member(m, "weights.safetensors", &weights, error)) return false;
     void *handle = load_library(&library);
     const char *reason = handle ? NULL : dlerror();

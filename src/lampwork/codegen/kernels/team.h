@@ -56,7 +56,7 @@ static inline void lw_relax(void) {
 #if defined(__x86_64__)
     __builtin_ia32_pause();
 #elif defined(__aarch64__)
-    __asm__ volatile("yield");
+    __asm__ volatile("isb"); /* `yield` takes no time on most cores, and spins are counted */
 #endif
 }
 

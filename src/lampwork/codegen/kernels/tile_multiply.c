@@ -38,7 +38,7 @@ LW_INLINE void multiply_singly(const int rows, const int vectors, const layout l
         EACH(v, vectors) across[v] = s->right[v][k];
         EACH(r, rows) {
             lw_vf down = lw_splat(layout == ALONG_ROWS ? s->left[0][r] : s->left[r][k * s->depth_stride]);
-            EACH(v, vectors) s->sums[r][v] = lw_accumulate(s->sums[r][v], down, across[v]);
+            EACH(v, vectors) s->sums[r][v] = lw_accumulate_splat(s->sums[r][v], down, across[v]);
         }
         if (layout == ALONG_ROWS) ADVANCE(s->left[0], s->depth_stride);
     }

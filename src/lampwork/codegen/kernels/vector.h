@@ -12,9 +12,14 @@
 #include <stdint.h>
 
 /* The register tile is LW_TILE_ROWS by LW_TILE_VECTORS accumulators. LW_L2_BYTES is what most CPUs of the kind have at
- * least. LW_EACH_HALF(f, first) lists f(lane) for half a vector's lanes. */
+ * least. LW_EACH_HALF(f, first) lists f(lane) for half a vector's lanes.
+ *
+ * Every aarch64 CPU has NEON, so it is -DLW_NEON that tells that target from the portable code. -DLW_WIDE_STAND_IN gives
+ * the portable code the sizes of AVX-512, so that those can be tested on any CPU. */
 #if defined(__AVX512F__) && defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__AVX512VL__)
 #define LW_AVX512 1
+#endif
+#if LW_AVX512 || LW_WIDE_STAND_IN
 #define LW_LANES 16
 #define LW_TILE_ROWS 8
 #define LW_TILE_VECTORS 3
@@ -27,6 +32,12 @@
 #define LW_TILE_VECTORS 2
 #define LW_L2_BYTES (512 << 10)
 #define LW_EACH_HALF(f, i) f(i), f(i + 1), f(i + 2), f(i + 3)
+#elif LW_NEON
+#define LW_LANES 4
+#define LW_TILE_ROWS 8
+#define LW_TILE_VECTORS 3
+#define LW_L2_BYTES (512 << 10)
+#define LW_EACH_HALF(f, i) f(i), f(i + 1)
 #else
 #define LW_LANES 4
 #define LW_TILE_ROWS 6
@@ -75,8 +86,14 @@ LW_INLINE bool lw_any(lw_vi mask) {
     return __builtin_ia32_cvtd2mask512(mask) != 0;
 #elif LW_AVX2
     return __builtin_ia32_movmskps256((lw_vf)mask) != 0;
+#elif LW_NEON
+    uint64_t pairs;
+    __asm__("umaxp %0.4s, %1.4s, %1.4s" : "=w"(pairs) : "w"(mask));
+    return pairs != 0;
 #else
-    return (mask[0] | mask[1] | mask[2] | mask[3]) != 0;
+    int32_t any = 0;
+    LW_UNROLL for (int i = 0; i < LW_LANES; i++) any |= mask[i];
+    return any != 0;
 #endif
 }
 
@@ -103,6 +120,17 @@ LW_INLINE lw_vf lw_accumulate(lw_vf sum, lw_vf a, lw_vf b) {
     return sum;
 #else
     return lw_fma(a, b, sum);
+#endif
+}
+
+/* The same where a's lanes are all equal. NEON multiplies by one lane, which spares it the broadcast. The clobber keeps
+ * loads in their place: both compilers would start so many early that the sums spill. */
+LW_INLINE lw_vf lw_accumulate_splat(lw_vf sum, lw_vf a, lw_vf b) {
+#if LW_NEON
+    __asm__ volatile("fmla %0.4s, %1.4s, %2.s[0]" : "+w"(sum) : "w"(b), "w"(a[0]) : "memory");
+    return sum;
+#else
+    return lw_accumulate(sum, a, b);
 #endif
 }
 
@@ -148,10 +176,41 @@ LW_UNARY_INSTRUCTION(lw_trunc, LW_ROUND_INSTRUCTION " $11,")
 LW_BINARY_INSTRUCTION(lw_at_least, "vmaxps")
 LW_BINARY_INSTRUCTION(lw_at_most, "vminps")
 
+#elif LW_NEON
+
+#define LW_UNARY_INSTRUCTION(name, instruction)                  \
+    LW_INLINE lw_vf name(lw_vf x) {                              \
+        lw_vf y;                                                 \
+        __asm__(instruction " %0.4s, %1.4s" : "=w"(y) : "w"(x)); \
+        return y;                                                \
+    }
+/* fmax and fmin pass on a limit's NaN, and tell -0 from 0. So they serve only for a constant that is neither. */
+#define LW_CLAMP(name, instruction, beyond)                                                   \
+    LW_INLINE lw_vf name(lw_vf x, lw_vf limit) {                                              \
+        const bool is_plain = __builtin_fabsf(limit[0] * limit[1] * limit[2] * limit[3]) > 0; \
+        if (__builtin_constant_p(is_plain) && is_plain) {                                     \
+            __asm__(instruction " %0.4s, %1.4s, %2.4s" : "=w"(x) : "w"(x), "w"(limit));       \
+            return x;                                                                         \
+        }                                                                                     \
+        lw_vi is_beyond = x beyond limit;                                                     \
+        __asm__("" : "+w"(is_beyond)); /* or clang would use them for a limit of zero */      \
+        return lw_select(is_beyond, limit, x);                                                \
+    }
+LW_UNARY_INSTRUCTION(lw_sqrt, "fsqrt")
+LW_UNARY_INSTRUCTION(lw_round, "frintn")
+LW_UNARY_INSTRUCTION(lw_floor, "frintm")
+LW_UNARY_INSTRUCTION(lw_ceil, "frintp")
+LW_UNARY_INSTRUCTION(lw_trunc, "frintz")
+LW_CLAMP(lw_at_least, "fmax", <)
+LW_CLAMP(lw_at_most, "fmin", >)
+
 #else
 
-#define LW_LANEWISE(name, f) \
-    LW_INLINE lw_vf name(lw_vf x) { return (lw_vf){f(x[0]), f(x[1]), f(x[2]), f(x[3])}; }
+#define LW_LANEWISE(name, f)                                         \
+    LW_INLINE lw_vf name(lw_vf x) {                                  \
+        LW_UNROLL for (int i = 0; i < LW_LANES; i++) x[i] = f(x[i]); \
+        return x;                                                    \
+    }
 LW_LANEWISE(lw_sqrt, __builtin_sqrtf)
 LW_LANEWISE(lw_round, __builtin_rintf)
 LW_LANEWISE(lw_floor, __builtin_floorf)
@@ -197,13 +256,24 @@ LW_INLINE lw_wide lw_widen(lw_vf v) {
     __asm__("vcvtps2pd %1, %0" : "=v"(wide.low) : "v"(low));
     __asm__("vcvtps2pd %1, %0" : "=v"(wide.high) : "v"(high));
     return wide;
+#elif LW_NEON
+    lw_wide wide; /* gcc would convert lane by lane */
+    __asm__("fcvtl %0.2d, %1.2s" : "=w"(wide.low) : "w"(low));
+    __asm__("fcvtl2 %0.2d, %1.4s" : "=w"(wide.high) : "w"(v));
+    return (void)high, wide;
 #else
     return (lw_wide){__builtin_convertvector(low, lw_vd), __builtin_convertvector(high, lw_vd)};
 #endif
 }
 
 LW_INLINE lw_vf lw_wide_narrow(lw_wide w) {
+#if LW_NEON
+    lw_vf v;
+    __asm__("fcvtn %0.2s, %1.2d\n\tfcvtn2 %0.4s, %2.2d" : "=&w"(v) : "w"(w.low), "w"(w.high));
+    return v;
+#else
     return LW_SHUFFLE(__builtin_convertvector(w.low, lw_half_vf), __builtin_convertvector(w.high, lw_half_vf), LW_LANE);
+#endif
 }
 
 LW_INLINE lw_wide lw_wide_zero(void) { return (lw_wide){{0}, {0}}; }

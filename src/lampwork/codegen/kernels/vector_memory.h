@@ -16,7 +16,15 @@ LW_INLINE lw_vu lw_extend_bits(lw_vh h) {
 #endif
 }
 
-LW_INLINE lw_vf lw_widen_bf16(lw_vh h) { return (lw_vf)(lw_extend_bits(h) << 16); }
+LW_INLINE lw_vf lw_widen_bf16(lw_vh h) {
+#if LW_NEON
+    lw_vf x;
+    __asm__("shll %0.4s, %1.4h, #16" : "=w"(x) : "w"(h));
+    return x;
+#else
+    return (lw_vf)(lw_extend_bits(h) << 16);
+#endif
+}
 
 LW_INLINE lw_vf lw_round_bf16(lw_vf x) {
     lw_vu bits = (lw_vu)x;
@@ -31,6 +39,10 @@ LW_INLINE lw_vf lw_widen_f16(lw_vh h) {
     return __builtin_ia32_vcvtph2ps512_mask(h, (lw_vf){0}, 0xffff, 4);
 #elif LW_AVX2
     return __builtin_ia32_vcvtph2ps256(h);
+#elif LW_NEON
+    lw_vf x;
+    __asm__("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(h));
+    return x;
 #else
     lw_vu bits = lw_extend_bits(h);
     lw_vi shifted = (lw_vi)(bits & 0x7fff) << 13;
@@ -45,6 +57,10 @@ LW_INLINE lw_vh lw_narrow_f16(lw_vf x) {
     return __builtin_ia32_vcvtps2ph512_mask(x, 0, (lw_vh){0}, 0xffff);
 #elif LW_AVX2
     return __builtin_ia32_vcvtps2ph256(x, 0);
+#elif LW_NEON
+    lw_vh h;
+    __asm__("fcvtn %0.4h, %1.4s" : "=w"(h) : "w"(x));
+    return h;
 #else
     /* Adding a power of two 13 places above the magnitude rounds it, and leaves the 11 bits to keep at the bottom. */
     lw_vf magnitude = lw_at_most(lw_abs(x), lw_splat(0x1p16f));
@@ -74,17 +90,23 @@ LW_INLINE uint16_t lw_to_bf16(float x) {
 
 /* ---- Lanes as they lie in memory: lw_read_32, lw_write_16, lw_gather_8, lw_scatter_32 and so on ---- */
 
+#if LW_NEON /* it loads and stores single lanes, but only those that the instruction names */
+#define LW_EACH_LIVE(i, n) LW_UNROLL for (int i = 0; i < LW_LANES; i++) if (i < (n))
+#else
+#define LW_EACH_LIVE(i, n) for (int i = 0; i < (n); i++)
+#endif
+
 #define LW_STRIDED_ACCESS(bits, vector, element)                                                  \
     LW_INLINE vector lw_gather_##bits(const void *p, int64_t stride, int64_t n) {                 \
         vector v = {0};                                                                           \
         if (__builtin_constant_p(n) && n == LW_LANES)                                             \
             LW_UNROLL for (int i = 0; i < LW_LANES; i++) v[i] = ((const element *)p)[i * stride]; \
         else                                                                                      \
-            for (int i = 0; i < n; i++) v[i] = ((const element *)p)[i * stride];                  \
+            LW_EACH_LIVE(i, n) v[i] = ((const element *)p)[i * stride];                           \
         return v;                                                                                 \
     }                                                                                             \
     LW_INLINE void lw_scatter_##bits(void *p, int64_t stride, vector v, int64_t n) {              \
-        for (int i = 0; i < n; i++) ((element *)p)[i * stride] = v[i];                            \
+        LW_EACH_LIVE(i, n) ((element *)p)[i * stride] = v[i];                                     \
     }
 LW_STRIDED_ACCESS(32, lw_vf, float)
 LW_STRIDED_ACCESS(16, lw_vh, int16_t)
@@ -123,8 +145,29 @@ LW_CONTIGUOUS_ACCESS(8, lw_vb, lw_gather_8(p, 1, n), lw_scatter_8(p, 1, v, n))
 
 /* ---- Each element type ---- */
 
-LW_INLINE lw_vi lw_widen_bool(lw_vb b) { return __builtin_convertvector(b != 0, lw_vi); }
+#if LW_NEON /* gcc would take four bytes one at a time */
+
+LW_INLINE lw_vi lw_widen_bool(lw_vb b) {
+    lw_vi wide;
+    __asm__("uxtl %0.8h, %1.8b\n\tuxtl %0.4s, %0.4h" : "=w"(wide) : "w"((uint32_t)b));
+    return wide != 0;
+}
+
+LW_INLINE lw_vb lw_narrow_bool(lw_vi mask) {
+    uint64_t bytes;
+    __asm__("xtn %0.4h, %1.4s\n\txtn %0.8b, %0.8h" : "=w"(bytes) : "w"(mask & 1));
+    return (lw_vb)(uint32_t)bytes;
+}
+
+#else
+
+/* To clang a comparison of bytes gives plain chars, which are unsigned on aarch64. */
+typedef int8_t lw_byte_mask __attribute__((vector_size(LW_LANES)));
+
+LW_INLINE lw_vi lw_widen_bool(lw_vb b) { return __builtin_convertvector((lw_byte_mask)(b != 0), lw_vi); }
 LW_INLINE lw_vb lw_narrow_bool(lw_vi mask) { return __builtin_convertvector(mask, lw_vb) & 1; }
+
+#endif
 
 /* At stride 2 the second read starts one element early, so that it ends on the last live element. */
 #define LW_EVERY_OTHER(i) (2 * (i) + ((i) >= LW_LANES / 2))
