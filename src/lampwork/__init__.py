@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from lampwork.packaging.loaded import Package, load
     from lampwork.pieces.context import ForwardContext, forward_context, get_forward_context
     from lampwork.report.summary import Report, explain
+    from lampwork.report.timing import KernelTimes, time_kernels
     from lampwork.serving.decorators import ignore_compile, support_compile
     from lampwork.serving.sizes import padded_size
     from lampwork.serving.warming import warmup
@@ -45,6 +46,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ForwardContext",
+    "KernelTimes",
     "LampworkError",
     "OffloadError",
     "Package",
@@ -79,6 +81,7 @@ __all__ = [
     "register_attention",
     "reset",
     "support_compile",
+    "time_kernels",
     "warmup",
 ]
 
@@ -90,6 +93,7 @@ _MODULES = {
     "capture.profile": "Profile",
     "capture.profile_keeper": "profile",
     "report.summary": "explain Report",
+    "report.timing": "time_kernels KernelTimes",
     "attn.api": "attention merge_attention neighborhood_attention",
     "attn.choice": "attention_backends",
     "attn.varlen": "Varlen",

@@ -12,7 +12,7 @@ from lampwork.codegen.targets import Target
 from lampwork.codegen.toolchain import KERNELS, build_library, prepare_support
 from lampwork.ir.sizes import Expr, Symbol, as_atom, symbols_of
 from lampwork.passes import kernel
-from lampwork.passes.kernel import Kernel, Launch
+from lampwork.passes.kernel import Launch
 from lampwork.passes.planning import Plan, Stage
 from lampwork.runtime.cores import usable_cores
 
@@ -70,19 +70,16 @@ def support_files(*prefixes: str) -> tuple[Path, ...]:
 def write_program(plan: Plan, target: Target) -> Source:
     atoms = {as_atom(size): slot for size, slot in plan.slots.items() if isinstance(size, Expr)}
     symbol_slots = {atom: slot for atom, slot in atoms.items() if isinstance(atom, Symbol)}
-    names: dict[Kernel, str] = {}
-    launched: dict[Launch, str] = {}
-    texts = []
-    for launch in plan.launches:
-        name = f"{type(launch.kernel).__name__.lower()}_{len(names)}"
-        launched[launch] = names.setdefault(launch.kernel, name)
-        if launched[launch] is name:
-            function = functions.write_kernel(name, launch.kernel, symbol_slots, target.lanes)
-            texts.append("\n".join([*syntax.comment(launch.origin), function]))
-
-    prototypes = "".join(f"{functions.signature(name)};\n" for name in names.values())
-    linked = sorted({prefix for body in names for prefix in _LINKED_FOR.get(type(body), ())})
-    return Source(tuple(texts), _tables(plan, launched, symbol_slots), prototypes, support_files(*linked))
+    firsts: dict[str, Launch] = {}
+    for launch, name in plan.kernel_names.items():
+        firsts.setdefault(name, launch)
+    texts = [
+        "\n".join([*syntax.comment(first.origin), functions.write_kernel(name, first.kernel, symbol_slots, target.lanes)])
+        for name, first in firsts.items()
+    ]
+    prototypes = "".join(f"{functions.signature(name)};\n" for name in firsts)
+    linked = sorted({prefix for first in firsts.values() for prefix in _LINKED_FOR.get(type(first.kernel), ())})
+    return Source(tuple(texts), _tables(plan, plan.kernel_names, symbol_slots), prototypes, support_files(*linked))
 
 
 def _tables(plan: Plan, names: dict[Launch, str], symbol_slots: dict[Symbol, int]) -> str:

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lampwork.backends import inductor
 from lampwork.backends.base import Executable
-from lampwork.backends.native import calls, script
+from lampwork.backends.native import calls, script, workload
 from lampwork.backends.native.program import Program
 from lampwork.capture import literals
 from lampwork.compat import aten, custom_operators
@@ -30,9 +31,12 @@ _RECORDS: dict[str, Any] = {
         *(calls.Conforming, calls.Detaching, calls.LeavingGradMode, calls.WithConstants, calls.Writing, calls.Spare),
         *(Program, script.Script, script.Allocate, script.Release, script.Call, script.Result, script.Failure),
         *(script.Slot, script.Argument, script.Held, script.View, script.Item),
+        *(workload.Workload, workload.Job),
+        *(inductor.Artifact, inductor.Reordering),
         *(Cond, WhileLoop, aten.UnderAutocast, Ref),
     )
 }
+_SHARED = (Program, inductor.Artifact)
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "list": list, "frozenset": frozenset}
 _ATOMS: dict[str, Any] = {"Quotient": sizes.Quotient, "Maximum": sizes.Maximum}
 
@@ -77,7 +81,7 @@ class _Encoder:
             return ["same", self._programs[id(value)]]
         if _RECORDS.get(kind.__name__) is kind:
             fields = {name: self.encode(getattr(value, name)) for name in _stored_fields(kind)}
-            if kind is Program:
+            if kind in _SHARED:
                 self._programs[id(value)] = len(self._programs)
             return [kind.__name__, fields]
         return self._encode_other(value)
@@ -85,6 +89,8 @@ class _Encoder:
     def _encode_other(self, value: Any) -> list[Any]:
         each = self.encode
         match value:
+            case inductor.Unstorable():
+                raise Unencodable(value.reason)
             case SymbolSource():
                 return ["source", *value]
             case tuple() | list() | frozenset():
@@ -116,7 +122,7 @@ class _Encoder:
 class _Decoder:
     def __init__(self, library: Callable[[int], Library], blobs: Sequence[bytes], checks_fakes: bool) -> None:
         self._library, self._blobs, self._checks_fakes = library, blobs, checks_fakes
-        self._programs: list[Program] = []
+        self._programs: list[Any] = []
 
     def decode(self, data: Any) -> Any:
         if type(data) is not list:
@@ -124,7 +130,7 @@ class _Decoder:
         tag, *parts = data
         if tag in _RECORDS:
             record = _RECORDS[tag](**{name: self.decode(part) for name, part in parts[0].items()})
-            if isinstance(record, Program):
+            if isinstance(record, _SHARED):
                 self._programs.append(record)
             return record
         if tag == "literal":

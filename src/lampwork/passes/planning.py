@@ -5,6 +5,7 @@ Values that torch can see live in tensors, which the host allocates when it is a
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -13,7 +14,7 @@ from lampwork.ir import nodes
 from lampwork.ir.nodes import Graph, Value
 from lampwork.ir.sizes import Expr, Size, Symbol
 from lampwork.passes.arena import Arena, Cell
-from lampwork.passes.kernel import Launch, Step
+from lampwork.passes.kernel import Kernel, Launch, Step
 from lampwork.passes.writes import Writes
 from lampwork.runtime.library import FIRST_ARGUMENT_SLOT
 
@@ -62,6 +63,15 @@ class Plan:
     @property
     def launches(self) -> list[Launch]:
         return [launch for stage in self.stages for launch in stage.launches]
+
+    @functools.cached_property
+    def kernel_names(self) -> dict[Launch, str]:
+        """Equal kernels have one name, and are written once."""
+        names: dict[Kernel, str] = {}
+        return {
+            launch: names.setdefault(launch.kernel, f"{type(launch.kernel).__name__.lower()}_{len(names)}")
+            for launch in self.launches
+        }
 
     @property
     def checks(self) -> list[nodes.Check]:

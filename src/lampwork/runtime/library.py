@@ -7,6 +7,7 @@ import functools
 import hashlib
 import os
 import threading
+from array import array
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
@@ -105,6 +106,12 @@ class Library:
     def player(self, serves: bool) -> Entry:
         """Like `run`, for slots that are measured and cells that are placed. It makes requests only if it `serves`."""
         return self._entry("lw_play" if serves else "lw_play_alone")
+
+    def timer(self, nanoseconds: array[int]) -> Entry:
+        """Like `run`, and adds each launch's time to its element of `nanoseconds`."""
+        parameters = ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p, ctypes.c_int
+        timed = self.function("lw_run_timed", ctypes.c_int, *parameters)
+        return functools.partial(timed, nanoseconds.buffer_info()[0], self.host)
 
     def _entry(self, name: str) -> Entry:
         parameters = ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p, ctypes.c_int

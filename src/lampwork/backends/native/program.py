@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 import struct
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from lampwork.backends.native import script
 from lampwork.backends.native.script import Script
+from lampwork.backends.native.workload import Workload
 from lampwork.compat import aten
 from lampwork.errors import LampworkError
 from lampwork.ir.nodes import SymbolSource, leaves
@@ -23,6 +26,28 @@ from lampwork.runtime.library import Library
 
 _SLOT_BYTES = 8
 _data_ptr = Tensor.data_ptr
+
+
+class Lap(NamedTuple):
+    """One timed run of a program."""
+
+    workload: Workload
+    slots: array[int]
+    nanoseconds: array[int]
+    """Of each launch."""
+
+
+_laps: ContextVar[list[Lap] | None] = ContextVar("lampwork_laps", default=None)
+
+
+@contextlib.contextmanager
+def stopwatch() -> Iterator[list[Lap]]:
+    """Times the programs that run inside the block, on this thread."""
+    token = _laps.set(laps := list[Lap]())
+    try:
+        yield laps
+    finally:
+        _laps.reset(token)
 
 
 class Frame:
@@ -122,8 +147,16 @@ class Program:
     def _run(self, frame: Frame) -> None:
         for deed in self._prologue:
             deed(frame)
-        if self._enter and (status := self._enter(frame, frame.slots.buffer_info()[0], torch.get_num_threads())):
+        enter = self._enter if (laps := _laps.get()) is None else self._timed(frame, laps)
+        if enter and (status := enter(frame, frame.slots.buffer_info()[0], torch.get_num_threads())):
             raise self._failure(status, frame)
+
+    def _timed(self, frame: Frame, laps: list[Lap]) -> library.Entry | None:
+        workload = self.script.workload
+        if self.placed or not (self.library and workload.launches):
+            return self._enter
+        laps.append(Lap(workload, frame.slots, array("q", [0] * len(workload.launches))))
+        return self.library.timer(laps[-1].nanoseconds)
 
     def _failure(self, status: int, frame: Frame) -> BaseException:
         if status == library.OUT_OF_MEMORY:

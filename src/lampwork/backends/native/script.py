@@ -7,11 +7,12 @@ else stands for itself.
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import torch
 
+from lampwork.backends.native.workload import Workload, describe_workload
 from lampwork.ir import nodes
 from lampwork.ir.nodes import Node, SymbolSource, Value
 from lampwork.ir.sizes import Expr, Shape, Size, Symbol, as_atom, symbols_of
@@ -120,6 +121,7 @@ class Script:
     cells: tuple[int, ...]
     """The slots of the arena."""
     has_sizes_from_data: bool
+    workload: Workload = field(default_factory=Workload)
 
     @property
     def actions(self) -> list[Action]:
@@ -139,6 +141,7 @@ def write_script(plan: Plan) -> Script:
         tuple(Failure(check.error, check.message, len(check.operands) - 1) for check in plan.checks),
         tuple(plan.slots[cell] for stage in plan.stages for cell in stage.cells),
         any(isinstance(node, nodes.ReadSize) or getattr(node, "learns", ()) for node in plan.graph.nodes),
+        describe_workload(plan),
     )
 
 

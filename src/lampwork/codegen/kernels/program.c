@@ -3,6 +3,7 @@
 
 #include <pthread.h>
 #include <string.h>
+#include <time.h>
 
 #if defined(__SANITIZE_ADDRESS__)
 #include <sanitizer/asan_interface.h>
@@ -39,6 +40,7 @@ typedef struct {
     const lw_host *host;
     lw_slot *slots;
     int threads;
+    int64_t *nanoseconds; /* for each launch, or NULL */
     block *blocks;
     char *workspace; /* the team's shared memory, each thread's scratch, then the team's counters */
 } frame;
@@ -80,6 +82,12 @@ typedef struct {
     atomic_int helpers;
 } region;
 
+static int64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
+
 static void walk(void *argument) {
     region *region = argument;
     const frame *frame = region->frame;
@@ -93,8 +101,10 @@ static void walk(void *argument) {
     };
     const lw_launch *launch = lw_this_program.launches + region->stage->first_launch;
     for (const lw_launch *end = launch + region->stage->launches; launch < end; launch++) {
+        const int64_t start = frame->nanoseconds && index == 0 ? now() : 0;
         launch->kernel(&thread, &(lw_call){frame->slots, lw_this_program.buffers + launch->first_buffer, launch->check});
-        if (launch->barrier) lw_barrier(&thread);
+        if (launch->barrier || frame->nanoseconds) lw_barrier(&thread);
+        if (start) frame->nanoseconds[launch - lw_this_program.launches] += now() - start;
         /* A late thread may see a later check's failure, but the others may be waiting for its tasks before that. */
         if (launch->check && launch->check == __atomic_load_n(&frame->slots[LW_STATUS_SLOT].size, __ATOMIC_RELAXED))
             return;
@@ -126,29 +136,33 @@ static int run_stage(frame *frame, const lw_stage *stage, void *context, duties 
     return (int)frame->slots[LW_STATUS_SLOT].size;
 }
 
-static int run(const lw_host *host, void *context, lw_slot *slots, int threads, duties duties) {
-    frame frame = {host, slots, threads > 1 ? threads : 1, NULL, NULL};
+static int run(frame frame, void *context, duties duties) {
+    if (frame.threads < 1) frame.threads = 1;
     int status = LW_DONE;
     for (int i = 0; i < lw_this_program.stage_count && status == LW_DONE; i++)
         status = run_stage(&frame, &lw_this_program.stages[i], context, duties);
     while (frame.blocks) {
         block *last = frame.blocks;
         frame.blocks = last->earlier;
-        host->release(last);
+        frame.host->release(last);
     }
     return status;
 }
 
 int lw_run(const lw_host *host, void *context, lw_slot *slots, int threads) {
-    return run(host, context, slots, threads, EVERYTHING);
+    return run((frame){host, slots, .threads = threads}, context, EVERYTHING);
+}
+
+int lw_run_timed(int64_t *nanoseconds, const lw_host *host, void *context, lw_slot *slots, int threads) {
+    return run((frame){host, slots, threads, .nanoseconds = nanoseconds}, context, EVERYTHING);
 }
 
 int lw_play(const lw_host *host, void *context, lw_slot *slots, int threads) {
-    return run(host, context, slots, threads, REQUESTS_AND_LAUNCHES);
+    return run((frame){host, slots, .threads = threads}, context, REQUESTS_AND_LAUNCHES);
 }
 
 int lw_play_alone(const lw_host *host, void *context, lw_slot *slots, int threads) {
-    return run(host, context, slots, threads, LAUNCHES);
+    return run((frame){host, slots, .threads = threads}, context, LAUNCHES);
 }
 
 void lw_measure(lw_slot *slots) {

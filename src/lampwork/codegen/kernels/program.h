@@ -38,6 +38,9 @@ enum { LW_DONE = 0, LW_HOST_FAILED = -1, LW_OUT_OF_MEMORY = -2 };
 LW_EXPORT int lw_interface_version(void);
 LW_EXPORT int lw_run(const lw_host *host, void *context, lw_slot *slots, int threads);
 
+/* The same with a barrier after every launch, whose time is added to its element of `nanoseconds`. */
+LW_EXPORT int lw_run_timed(int64_t *nanoseconds, const lw_host *host, void *context, lw_slot *slots, int threads);
+
 /* For calls that repeat their sizes, in a program that takes none from data. `lw_measure` works out all sizes, and
  * leaves in each cell's slot its bytes. The caller puts memory there instead, aligned to 64 bytes, and can then play
  * those slots with any arguments of the same sizes. `lw_play_alone` also leaves out the requests. */

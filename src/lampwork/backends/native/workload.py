@@ -1,0 +1,74 @@
+"""What each launch of a program does, as data: for `time_kernels` to set against the time that it takes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from lampwork.codegen.scopes import Scopes
+from lampwork.ir.sizes import Expr, Shape, Size, Symbol, as_atom, estimate, product
+from lampwork.passes import kernel
+from lampwork.passes.kernel import Launch, Loops, Strided
+from lampwork.passes.planning import Plan
+
+
+@dataclass(frozen=True)
+class Job:
+    kernel: str
+    """The name of its function in the C."""
+    line: str
+    shape: Shape
+    operations: Size
+    bytes: Size
+    """That it reads and writes, each counted once."""
+
+
+@dataclass(frozen=True)
+class Workload:
+    jobs: tuple[Job, ...] = ()
+    launches: tuple[int, ...] = ()
+    """The number of each one's job."""
+    symbols: tuple[tuple[Symbol, int], ...] = ()
+    """With the slot of each."""
+
+
+def describe_workload(plan: Plan) -> Workload:
+    numbers: dict[object, int] = {}
+    jobs: list[Job] = []
+    launches = []
+    for launch, name in plan.kernel_names.items():
+        launches.append(numbers.setdefault((name, launch.origin), len(jobs)))
+        if launches[-1] == len(jobs):
+            jobs.append(Job(name, str(launch.origin or ""), *_measure(launch)))
+    atoms = ((as_atom(size), slot) for size, slot in plan.slots.items() if isinstance(size, Expr))
+    return Workload(tuple(jobs), tuple(launches), tuple(one for one in atoms if isinstance(one[0], Symbol)))  # type: ignore[misc]
+
+
+def _measure(launch: Launch) -> tuple[Shape, Size, Size]:
+    match body := launch.kernel:
+        case kernel.Matmul(left, right, epilogue):
+            shape = (left.shape[0] * left.shape[1], *left.shape[2:], right.shape[3])
+            return shape, 2 * product(shape), _bytes(left) + _bytes(right) + _traffic(launch, epilogue)
+        case kernel.Convolution(image, weight):
+            shape = (image.shape[0], weight.shape[0], product(weight.shape[1:]), product(body.out_size))
+            return shape, 2 * product(shape), _bytes(image) + _bytes(weight) + _traffic(launch, body.epilogue)
+        case kernel.Attention(operands):
+            named = dict(operands)
+            shape = (*named["query"].shape[:3], *named["key"].shape[2:])
+            return shape, launch.work, sum(map(_bytes, named.values())) + _bytes(named["query"])
+        case kernel.Sort():
+            return (body.rows, body.length), launch.work, body.rows * body.length * body.dtype.itemsize
+    return tuple(axis.extent for axis in body.axes), launch.work, _traffic(launch, body)
+
+
+def _bytes(operand: Strided) -> Size:
+    distinct = (size for size, stride in zip(operand.shape, operand.strides, strict=True) if stride != 0)
+    return product(distinct) * operand.dtype.itemsize
+
+
+def _traffic(launch: Launch, loops: Loops) -> Size:
+    touched: dict[int, Size] = {}
+    for term, needs in zip(loops.terms, Scopes(loops).needs, strict=True):
+        if isinstance(term, kernel.Load | kernel.Store):
+            elements = min(product(axis.extent for axis in needs), launch.buffers[term.buffer].elements, key=estimate)
+            touched[term.buffer] = max(touched.get(term.buffer, 0), elements * term.dtype.itemsize, key=estimate)
+    return sum(touched.values())

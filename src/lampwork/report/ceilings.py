@@ -1,0 +1,49 @@
+"""The most arithmetic and the most reading from memory that this machine's threads can do."""
+
+from __future__ import annotations
+
+import functools
+import time
+from array import array
+from typing import NamedTuple
+
+import torch
+
+from lampwork.codegen.program import support_files
+from lampwork.codegen.targets import choose_target
+from lampwork.codegen.toolchain import KERNELS, build_library
+from lampwork.compat import aten
+from lampwork.config import resolve
+from lampwork.runtime.library import FIRST_ARGUMENT_SLOT, Library
+
+_MORE_THAN_A_CACHE = 512 << 20
+_TRIES = 12
+_ENOUGH_FOR_A_TEAM = 1 << 40
+
+
+class Ceilings(NamedTuple):
+    operations_per_second: float
+    bytes_per_second: float
+
+    def __str__(self) -> str:
+        return f"{self.operations_per_second / 1e9:.0f} GFLOP/s and {self.bytes_per_second / 1e9:.1f} GB/s"
+
+
+@functools.cache
+def measure_ceilings(cpu_target: str, threads: int) -> Ceilings:
+    """Each is the best of a few tries, in float32."""
+    flags, source = choose_target(cpu_target).flags, (KERNELS / "ceilings.c").read_text()
+    library = Library(
+        build_library([source], flags, resolve(), support=support_files(), counted=False), aten.parallel_entry()
+    )
+
+    def probe(address: int, size: int) -> tuple[int, float]:
+        slots = array("q", [0] * FIRST_ARGUMENT_SLOT + [address, size, 0, _ENOUGH_FOR_A_TEAM])
+        start = time.perf_counter()
+        library.run(None, slots.buffer_info()[0], threads)
+        return slots[-2], time.perf_counter() - start
+
+    memory = torch.ones(_MORE_THAN_A_CACHE // 4, dtype=torch.float32, device="cpu")
+    operations, multiplying = min(probe(0, 0) for _ in range(_TRIES))
+    _, reading = min(probe(memory.data_ptr(), memory.nbytes) for _ in range(_TRIES))
+    return Ceilings(operations / multiplying, memory.nbytes / reading)
