@@ -15,6 +15,7 @@ from lampwork.capture.fingerprints import THIS_PROCESS, Fingerprints, is_lasting
 from lampwork.capture.literals import Literal, is_literal
 from lampwork.capture.methods import guard_methods
 from lampwork.capture.operations import CHECKS
+from lampwork.compat import process_groups
 from lampwork.compat.state import MODULE_MEMBERS, THREADS, TensorFacts, global_settings
 from lampwork.compat.tracing import Assumption, Inexpressible, Path, is_part_of_dynamo
 
@@ -46,6 +47,8 @@ def write_guards(draft: Draft, traced: TracedCall) -> None:
 
     aspects.check_addresses()
     guard_methods(draft, aspects, traced.code)
+    if (ranks := process_groups.assumed(traced.code, draft.values)) is not None:
+        draft.check("ranks", (), *ranks)
     for name in traced.untraced():
         aspects.tie(f"{name} was not traced")
 
@@ -131,7 +134,17 @@ class Aspects:
         self._check("type_is", step, self._fingerprint(type(self._value(step))))
 
     def identity(self, step: int) -> None:
-        self._check("is", step, self._fingerprint(self._value(step)))
+        if process_groups.is_group(self._value(step)):
+            self.group(step)
+        else:
+            self._check("is", step, self._fingerprint(self._value(step)))
+
+    def group(self, step: int) -> None:
+        """A process group has the same name in every process. The check of "ranks" says what that name stands for."""
+        if not process_groups.is_group(self._value(step)):
+            raise Inexpressible(f"it uses a {type(self._value(step)).__qualname__}")
+        self.type(step)
+        self.value(self._draft.read("attr", (step,), "group_name"))
 
     def code(self, step: int) -> None:
         """A function may be made anew at each call, as a closure is. What it closes over is guarded apart."""

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 
 from lampwork.capture.literals import encode, is_literal
+from lampwork.compat import process_groups
 from lampwork.compat.state import number_as_tensor
 
 Operations = dict[str, Callable[..., Any]]
@@ -111,6 +112,7 @@ CHECKS: Operations = {
     "has_attr": _has_attr,
     "traced_has_attr": _has_attr,
     "holds": bool,
+    "ranks": process_groups.still_hold,
 }
 """The linker sees to four more: "settings", "tensor", "distinct" for several tensors, and "process"."""
 

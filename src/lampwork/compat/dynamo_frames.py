@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from torch import fx
-from torch._dynamo import convert_frame, eval_frame, utils
+from torch._dynamo import config, convert_frame, eval_frame, utils
 from torch._dynamo.guards import DeletedGuardManagerWrapper
 from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, DynamoFrameType, FrameAction, FrameExecStrategy, GuardedCode
@@ -45,6 +45,7 @@ class FrameCompiler:
         self._torchdynamo_orig_backend = backend
         self._convert = convert_frame.ConvertFrameAssert(backend, one_graph=False)
         context = eval_frame._optimize_catch_errors(self, Hooks(), isolate_recompiles=True)  # type: ignore[arg-type]
+        context.callback.__class__ = _FrameHook
         eval_frame.cached_backends.pop(id(backend), None)
         self.run: Callable[[Call], Any] = context(_enter)
 
@@ -79,6 +80,13 @@ class FrameCompiler:
         for one in breaks:
             self._supervisor.broke(Cause(dynamo_setup.summarise(one.reason), user_line(one.user_stack)))
         return result
+
+
+class _FrameHook(convert_frame.CatchErrorsWrapper):
+    def __call__(self, *arguments: Any) -> ConvertFrameReturn:  # type: ignore[override]
+        """Inside `DistributedDataParallel`, Dynamo would put a compiler of its own in place of ours."""
+        with config.patch(optimize_ddp=False):
+            return super().__call__(*arguments)
 
 
 def _enter(call: Call) -> Any:

@@ -43,6 +43,8 @@ _ASPECTS = {
     "DICT_NOT_CONTAINS": "member",
     "SET_CONTAINS": "member",
     "SET_NOT_CONTAINS": "member",
+    "FAKE_SCRIPT_TYPE_MATCH": "group",
+    "OPAQUE_OBJ_GUARD_FN_MATCH": "group",
 }
 # Every entry checks torch's global settings, and that no mode is active (a default device is one).
 _SETTINGS = {"GLOBAL_STATE", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "TORCH_FUNCTION_STATE", "DEFAULT_DEVICE"}

@@ -60,6 +60,7 @@ _SETTINGS = {
     "record_runtime_overhead": False,
     "run_gc_after_compile": False,
     "caching_precompile": False,
+    "enable_compiler_collectives": False,  # a rank that recompiles alone would wait for the others for ever
 }
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -175,13 +176,14 @@ class Dispatcher:
                 return
             ledger.refuse_if_forbidden()
             options = self.options.read_again()
-            if not (options.cache and memory.may_load and options.backend in ("auto", "native")):
+            if not (options.cache and memory.may_load and options.backend in ("auto", "native", "inductor")):
                 self._trace(memory, call, options, None)
                 return
             arguments = {"fullgraph": self.request.fullgraph, "dynamic": self.dynamic, "varying": self.varying}
             archive = Archive(self.definition, arguments, options)
             if not self._load(memory, call, archive):
-                with archive.locked():
+                # A graph with gradients is not stored, so ranks that waited would only trace one after another.
+                with contextlib.nullcontext() if _needs_gradients(call) else archive.locked():
                     if not self._load(memory, call, archive):
                         self._trace(memory, call, options, archive)
 
@@ -249,6 +251,13 @@ def _applies(memory: Memory, call: Call) -> bool:
         or any(routine.walk.check(*call)[1] is None for routine in memory.routines)
         or any(held.accepts(call) for held in memory.held)
     )
+
+
+def _needs_gradients(call: Call) -> bool:
+    module = getattr(call.target, "__self__", call.target)
+    weights = module.parameters() if isinstance(module, torch.nn.Module) else ()
+    given = (*call.args, *call.kwargs.values(), *weights)
+    return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in given)
 
 
 def _globals_of(function: Callable[..., Any]) -> dict[str, Any]:

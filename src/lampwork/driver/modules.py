@@ -21,6 +21,9 @@ _twin_classes: weakref.WeakValueDictionary[int, type[nn.Module]] = weakref.WeakV
 
 def compile_module(module: nn.Module, request: Request, *, inplace: bool = False) -> nn.Module:
     original = getattr(module, _ORIGINAL) if _is_twin(module) else module
+    if isinstance(original, nn.parallel.DistributedDataParallel):
+        inner = compile_module(original.get_submodule("module"), request, inplace=inplace)
+        return module if inplace else _twin(original, getattr(inner, DISPATCHER))
     dispatcher = ClassDispatcher(eager_class(type(original)), request)
     if not inplace:
         return _twin(original, dispatcher)
@@ -112,10 +115,19 @@ def _twin_class(base: type[nn.Module]) -> type[nn.Module]:
     def copier(make_copy: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
         return lambda twin, *memo: _twin(make_copy(twin._lampwork_original, *memo), twin._lampwork_dispatcher)
 
+    def compiled_inner(twin: Any) -> nn.Module:
+        inner = twin._lampwork_original.module
+        return _twin(getattr(inner, _ORIGINAL, inner), twin._lampwork_dispatcher)
+
+    # The wrapper's own work, with buckets and buffers, cannot be traced. It stays eager around a compiled `module`.
+    calls: dict[str, Any] = (
+        {"module": property(compiled_inner)}
+        if issubclass(base, nn.parallel.DistributedDataParallel)
+        else {"__call__": compiled_call, "forward": functools.wraps(base.forward)(compiled_forward)}
+    )
     members = {
+        **calls,
         "__slots__": (_ORIGINAL, DISPATCHER),
-        "__call__": compiled_call,
-        "forward": functools.wraps(base.forward)(compiled_forward),
         "__new__": lambda _, *args, **kwargs: base(*args, **kwargs),  # as when a Sequential is sliced
         "__copy__": copier(copy.copy),
         "__deepcopy__": copier(copy.deepcopy),
