@@ -57,6 +57,9 @@ bench-generate: $(VENV)/.has-extra-bench ## Measure text generation beside eager
 bench-packages: $(VENV)/.has-extra-bench ## Measure packages beside AOTInductor (needs g++)
 	$(BIN)/python -m benchmarks.packages $(ARGS)
 
+bench-threads: $(VENV)/.has-extra-bench ## Measure 1 to 64 threads, and two processes at once
+	$(BIN)/python -m benchmarks.threads $(ARGS)
+
 models: $(VENV)/.has-extra-bench ## Check a wider set of models against eager
 	$(BIN)/python -m benchmarks.models $(ARGS)
 

@@ -11,6 +11,7 @@ import typer
 import lampwork as lw
 from lampwork.codegen import toolchain
 from lampwork.codegen.targets import runnable_targets
+from lampwork.runtime.library import thread_limit
 from tests.fuzz.judge import check
 from tests.fuzz.programs import programs
 
@@ -68,6 +69,7 @@ def main(
 ):
     """Exits with 1 if a program differs from eager."""
     torch.set_num_threads(threads)
+    thread_limit.threads = threads
     if sanitize:
         toolchain.COMMON_FLAGS += SANITIZERS
     done = failures = 0

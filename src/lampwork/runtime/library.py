@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 from lampwork.errors import LampworkError
+from lampwork.runtime.cores import most_threads
 from lampwork.store.scratch import private_copy
 
 INTERFACE_VERSION = 1
@@ -52,12 +53,21 @@ class _Host(ctypes.Structure):
     )
 
 
+class _Limit(ctypes.Structure):
+    _fields_ = (("parallel", ctypes.c_void_p), ("threads", ctypes.c_int))
+
+
+thread_limit = _Limit(threads=most_threads())
+"""Every program reads it at each call."""
+
+
 class _SharedHost:
     """All programs use the block cache and thread pool of the first that was loaded."""
 
     def __init__(self) -> None:
         self.table = _Host(serve=_Serve(_serve))
         self.own_pool: int | None = None
+        self.borrow: Callable[..., Any] | None = None
         self.forked = False
         self.lock = threading.Lock()
 
@@ -65,9 +75,13 @@ class _SharedHost:
         with self.lock:
             if self.own_pool is None:
                 library.lw_default_host(ctypes.byref(self.table))
-                self.own_pool = self.table.parallel
+                self.own_pool = thread_limit.parallel = self.table.parallel
+                self.borrow = getattr(library, "lw_borrow_threads", None)
             if parallel and not self.forked:
-                self.table.parallel = parallel
+                if self.borrow:
+                    self.borrow(ctypes.byref(self.table), ctypes.c_void_p(parallel))
+                else:  # an older package came first
+                    self.table.parallel = parallel
 
     def after_fork(self) -> None:
         """OpenMP would wait for the parent's threads for ever."""
@@ -91,6 +105,8 @@ class Library:
         if (version := library.lw_interface_version()) != INTERFACE_VERSION:
             raise LampworkError(f"{path} has interface version {version}, and this Lampwork has {INTERFACE_VERSION}")
         _host.complete(library, parallel)
+        if hasattr(library, "lw_limit_threads"):  # an older package has none
+            library.lw_limit_threads(ctypes.byref(thread_limit))
         self._library, self.host = library, ctypes.addressof(_host.table)
         self.run = self._entry("lw_run")
 

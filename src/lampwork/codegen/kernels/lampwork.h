@@ -55,7 +55,8 @@ typedef struct {
 
 typedef struct lw_model lw_model;
 
-/* Returns NULL and fills in `error` if it fails. With `threads` at 0, a call uses every core that it may. */
+/* Returns NULL and fills in `error` if it fails. A call takes `threads` threads, but no more than there are cores. With
+ * 0 it takes one for each core, within the container's CPU quota. */
 lw_model *lw_open(const char *path, int threads, lw_error *error);
 void lw_close(lw_model *model);
 const lw_signature *lw_signature_of(const lw_model *model);

@@ -104,6 +104,50 @@ static bool read_member(const lw_model *m, const char *name, member *found, lw_e
     return is_intact(found) || DAMAGED("the package is damaged: a checksum is wrong for ", name);
 }
 
+/* ---- Cores ---- */
+
+enum { FOLDER_BYTES = 2048 };
+
+/* A file's first or second number. It is 0 where there is none. */
+static long long number_in(const char *folder, const char *name, int which) {
+    char path[2 * FOLDER_BYTES];
+    long long numbers[2] = {0};
+    snprintf(path, sizeof path, "%s/%s", folder, name);
+    FILE *file = fopen(path, "re");
+    if (!file) return 0;
+    const int found = fscanf(file, "%lld %lld", numbers, numbers + 1);
+    fclose(file);
+    return which < found ? numbers[which] : 0;
+}
+
+/* At most `cores`, and the CPU quota, rounded up, of each control group from this process's to the top. */
+static int within_quota(int cores, const char *membership, const char *mount) {
+    FILE *groups = fopen(membership, "re");
+    if (!groups) return cores;
+    for (char line[FOLDER_BYTES / 2], folder[FOLDER_BYTES]; fgets(line, sizeof line, groups);) {
+        const char *path = strchr(line, '/');
+        const bool v1 = strstr(line, ":cpu:") || strstr(line, ":cpu,") || strstr(line, ",cpu:");
+        if (!path || (!v1 && strncmp(line, "0::", 3))) continue;
+        const int top = snprintf(folder, sizeof folder, v1 ? "%s/cpu" : "%s", mount);
+        snprintf(folder + top, sizeof folder - top, "%.*s", (int)strcspn(path, "\n"), path);
+        for (char *end = strchr(folder, 0); end; end = strrchr(folder + top, '/')) {
+            *end = 0;
+            const long long allowed = number_in(folder, v1 ? "cpu.cfs_quota_us" : "cpu.max", 0);
+            const long long period = number_in(folder, v1 ? "cpu.cfs_period_us" : "cpu.max", !v1);
+            if (allowed > 0 && period > 0 && (allowed - 1) / period < cores) cores = (int)((allowed - 1) / period) + 1;
+        }
+    }
+    fclose(groups);
+    return cores;
+}
+
+/* More threads than cores would only wait for each other. */
+static int choose_threads(int asked) {
+    cpu_set_t mask;
+    const int cores = sched_getaffinity(0, sizeof mask, &mask) ? (int)sysconf(_SC_NPROCESSORS_ONLN) : CPU_COUNT(&mask);
+    return asked <= 0 ? within_quota(cores, "/proc/self/cgroup", "/sys/fs/cgroup") : asked < cores ? asked : cores;
+}
+
 /* ---- Opening ---- */
 
 static bool map_file(lw_model *m, const char *path, lw_error *error) {
@@ -211,8 +255,7 @@ static bool load(lw_model *m, lw_error *error) {
 lw_model *lw_open(const char *path, int threads, lw_error *error) {
     lw_model *m = calloc(1, sizeof *m);
     if (!m) return refuse(error, "MemoryError", "not enough memory", ""), NULL;
-    cpu_set_t cores;
-    m->threads = threads > 0 ? threads : sched_getaffinity(0, sizeof cores, &cores) ? 1 : CPU_COUNT(&cores);
+    m->threads = choose_threads(threads);
     pthread_mutex_init(&m->turn, NULL);
     if (map_file(m, path, error) && load(m, error)) return m;
     lw_close(m);

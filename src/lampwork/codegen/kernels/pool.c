@@ -3,6 +3,7 @@
 #include <sched.h>
 #include <signal.h>
 #include <sys/mman.h>
+#include <time.h>
 
 #include "program.h"
 
@@ -68,7 +69,7 @@ static void release(void *memory) {
 
 /* ---- Threads. A program needs only its caller to run, so a job has seats that workers may or may not take ---- */
 
-enum { SPINS_BEFORE_SLEEP = 20000 };
+enum { SPINS_BEFORE_SLEEP = 20000, SPINS_BETWEEN_YIELDS = 200 };
 
 static struct {
     pthread_mutex_t owner, lock; /* held by the caller whose job this is; guards the rest */
@@ -81,7 +82,10 @@ static struct {
 
 static void *serve_jobs(void *unused) {
     for (;;) {
-        for (int spins = 0; spins < SPINS_BEFORE_SLEEP && !pool.seats; spins++) lw_relax();
+        for (int spins = 1; spins < SPINS_BEFORE_SLEEP && !pool.seats; spins++) {
+            if (spins % SPINS_BETWEEN_YIELDS) lw_relax();
+            else sched_yield(); /* torch's threads, or another process, may be waiting for this core */
+        }
         pthread_mutex_lock(&pool.lock);
         while (!pool.seats) pthread_cond_wait(&pool.posted, &pool.lock);
         pool.seats--;
@@ -123,6 +127,55 @@ static void parallel(void (*work)(void *), void *argument, unsigned threads, uns
     offer(0);
     while (pool.working) sched_yield();
     pthread_mutex_unlock(&pool.owner);
+}
+
+/* ---- Borrowed threads. OpenMP waits for every one of them, and spins without yielding. Where another process wants
+ * the same cores, each region then stalls for a time slice. So a stall is a debt, and while the debt is large the pool
+ * above takes over ---- */
+
+enum {
+    LEAST_STALL = 500 * 1000,      /* nanoseconds; waking a thread takes less */
+    MOST_STALL = 20 * 1000 * 1000, /* more means that the process was stopped */
+    REPAYMENT = 50,                /* so stalls take a fiftieth of the time at most */
+    TOLERATED_DEBT = 500 * 1000 * 1000,
+};
+
+static lw_parallel *_Atomic lender;
+static _Atomic int64_t repaid_at;
+
+typedef struct {
+    void (*work)(void *);
+    void *argument;
+    pthread_t caller;
+    int64_t nanoseconds; /* of the caller's part */
+} timed_job;
+
+static int64_t now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
+
+static void do_timed_job(void *argument) {
+    timed_job *job = argument;
+    if (!pthread_equal(pthread_self(), job->caller)) return job->work(job->argument);
+    const int64_t start = now();
+    job->work(job->argument);
+    job->nanoseconds = now() - start;
+}
+
+static void borrow(void (*work)(void *), void *argument, unsigned threads, unsigned flags) {
+    const int64_t start = now(), due = repaid_at;
+    if (due - start > TOLERATED_DEBT) return parallel(work, argument, threads, flags);
+    timed_job job = {work, argument, pthread_self(), 0};
+    lender(do_timed_job, &job, threads, flags);
+    const int64_t end = now(), stall = end - start - job.nanoseconds;
+    if (stall > LEAST_STALL) repaid_at = (due > end ? due : end) + REPAYMENT * (stall < MOST_STALL ? stall : MOST_STALL);
+}
+
+void lw_borrow_threads(lw_host *host, lw_parallel *from) {
+    lender = from;
+    host->parallel = borrow;
 }
 
 /* ---- A forked child has none of the other threads, whatever they held ---- */

@@ -136,7 +136,17 @@ static int run_stage(frame *frame, const lw_stage *stage, void *context, duties 
     return (int)frame->slots[LW_STATUS_SLOT].size;
 }
 
+static const lw_limit *_Atomic limit_in_force;
+
+void lw_limit_threads(const lw_limit *limit) { limit_in_force = limit; }
+
 static int run(frame frame, void *context, duties duties) {
+    const lw_limit *limit = limit_in_force;
+    lw_host limited;
+    if (limit && frame.threads > limit->threads) {
+        limited = *frame.host, limited.parallel = limit->parallel;
+        frame.host = &limited, frame.threads = limit->threads;
+    }
     if (frame.threads < 1) frame.threads = 1;
     int status = LW_DONE;
     for (int i = 0; i < lw_this_program.stage_count && status == LW_DONE; i++)

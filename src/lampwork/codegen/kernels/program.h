@@ -22,12 +22,14 @@ typedef union {
 /* A check that fails leaves up to four numbers for its message. */
 enum { LW_STATUS_SLOT, LW_FIRST_DETAIL_SLOT, LW_FIRST_ARGUMENT_SLOT = LW_FIRST_DETAIL_SLOT + 4 };
 
+/* Runs `work` on the calling thread and on up to `threads - 1` others. This is GOMP_parallel's signature. */
+typedef void lw_parallel(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
+
 /* A program reaches nothing outside itself but this, libc and libm. */
 typedef struct {
     void *(*allocate)(size_t bytes); /* aligned to a page, or NULL */
     void (*release)(void *block);
-    /* Runs `work` on the calling thread and on up to `threads - 1` others. This is GOMP_parallel's signature. */
-    void (*parallel)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
+    lw_parallel *parallel;
     /* Does one of the program's numbered requests, such as running an operator, and returns 0 if that went well. */
     int (*serve)(void *context, int32_t request);
 } lw_host;
@@ -50,6 +52,19 @@ LW_EXPORT int lw_play_alone(const lw_host *host, void *context, lw_slot *slots, 
 
 /* Fills in a block cache and a thread pool, for hosts that have none of their own. Programs may share them. */
 LW_EXPORT void lw_default_host(lw_host *host);
+
+/* Makes that host take its threads `from` another pool, except while those keep a call waiting. */
+LW_EXPORT void lw_borrow_threads(lw_host *host, lw_parallel *from);
+
+/* More threads than cores only wait for each other. A call that asks for more than `threads` takes that many from
+ * `parallel`, and leaves the host's own alone: OpenMP would end those left over, and start them again for torch. */
+typedef struct {
+    lw_parallel *parallel;
+    int threads;
+} lw_limit;
+
+/* Every later call reads `limit`, so it must last. */
+LW_EXPORT void lw_limit_threads(const lw_limit *limit);
 
 /* ---- What generated code defines ---- */
 

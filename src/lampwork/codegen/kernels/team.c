@@ -1,6 +1,7 @@
 #include "team.h"
 
 #include <sched.h>
+#include <stdbool.h>
 
 enum { SPINS_BEFORE_YIELD = 2000 };
 
@@ -23,8 +24,15 @@ static int64_t claim(const lw_thread *thread, int owner) {
     }
 }
 
+/* If the count includes a later loop's task, the thread that ran it had found this loop's all taken. */
+static inline bool has_caught_up(const lw_thread *thread, memory_order order) {
+    return atomic_load_explicit(&thread->team->finished.value, order) >= thread->issued;
+}
+
 static int64_t claim_any(lw_thread *thread) {
     for (; thread->shares_emptied < thread->count; thread->shares_emptied++) {
+        /* Or each late thread of a large team would look into every share of every loop. */
+        if (thread->shares_emptied > 1 && has_caught_up(thread, memory_order_relaxed)) break;
         int64_t task = claim(thread, (thread->index + thread->shares_emptied) % thread->count);
         if (task >= 0) return task;
     }
@@ -52,7 +60,7 @@ int64_t lw_next_task(lw_thread *thread) {
 }
 
 void lw_barrier(lw_thread *thread) {
-    for (int spins = 0; atomic_load_explicit(&thread->team->finished.value, memory_order_acquire) < thread->issued;) {
+    for (int spins = 0; !has_caught_up(thread, memory_order_acquire);) {
         if (spins < SPINS_BEFORE_YIELD) {
             spins++;
             lw_relax();
