@@ -8,18 +8,11 @@ from torch import Tensor
 from torch.export import Dim
 
 import lampwork as lw
+from tests.engines import slow_with_inductor
+from tests.packages.shipped import LIBRARY, define, ops
 from tests.packages.zips import ONE_TARGET, manifest_of, with_manifest
 
-LIBRARY = torch.library.Library("shipped", "DEF")
-ops = torch.ops.shipped
 REPORT_BYTES = 300
-
-
-def define(schema, kernel, fake=None, library=LIBRARY):
-    library.define(schema)
-    name = schema.partition("(")[0]
-    library.impl(name, kernel, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"{library.ns}::{name}", fake or kernel, lib=library)
 
 
 def spelled(value):
@@ -99,6 +92,28 @@ def scale_and_count(x: Tensor, counts: Tensor, factor: float = 3.0) -> Tensor:
 scale_and_count.register_fake(lambda x, counts, factor=3.0: torch.empty_like(x))
 
 
+define("gram(Tensor x) -> Tensor", lambda x: x @ x.t())
+LIBRARY.impl(LIBRARY.define("composite(Tensor x) -> Tensor"), lambda x: x + ops.double(x), "CompositeImplicitAutograd")
+NOTES = []
+
+
+@torch.library.custom_op("shipped::note", mutates_args=[])
+def note(x: Tensor, text: str) -> None:
+    NOTES.append((text, x.tolist()))
+
+
+@torch.library.custom_op("shipped::note_and_sum", mutates_args=[])
+def note_and_sum(x: Tensor, text: str) -> Tensor:
+    NOTES.append((text, x.tolist()))
+    return x.sum()
+
+
+note.register_fake(lambda x, text: None)
+note_and_sum.register_fake(lambda x, text: x.sum())
+for effectful in (note, note_and_sum):
+    effectful.register_effect(torch.library.EffectType.ORDERED)
+
+
 def writes_an_input(x, y):
     before = x + 0
     ops.add_into(x, y[0])
@@ -130,7 +145,7 @@ def feeds_the_next(x, y):
 
 CPU, LAST, DENSE = torch.device("cpu"), torch.channels_last, torch.contiguous_format
 
-# Each group is one graph. Every case takes two matrices with the same number of columns.
+# Every case takes two matrices with the same number of columns.
 TABLE = {
     "arguments": {
         "tensors": lambda x, y: ops.tensors(x, y.long()),
@@ -211,10 +226,11 @@ TABLE = {
 SIZES = {"static": [(4, 3, 6)] * 2, "dynamic": [(4, 3, 6), (9, 5, 7), (2, 11, 4)]}
 
 
-def whole_numbers(x_rows, y_rows, columns, seed=0):
+def whole_numbers(x_rows, y_rows, columns, seed=0, device="cpu"):
     """Arithmetic on them is exact, so results must be equal."""
     generator = torch.Generator().manual_seed(seed)
-    return tuple(torch.randint(-5, 6, (rows, columns), generator=generator).float() for rows in (x_rows, y_rows))
+    drawn = (torch.randint(-5, 6, (rows, columns), generator=generator) for rows in (x_rows, y_rows))
+    return tuple(one.to(device, torch.float32) for one in drawn)
 
 
 def export(model, args, folder, **options):
@@ -228,6 +244,22 @@ class Cases(torch.nn.Module):
 
     def forward(self, x, y):
         return {name: case(x, y) for name, case in self.cases.items()}
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.forward = function
+
+
+class WholeTable(torch.nn.Module):
+    """The writes come last, since they change an input."""
+
+    def forward(self, x, y):
+        return {
+            group: {name: case(x, y) for name, case in TABLE[group].items()}
+            for group in sorted(TABLE, key="writes".__eq__)
+        }
 
 
 def dynamic_shapes(sizes):
@@ -244,19 +276,32 @@ def plain(value):
     return value.dtype, value.shape, bytes(value.tolist()).strip() if value.dtype == torch.uint8 else value.tolist()
 
 
-def assert_agrees_with_eager(built, model, sizes):
+def assert_agrees_with_eager(built, model, sizes, device="cpu"):
     def outcome(function, inputs):
         return {name: plain(one) for name, one in (function(*inputs) | {"the inputs afterwards": inputs}).items()}
 
     for seed, one in enumerate(SIZES[sizes]):
-        assert outcome(built, whole_numbers(*one, seed)) == outcome(model, whole_numbers(*one, seed))
+        assert outcome(built, whole_numbers(*one, seed, device)) == outcome(model, whole_numbers(*one, seed, device))
 
 
-@pytest.mark.parametrize("sizes", SIZES)
-@pytest.mark.parametrize("group", TABLE)
-def test_packaged_operators_agree_with_eager(group, sizes, tmp_path):
-    path = export(Cases(group), whole_numbers(*SIZES[sizes][0]), tmp_path, dynamic_shapes=dynamic_shapes(sizes))
-    assert_agrees_with_eager(lw.load(path), Cases(group), sizes)
+def assert_packaged_table_agrees_with_eager(engine, sizes, folder):
+    """It is one package in one test, because Inductor takes long over each and every worker would build its own."""
+    example = whole_numbers(*SIZES[sizes][0], device=engine.device)
+    path = export(WholeTable(), example, folder, dynamic_shapes=dynamic_shapes(sizes), backend=engine.backend)
+
+    def by_case(function):
+        return lambda *x: {(group, name): one for group, part in function(*x).items() for name, one in part.items()}
+
+    assert_agrees_with_eager(by_case(lw.load(path)), by_case(WholeTable()), sizes, engine.device)
+
+
+def test_packaged_operators_agree_with_eager_at_dynamic_sizes(engine, tmp_path):
+    assert_packaged_table_agrees_with_eager(engine, "dynamic", tmp_path)
+
+
+@slow_with_inductor
+def test_packaged_operators_agree_with_eager_at_static_sizes(engine, tmp_path):
+    assert_packaged_table_agrees_with_eager(engine, "static", tmp_path)
 
 
 @pytest.mark.parametrize("sizes", SIZES)
@@ -266,15 +311,63 @@ def test_compiled_operators_agree_with_eager(group, sizes):
     assert_agrees_with_eager(compiled, Cases(group), sizes)
 
 
+@slow_with_inductor
 @pytest.mark.parametrize("sizes", SIZES)
-def test_operators_that_write_survive_being_made_functional(sizes, tmp_path):
-    model, example = Cases("writes"), whole_numbers(*SIZES[sizes][0])
+def test_operators_that_write_survive_being_made_functional(engine, sizes, tmp_path):
+    model, example = Cases("writes"), whole_numbers(*SIZES[sizes][0], device=engine.device)
     program = torch.export.export(model, example, dynamic_shapes=dynamic_shapes(sizes)).run_decompositions()
     assert "auto_functionalized" in str(program.graph)
-    assert_agrees_with_eager(lw.load(export(program, (), tmp_path)), model, sizes)
+    assert_agrees_with_eager(
+        lw.load(export(program, (), tmp_path, backend=engine.backend)), model, sizes, engine.device
+    )
 
 
-def test_a_functional_program_writes_to_a_view_of_a_buffer_in_another_layout(tmp_path):
+@slow_with_inductor
+def test_operators_in_subgraphs_of_a_functional_program(engine, tmp_path):
+    def model(x, y):
+        return {"branch": torch.cond(x[0, 0] > 0, writes_a_view, lambda x, y: ops.double(x) - 1, (x, y))}
+
+    x, y = whole_numbers(4, 3, 6, device=engine.device)
+    program = torch.export.export(Calling(model), (x, y)).run_decompositions()
+    before = [module.code for module in program.graph_module.modules()]
+    assert "auto_functionalized" in "".join(before[1:])
+    package = lw.load(export(program, (), tmp_path, backend=engine.backend))
+    for first in (x.abs() + 1, -x.abs()):
+        assert package(first, y)["branch"].tolist() == model(first, y)["branch"].tolist()
+    assert [module.graph.python_code("self").src for module in program.graph_module.modules()] == before
+
+
+@slow_with_inductor
+def test_operators_with_effects_run_in_order(engine, tmp_path):
+    def model(x, y):
+        note(x + 1, "first")
+        note(y, "second")
+        return x * 2 + note_and_sum(x, "third")
+
+    x, y = whole_numbers(4, 3, 6, device=engine.device)
+    program = torch.export.export(Calling(model), (x, y)).run_decompositions()
+    assert "with_effects" in str(program.graph)
+    package = lw.load(export(program, (), tmp_path, backend=engine.backend))
+    NOTES.clear()
+    assert package(x, y).tolist() == (x * 2 + x.sum()).tolist()
+    assert [("first", (x + 1).tolist()), ("second", y.tolist()), ("third", x.tolist())] == NOTES
+
+
+@slow_with_inductor
+def test_operators_under_autocast_and_inside_others(engine, tmp_path):
+    def model(x):
+        with torch.autocast(engine.device, torch.bfloat16):
+            low = ops.gram(x)
+        return low, ops.gram(x), ops.composite(x)
+
+    x, _ = whole_numbers(4, 3, 6, device=engine.device)
+    package = lw.load(export(model, (x,), tmp_path, backend=engine.backend))
+    assert plain(package(x)) == plain(model(x))
+    assert manifest_of(package.path)["torch"]["operators"] == ["shipped::double", "shipped::gram"]
+
+
+@slow_with_inductor
+def test_a_functional_program_writes_to_a_view_of_a_buffer_in_another_layout(engine, tmp_path):
     class Accumulator(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -284,14 +377,19 @@ def test_a_functional_program_writes_to_a_view_of_a_buffer_in_another_layout(tmp
             ops.add_into(self.totals[1], x)
             return self.totals + 0
 
-    x, eager = torch.tensor([100.0, 200.0, 300.0]), Accumulator()
-    package = lw.load(export(torch.export.export(Accumulator(), (x,)).run_decompositions(), (), tmp_path))
+    x, eager = torch.tensor([100.0, 200.0, 300.0], device=engine.device), Accumulator().to(engine.device)
+    program = torch.export.export(Accumulator().to(engine.device), (x,)).run_decompositions()
+    package = lw.load(export(program, (), tmp_path, backend=engine.backend))
     assert [package(x).tolist() for _ in range(2)] == [eager(x).tolist() for _ in range(2)]
 
 
-def test_an_operator_writes_to_a_numpy_input(tmp_path):
+@slow_with_inductor
+def test_an_operator_writes_to_a_numpy_input(engine, tmp_path):
     x, y = whole_numbers(4, 3, 6)
-    package, array = lw.load(export(writes_an_input, (x, y), tmp_path)), x.numpy()[::-1].copy()[::-1]
+    package = lw.load(
+        export(writes_an_input, (x.to(engine.device), y.to(engine.device)), tmp_path, backend=engine.backend)
+    )
+    array = x.numpy()[::-1].copy()[::-1]
     results = package(array, y.numpy())
     assert [one.tolist() for one in (*results, array)] == [one.tolist() for one in (*writes_an_input(x, y), x)]
 
@@ -306,35 +404,37 @@ def test_an_operator_writes_to_a_numpy_input(tmp_path):
         (lambda x: scale_and_count(x, None), "scale_and_count", "counts"),
     ],
 )
-def test_none_for_a_tensor_is_refused_at_export(model, operator, argument, tmp_path):
+def test_none_for_a_tensor_is_refused_at_export(model, operator, argument, engine, tmp_path):
     with pytest.raises(lw.PackageError, match=f"shipped::{operator} .*'{argument}'.*None"):
-        export(model, (torch.ones(3),), tmp_path)
+        export(model, (torch.ones(3, device=engine.device),), tmp_path, backend=engine.backend)
     assert not list(tmp_path.iterdir())
 
 
-def test_none_that_is_an_input_is_refused_too(tmp_path):
+def test_none_that_is_an_input_is_refused_too(engine, tmp_path):
     with pytest.raises(lw.PackageError, match="shipped::tensors .*'y'.*None"):
-        export(lambda x, y: ops.tensors(x, y), (torch.ones(3), None), tmp_path)
+        export(
+            lambda x, y: ops.tensors(x, y),
+            (torch.ones(3, device=engine.device), None),
+            tmp_path,
+            backend=engine.backend,
+        )
 
 
-def test_an_operators_error_reaches_the_caller(tmp_path):
-    def checked(x):
-        if x.min() < 0:
-            raise ArithmeticError("a negative value")
-        return x.clone()
-
-    define("checked(Tensor x) -> Tensor", checked, torch.empty_like)
-    package = lw.load(export(lambda x: ops.checked(x + 1) * 2, (torch.ones(3),), tmp_path))
+@slow_with_inductor
+def test_an_operators_error_reaches_the_caller(engine, tmp_path):
+    ones = torch.ones(3, device=engine.device)
+    package = lw.load(export(lambda x: ops.checked(x + 1) * 2, (ones,), tmp_path, backend=engine.backend))
     with pytest.raises(ArithmeticError, match="a negative value"):
-        package(torch.full((3,), -2.0))
-    assert package(torch.ones(3)).tolist() == [4, 4, 4]
+        package(ones * -2)
+    assert package(ones).tolist() == [4, 4, 4]
 
 
-def test_an_operator_that_is_missing_or_has_changed_is_named_at_load(tmp_path):
-    schema = "shift(Tensor x, int by) -> Tensor"
+@slow_with_inductor
+def test_an_operator_that_is_missing_or_has_changed_is_named_at_load(engine, tmp_path):
+    schema, ones = "shift(Tensor x, int by) -> Tensor", torch.ones(3, device=engine.device)
     with torch.library._scoped_library("passing", "DEF") as library:
         define(schema, lambda x, by: x + by, library=library)
-        path = export(lambda x: torch.ops.passing.shift(x, 2) * 3, (torch.ones(3),), tmp_path)
+        path = export(lambda x: torch.ops.passing.shift(x, 2) * 3, (ones,), tmp_path, backend=engine.backend)
 
     with pytest.raises(lw.PackageError, match="passing::shift is not registered"):
         lw.load(path)
@@ -345,8 +445,10 @@ def test_an_operator_that_is_missing_or_has_changed_is_named_at_load(tmp_path):
             lw.load(path)
 
     with torch.library._scoped_library("passing", "DEF") as library:
-        library.impl(library.define(schema), lambda x, by: x + by, "CPU")  # running needs no fake kernel
-        assert lw.load(path)(torch.ones(3)).tolist() == [9, 9, 9]
+        library.impl(
+            library.define(schema), lambda x, by: x + by, engine.device.upper()
+        )  # running needs no fake kernel
+        assert lw.load(path)(ones).tolist() == [9, 9, 9]
 
 
 def test_operators_in_python_bind_a_package_to_no_version_of_torch(tmp_path):

@@ -124,6 +124,18 @@ def test_a_size_that_is_squeezed_may_not_be_one(packaged):
         package(X[:1])
 
 
+def test_a_size_may_not_be_less_than_an_index_needs(packaged):
+    def model(a, b, c, d):
+        return a[1] + b[:2].sum(0) + c[-1] + torch.cat([d, torch.ones(2, 8)])[1]
+
+    package = packaged(model, (X,) * 4, dynamic_shapes=[{0: Dim.AUTO}, {0: Dim.AUTO}, {0: Dim("c")}, {0: Dim("d")}])
+    least = [X[:2], X[:2], X[:1], X[:0]]
+    assert package(*least).tolist() == model(*least).tolist()
+    for number, name in enumerate("abc"):
+        with pytest.raises(ValueError, match=f"input {name} .* at least {len(least[number])}, not"):
+            package(*least[:number], least[number][1:], *least[number + 1 :])
+
+
 class Stateful(nn.Module):
     def __init__(self):
         super().__init__()

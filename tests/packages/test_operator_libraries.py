@@ -1,10 +1,8 @@
 """Packages that carry a library of operators in C++."""
 
 import json
-import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -12,8 +10,6 @@ from torch.export import Dim
 
 import lampwork as lw
 from tests.packages.zips import ONE_TARGET, manifest_of, members_of, with_manifest
-
-TORCH = Path(torch.__file__).parent
 
 RUN_TWICE = """
 import sys, torch, lampwork as lw
@@ -36,24 +32,10 @@ def export(function, path, **options):
 
 
 @pytest.fixture(scope="session")
-def library(tmp_path_factory):
-    path = tmp_path_factory.mktemp("operators") / "carried.so"
-    source, linking = Path(__file__).with_name("operators.cpp"), [f"-L{TORCH / 'lib'}", "-ltorch_cpu", "-lc10"]
-    command = ["g++", "-std=c++20", "-shared", "-fPIC", f"-I{TORCH / 'include'}", source, *linking, "-o", path]
-    subprocess.run(command, check=True)
-    return path
-
-
-@pytest.fixture(scope="session")
-def package(library):
+def package(library, loaded_library):
     """The file that it was made from is gone."""
-    original = library.with_name("original.so")
-    torch.ops.load_library(shutil.copy(library, original))
-    torch.library.register_fake("carried::running_sum", lambda x, start=0.0: torch.empty_like(x))
-    torch.library.register_fake("carried::add_index", lambda x: None)
-    path = export(model, library.with_name("model.lwp"), dynamic_shapes=[{0: Dim("n")}], op_libraries=[original])
-    original.unlink()
-    return path
+    with loaded_library() as original:
+        return export(model, library.with_name("model.lwp"), dynamic_shapes=[{0: Dim("n")}], op_libraries=[original])
 
 
 def run_in_a_new_process(*arguments):

@@ -1,6 +1,5 @@
 """Packages in other processes, in many threads, and across releases."""
 
-import json
 import os
 import platform
 import subprocess
@@ -9,7 +8,6 @@ import textwrap
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -36,23 +34,6 @@ class Net(nn.Module):
 def _no_grad():
     with torch.no_grad():
         yield
-
-
-@pytest.fixture(scope="module")
-def bare_python(tmp_path_factory):
-    """Runs a script as `pip install --no-deps lampwork numpy` would leave it: no torch, and nothing on the PATH."""
-    site = tmp_path_factory.mktemp("site")
-    (site / "lampwork").symlink_to(lw.__path__[0])
-    for folder in Path(np.__path__[0]).parent.glob("numpy*"):
-        (site / folder.name).symlink_to(folder)
-
-    def run(script, *arguments):
-        command = [sys.executable, "-S", "-c", textwrap.dedent(script), *map(str, arguments)]
-        done = subprocess.run(command, env={"PYTHONPATH": str(site), "PATH": ""}, capture_output=True, text=True)
-        assert done.returncode == 0, done.stderr
-        return json.loads(done.stdout)
-
-    return run
 
 
 def test_without_torch(packaged, bare_python):

@@ -1,4 +1,4 @@
-"""Turns an `ExportedProgram` into a graph that the native backend takes, in that program's own shape environment.
+"""Turns an `ExportedProgram` into a graph that a backend takes, in that program's own shape environment.
 
 The graph's arguments are the symbols, then the weights, then the tensors among the inputs. Its outputs are tensors that
 share no memory.
@@ -20,18 +20,18 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
-from lampwork.compat import aten, functional_wrappers
+from lampwork.compat import aten, exported_layouts, exported_sizes, functional_wrappers
 from lampwork.compat.aten_calls import Expansion
 from lampwork.compat.aten_walk import LEAST_SIZES, example_of, fake_mode_of
 from lampwork.compat.custom_operators import only_overload
 from lampwork.compat.examples import symbols_in
 from lampwork.compat.symbolic import SYMBOLIC, Numbers
 from lampwork.errors import PackageError
+from lampwork.ir.nodes import leaves
 
 _aten = torch.ops.aten
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 _NUMBERS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
-_SQUEEZES = ("aten::squeeze", "aten::squeeze_")
 _LARGEST = sympy.Integer(2**48)
 
 
@@ -57,13 +57,10 @@ class Flattened:
     inputs: list[Any] = field(default_factory=list)
     outputs: list[Any] = field(default_factory=list)
     """These two have a leaf for `packaging/trees.py`, for each of the user's."""
+    devices: list[torch.device] = field(default_factory=list)
 
 
 def flatten(program: ExportedProgram) -> Flattened:
-    if any(spec.kind is InputKind.TOKEN for spec in program.graph_signature.input_specs):
-        raise PackageError(
-            "the program has been made functional around an operator with effects; export it as it was traced"
-        )
     return _Flattener(program).flatten()
 
 
@@ -74,8 +71,11 @@ class _Flattener:
         self.copies: dict[fx.Node, Any] = {}
         self.by_name: dict[str, fx.Node] = {}
         """What a mutation's target is."""
+        self.floors = exported_sizes.floors(_all_nodes(program))
         placeholders = program.graph.find_nodes(op="placeholder")
-        self.specs = list(zip(program.graph_signature.input_specs, placeholders, strict=True))
+        specs = list(zip(program.graph_signature.input_specs, placeholders, strict=True))
+        self.specs = [(spec, node) for spec, node in specs if spec.kind is not InputKind.TOKEN]
+        self.copies |= {node: None for spec, node in specs if spec.kind is InputKind.TOKEN}  # order is kept anyway
 
     def flatten(self) -> Flattened:
         result = Flattened(self.program.graph_module)
@@ -86,38 +86,21 @@ class _Flattener:
         self.add_weights(result)
         result.sources, result.inputs = list(sources.values()), [self.add_input(n, varying, symbols) for n in given]
 
-        self.require_traced_layouts()
+        laid_anew = {node: (str(spec.target or node.name), self.copies[node]) for spec, node in self.specs}
+        exported_layouts.require_traced_layouts(self.program.graph_module, laid_anew)
         returned: Any = self.graph.graph_copy(self.program.graph, self.copies)
-        for node in self.graph.nodes:
-            functional_wrappers.unwrap(node)
-            if node.target in (_aten.view.default, _aten._unsafe_view.default):
-                node.target = _aten.reshape.default  # a weight is stored in row-major order, whatever it had
         outputs: list[fx.Node] = []
         pairs = list(zip(self.program.graph_signature.output_specs, returned, strict=True))
         result.outputs = [self.add_output(one, outputs) for spec, one in pairs if spec.kind is OutputKind.USER_OUTPUT]
         for spec, value in pairs:
-            if spec.kind is not OutputKind.USER_OUTPUT:
+            if spec.kind not in (OutputKind.USER_OUTPUT, OutputKind.TOKEN):
                 self.graph.call_function(_aten.copy_.default, (self.by_name[str(spec.target)], value))
         self.graph.output(tuple(outputs))
-        result.graph = fx.GraphModule(self.program.graph_module, self.graph)
+        result.graph = _plain(self.program.graph_module, self.graph)
+        examples = (leaf for node in _all_nodes(self.program) for leaf in leaves(example_of(node)))
+        result.devices = sorted({one.device for one in examples if isinstance(one, Tensor)}, key=str)
         result.graph.meta[LEAST_SIZES] = {s: -((one.offset - one.least) // one.factor) for s, one in sources.items()}
         return result
-
-    def require_traced_layouts(self) -> None:
-        """`as_strided` means other elements once a weight or an input, and so what follows from it, lies otherwise."""
-        moved = {
-            node: spec.target or node.name
-            for spec, node in self.specs
-            if isinstance(traced := example_of(node), Tensor)
-            and _layout(traced) != _layout(example_of(self.copies[node]))
-        }
-        for node in self.program.graph.nodes:
-            if (source := next((one for one in node.all_input_nodes if one in moved), None)) is None:
-                continue
-            if aten.name_of_target(node.target).startswith("aten::as_strided"):
-                raise PackageError(f"as_strided depends on how {moved[source]} lies in memory; make that contiguous")
-            if node.target is not _aten.contiguous.default:
-                moved[node] = moved[source]
 
     def placeholder(self, example: Any) -> fx.Node:
         node = self.graph.placeholder(f"argument_{len(self.graph.nodes)}")
@@ -138,14 +121,17 @@ class _Flattener:
             name, weight = str(spec.target), held.get(str(spec.target))
             if spec.kind not in _WEIGHTS or not isinstance(weight, Tensor):
                 raise PackageError(f"the model holds {name}, which is not a tensor")
-            if not weight.is_cpu or weight.layout != torch.strided or not aten.has_memory(weight):
-                raise PackageError(f"{name} must be a dense tensor on the CPU, not {weight.layout} on {weight.device}")
+            if not (weight.is_cpu or weight.is_cuda) or weight.layout != torch.strided or not aten.has_memory(weight):
+                raise PackageError(
+                    f"{name} must be a dense tensor on the CPU or CUDA, not {weight.layout} on {weight.device}"
+                )
             memory = weight.data_ptr() or name, weight.dtype, weight.shape, weight.stride()
             first = result.names[name] = firsts.setdefault(memory, name)
             if first == name:
                 result.weights[name] = weight
                 with self.fake_mode:
-                    self.by_name[name] = self.placeholder(torch.empty(weight.shape, dtype=weight.dtype, device="cpu"))
+                    example = torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
+                self.by_name[name] = self.placeholder(example)
             self.copies[node] = self.by_name[name] = self.by_name[first]
 
     def add_input(self, node: fx.Node, varying: list[fx.Node], symbols: dict[Any, fx.Node]) -> Any:
@@ -166,10 +152,13 @@ class _Flattener:
         example = example_of(value) if isinstance(value, fx.Node) else value
         if isinstance(example, Tensor):
             outputs.append(self.graph.call_function(_aten.clone.default, (value,)))
+            outputs[-1].meta["val"] = example
             return {"tensor": len(outputs) - 1}
         if isinstance(example, SYMBOLIC):
             options: dict[str, Any] = {"dtype": _NUMBERS[type(example)], "device": torch.device("cpu")}
             outputs.append(self.graph.call_function(_aten.scalar_tensor.default, (value,), options))
+            with self.fake_mode:
+                outputs[-1].meta["val"] = torch.empty((), **options)
             return {"number": len(outputs) - 1}
         if not isinstance(example, int | float | str | None):
             raise PackageError(f"the model returns a {type(example).__name__}, which a package cannot")
@@ -194,30 +183,41 @@ class _Flattener:
         return sources
 
     def limits(self, symbol: Any, size: Any, is_size: bool) -> tuple[int, int]:
-        """Torch traces as if no size were below 2, yet runs such sizes. So does a package, unless it squeezes one."""
+        """Torch traces as if no size were below 2, yet runs such sizes. So does a package, where they fit."""
         assert self.fake_mode.shape_env is not None
         known = self.fake_mode.shape_env.var_to_range[symbol]
         declared = self.program.range_constraints.get(symbol, known)
         least, most = max(known.lower, declared.lower), min(known.upper, declared.upper)
-        if is_size and least <= 2 and symbol not in self.squeezed():
+        if is_size and least <= 2:
             least = min(self.program.range_constraints.get(size, known).lower, sympy.Integer(1))
+            least = max(least, sympy.Integer(self.floors.get(symbol, least)))
         low, high = (int(size.xreplace({symbol: max(min(end, _LARGEST), -_LARGEST)})) for end in (least, most))
         return max(low, 0) if is_size else low, high
 
-    def squeezed(self) -> set[Any]:
-        found = set()
-        for node in _all_nodes(self.program):
-            if aten.name_of_target(node.target) in _SQUEEZES:
-                shape, named = example_of(node.all_input_nodes[0]).shape, node.args[1:]
-                dimensions: Any = range(len(shape)) if not named else named[0] if isinstance(named[0], list) else named
-                sizes = (shape[dimension] for dimension in dimensions if shape)
-                found |= {s for size in sizes if isinstance(size, torch.SymInt) for s in size.node.expr.free_symbols}
-        return found
+
+def _plain(root: fx.GraphModule, graph: fx.Graph) -> fx.GraphModule:
+    """The module of a copied graph, with copies of its subgraphs: the user's program must stay as it is."""
+    for node in graph.nodes:
+        functional_wrappers.unwrap(node)
+        if node.target in (_aten.view.default, _aten._unsafe_view.default):
+            node.target = _aten.reshape.default  # a weight is stored in row-major order, whatever it had
+    module = fx.GraphModule(root, graph)
+    for name, child in list(module.named_children()):
+        if isinstance(child, fx.GraphModule):
+            copy = fx.Graph()
+            copy.output(copy.graph_copy(child.graph, {}))
+            setattr(module, name, _plain(child, copy))
+    return module
 
 
-def _layout(tensor: Tensor) -> list[str]:
-    """As text, since comparing symbolic strides would add guards."""
-    return [str(stride) for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if str(size) != "1"]
+def examples_of(graph: fx.GraphModule) -> tuple[list[Any], list[Tensor]]:
+    """Of a flattened graph's arguments, and of its outputs."""
+    outputs: Any = graph.graph.output_node().args[0]
+    return list(map(example_of, graph.graph.find_nodes(op="placeholder"))), list(map(example_of, outputs))
+
+
+def numbers_of(graph: fx.GraphModule) -> Numbers:
+    return Numbers(fake_mode_of(graph).shape_env, graph.meta[LEAST_SIZES])
 
 
 def _all_nodes(program: ExportedProgram) -> Iterator[fx.Node]:
@@ -227,7 +227,7 @@ def _all_nodes(program: ExportedProgram) -> Iterator[fx.Node]:
 
 
 @contextlib.contextmanager
-def collecting_guards(graph: fx.GraphModule) -> Iterator[Callable[[Expansion], list[Any]]]:
+def collecting_guards(graph: fx.GraphModule) -> Iterator[Callable[[Expansion | Numbers], list[Any]]]:
     """Yields what gives, afterwards, every condition on the sizes. A frozen environment would drop the block's own."""
     shape_env, symbols = fake_mode_of(graph).shape_env, graph.meta[LEAST_SIZES]
     assert shape_env is not None
@@ -240,11 +240,11 @@ def collecting_guards(graph: fx.GraphModule) -> Iterator[Callable[[Expansion], l
         is_about_one_size = len(condition.free_symbols) == len(sizes) == 1
         return is_about_one_size and bound_sympy(condition, sizes).lower is sympy.true
 
-    def conditions(expansion: Expansion) -> list[Any]:
+    def conditions(so_far: Expansion | Numbers) -> list[Any]:
         others = {symbol: shape_env.replace(symbol) for symbol in shape_env.var_to_range if symbol not in symbols}
         found = dict.fromkeys(guard.expr.xreplace(others) for guard in shape_env.guards)
         numbers = Numbers(shape_env, symbols)
-        numbers.derived = expansion.derived
+        numbers.derived = so_far.derived
         known = (one for one in found if one.free_symbols and one.free_symbols <= symbols.keys())
         return [numbers.of_expression(one) for one in known if not only_excludes_small_sizes(one)]
 

@@ -1,4 +1,4 @@
-"""`run_decompositions` wraps each operator that writes to an argument, so that it writes to a copy. This opens them."""
+"""Opens what `run_decompositions` wraps: an operator that writes to an argument, and one that has effects."""
 
 from __future__ import annotations
 
@@ -23,6 +23,14 @@ def unwrap(node: fx.Node) -> None:
         traced = results[len(results) - len(bases) :] if bases else ()
         layouts = [None if one is None else (one.stride(), one.storage_offset()) for one in traced]
         node.target, node.args = _call_on_copies, (*node.args, layouts)
+    elif name == "with_effects":
+        node.target, node.args = _call_in_order, node.args[1:]
+
+
+def _call_in_order(operator: Any, /, *args: Any, **keywords: Any) -> tuple[Any, ...]:
+    """None stands for the token, which only kept the order that a backend keeps anyway."""
+    result = operator(*args, **keywords)
+    return (None, *result) if isinstance(result, tuple) else (None, result)
 
 
 def _call_on_copies(operator: Any, layouts: list[Any], /, *, _all_bases: list[Any], **keywords: Any) -> Any:
@@ -34,3 +42,7 @@ def _call_on_copies(operator: Any, layouts: list[Any], /, *, _all_bases: list[An
 def _copy(base: Tensor, strides: Any, offset: Any) -> Tensor:
     length = offset + 1 + sum((size - 1) * stride for size, stride in zip(base.shape, strides, strict=True))
     return base.new_empty(torch.sym_max(length, 0)).as_strided(base.shape, strides, offset).copy_(base)
+
+
+PLAIN_FORMS = (auto_functionalized_dense, _call_on_copies, _call_in_order)
+"""What such nodes call afterwards."""

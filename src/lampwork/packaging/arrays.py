@@ -11,8 +11,8 @@ from lampwork.packaging.dtypes import DTYPES, name_of
 
 
 class Arrays(Protocol):
-    def readable(self, name: str, array: Any, is_written: bool) -> Any:
-        """The array, or a copy whose memory is its values."""
+    def readable(self, name: str, array: Any, is_written: bool, device: Any = None) -> Any:
+        """The array, or a copy whose memory is its values. A tensor must be on `device`, by default the CPU."""
 
     def layout(self, array: Any) -> tuple[int, Sequence[int]]:
         """Its address, and its strides in elements."""
@@ -28,9 +28,11 @@ class _Torch:
 
         self._torch = torch
 
-    def readable(self, name: str, array: Any, is_written: bool) -> Any:
-        if not array.is_cpu or array.layout != self._torch.strided or array.is_nested:
-            raise ValueError(f"{name} must be a dense tensor on the CPU, not {array.layout} on {array.device}")
+    def readable(self, name: str, array: Any, is_written: bool, device: Any = None) -> Any:
+        is_there = array.is_cpu if device is None else array.device == device
+        if not is_there or array.layout != self._torch.strided or array.is_nested:
+            where = "the CPU" if device is None or device.type == "cpu" else device
+            raise ValueError(f"{name} must be a dense tensor on {where}, not {array.layout} on {array.device}")
         if is_written and not array.is_inference():
             self._torch.autograd.graph.increment_version(array)
         if not (array.is_conj() or array.is_neg()):
@@ -55,7 +57,7 @@ class _NumPy:
 
         self._numpy = numpy
 
-    def readable(self, name: str, array: Any, is_written: bool) -> Any:
+    def readable(self, name: str, array: Any, is_written: bool, device: Any = None) -> Any:
         is_plain = array.dtype.isnative and not any(stride % (array.itemsize or 1) for stride in array.strides)
         if is_written and not (is_plain and array.flags.writeable):
             raise ValueError(f"{name} is written, so it must be a writable array in this machine's byte order")

@@ -24,6 +24,7 @@ from lampwork.errors import PackageError
 FORMAT = 1
 SUFFIX = ".lwp"
 MANIFEST, WEIGHTS = "manifest.json", "weights.safetensors"
+INDUCTOR_LIBRARY, INDUCTOR_CALLS, INDUCTOR_CHECKS = "inductor/model.so", "inductor/calls.json", "inductor/checks.so"
 LARGEST_MANIFEST, DEEPEST_MANIFEST, MOST_MEMBERS = 32 << 20, 100, 4096
 BLOCK = 8 << 20
 """The weights have a CRC-32 for each block of this many bytes, so that several threads can check them."""

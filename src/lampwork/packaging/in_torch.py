@@ -27,7 +27,7 @@ from lampwork.store import private_copy
 class InTorch:
     def __init__(self, manifest: Mapping[str, Any], libraries: Sequence[bytes], members: Mapping[str, bytes]) -> None:
         needs = manifest["torch"]
-        _load_operator_libraries(needs, members)
+        load_operator_libraries(needs, members)
         self._threads = ctypes.c_int(1)
         self._ports, self._names = manifest["inputs"], manifest["weight_order"]
 
@@ -47,22 +47,13 @@ class InTorch:
         self._run, self._checker = executable.run, Checker(manifest, library(0))
 
     def bind(self, weights: Weights) -> list[Tensor]:
-        def tensor(name: str) -> Tensor:
-            place, address, owner = weights[name]
-            dtype = getattr(torch, place.dtype.name)
-            if not place.size:
-                return torch.empty(place.shape, dtype=dtype, device="cpu")
-            memory: Any = (ctypes.c_char * place.size).from_address(address)
-            memory.owner = owner
-            return torch.frombuffer(memory, dtype=dtype).view(place.shape)
-
         with torch.inference_mode(False):
-            return list(map(tensor, self._names))
+            return [view(weights, name) for name in self._names]
 
     def __call__(self, weights: Any, inputs: list[Any], library: Arrays, threads: int) -> Sequence[Any]:
         symbols, self._threads.value = self._checker.read_sizes(inputs), threads
         given = [(port, x) for port, x in zip(self._ports, inputs, strict=True) if not port["is_number"]]
-        tensors = [_as_tensor(x) for _, x in given]
+        tensors = [as_tensor(x) for _, x in given]
         try:
             with torch.no_grad():
                 outputs = self._run(*symbols, *weights, *tensors)
@@ -71,11 +62,21 @@ class InTorch:
             raise ValueError(f"input {written} is written, so it must not overlap another") from None
         for (port, x), tensor in zip(given, tensors, strict=True):
             if port["is_written"] and not isinstance(x, Tensor):
-                x[...] = _as_array(tensor)
-        return outputs if library is arrays.torch_arrays() else list(map(_as_array, outputs))
+                x[...] = as_array(tensor)
+        return outputs if library is arrays.torch_arrays() else list(map(as_array, outputs))
 
 
-def _as_tensor(x: Any) -> Tensor:
+def view(weights: Weights, name: str) -> Tensor:
+    place, address, owner = weights[name]
+    dtype = getattr(torch, place.dtype.name)
+    if not place.size:
+        return torch.empty(place.shape, dtype=dtype, device="cpu")
+    memory: Any = (ctypes.c_char * place.size).from_address(address)
+    memory.owner = owner
+    return torch.frombuffer(memory, dtype=dtype).view(place.shape)
+
+
+def as_tensor(x: Any) -> Tensor:
     """Torch has no negative strides, and no read-only tensors."""
     if isinstance(x, Tensor):
         return x
@@ -84,18 +85,21 @@ def _as_tensor(x: Any) -> Tensor:
     return torch.from_numpy(x.view(numpy.int16)).view(torch.bfloat16) if is_bfloat else torch.from_numpy(x)
 
 
-def _as_array(tensor: Tensor) -> Any:
+def as_array(tensor: Tensor) -> Any:
     if tensor.dtype != torch.bfloat16:
         return tensor.numpy()
     return tensor.view(torch.int16).numpy().view(arrays.numpy_arrays().allocate("bfloat16", (), ()).dtype)
 
 
-def _load_operator_libraries(needs: Mapping[str, Any], members: Mapping[str, bytes]) -> None:
+def require_version(needs: Mapping[str, Any], what_binds: str) -> None:
+    if needs["version"] != torch.__version__:
+        raise PackageError(f"{what_binds} it to torch {needs['version']}, and this is torch {torch.__version__}")
+
+
+def load_operator_libraries(needs: Mapping[str, Any], members: Mapping[str, bytes]) -> None:
     """Only those with an operator that is missing: registering one twice would abort the process."""
-    if needs["operator_libraries"] and needs["version"] != torch.__version__:
-        raise PackageError(
-            f"its operators in C++ bind it to torch {needs['version']}, and this is torch {torch.__version__}"
-        )
+    if needs["operator_libraries"]:
+        require_version(needs, "its operators in C++ bind")
     for name in needs["operator_libraries"]:
         content = members[name]
         missing = (one.partition("::") for one in needs["operators"] if not custom_operators.is_registered(one))

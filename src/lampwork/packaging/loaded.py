@@ -66,11 +66,16 @@ def _choose_target(offered: Sequence[str], wanted: str) -> str:
 
 
 def _engine_in_torch(manifest: dict[str, Any], libraries: list[bytes], members: Mapping[str, bytes]) -> Engine:
+    needs = manifest["torch"]
     try:
         __import__("torch")
     except ImportError:
-        needed = ", ".join(manifest["torch"]["operators"])
-        raise PackageError(f"it needs torch, which is not installed, to run {needed}") from None
+        code = [f"code that Inductor built for torch {needs['version']}"] if "inductor" in needs else needs["operators"]
+        raise PackageError(f"it needs torch, which is not installed, to run {', '.join(code)}") from None
+    if "inductor" in needs:
+        from lampwork.packaging.in_inductor import InInductor
+
+        return InInductor(manifest, members)
     from lampwork.packaging.in_torch import InTorch
 
     return InTorch(manifest, libraries, members)
@@ -110,6 +115,7 @@ class Package:
         for name, given in weights.items():
             stored = self._stored_name(name)
             place, library = self._places[stored], arrays.library_of(f"weight {name}", given)
+            given = given.detach().cpu() if getattr(given, "is_cuda", False) else given
             array = library.dense_copy(library.readable(f"weight {name}", given, is_written=False))
             if (found := (name_of(array.dtype), tuple(array.shape))) != (place.dtype.name, place.shape):
                 raise ValueError(f"weight {name} must be {place.dtype.name} {place.shape}, not {found[0]} {found[1]}")

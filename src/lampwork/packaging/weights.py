@@ -48,7 +48,7 @@ def contents(header: bytes, tensors: Iterable[Any]) -> Iterator[Any]:
     yield header
     for tensor in tensors:
         if tensor.numel():
-            flat = tensor.detach().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+            flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
             yield flat.view(torch.uint8).numpy()
 
 
