@@ -8,8 +8,8 @@ import operator
 import struct
 import sys
 from array import array
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias
 
 from lampwork.errors import PackageError
 from lampwork.packaging import arrays
@@ -27,11 +27,18 @@ _ERROR = struct.Struct("32s480s")
 _NO_SIZES = (0,) * MOST_DIMENSIONS
 
 
+class Functions(Protocol):
+    def function(self, name: str, result: Any, *parameters: Any) -> Callable[..., Any]: ...
+
+
 class Checker:
     """Describes inputs to the library, which alone knows what they must be."""
 
-    def __init__(self, manifest: Mapping[str, Any], library: Library) -> None:
-        self._ports, self._symbols = manifest["inputs"], manifest["symbols"]
+    def __init__(
+        self, manifest: Mapping[str, Any], library: Functions, devices: Mapping[int, Any] | None = None
+    ) -> None:
+        """`devices` says where inputs belong, by their numbers. By default that is the CPU."""
+        self._ports, self._symbols, self._devices = manifest["inputs"], manifest["symbols"], devices or {}
         self._read_sizes = library.function("lw_read_sizes", ctypes.c_bool, *[ctypes.c_void_p] * 3)
 
     def describe(self, inputs: list[Any]) -> array[int]:
@@ -44,7 +51,7 @@ class Checker:
                 fields = held.buffer_info()[0], DTYPES["int64"].code, 0, *_NO_SIZES, *_NO_SIZES
             else:
                 library = arrays.library_of(name, given)
-                inputs[number] = held = library.readable(name, given, port["is_written"])
+                inputs[number] = held = library.readable(name, given, port["is_written"], self._devices.get(number))
                 if not (code := arrays.code_of(held.dtype)) or held.ndim > MOST_DIMENSIONS:
                     raise ValueError(
                         f"{name} must be {port['dtype']} {port['shape']}, not {held.dtype} {list(held.shape)}"
