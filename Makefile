@@ -6,7 +6,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: redis-server aarch64-tools test-neon test-avx512 bench-threads help demo test test-attention test-cuda lint format bench bench-generate bench-attention bench-serving bench-packages models scaling conformance fuzz
+.PHONY: redis-server aarch64-tools test-neon test-avx512 bench-threads help demo test test-attention test-cuda lint format bench bench-generate bench-attention bench-serving bench-cuda bench-packages bench-offload models scaling conformance fuzz
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -27,10 +27,10 @@ test-avx512: $(VENV)/.has-extra-test ## Build for AVX-512 on any x86 CPU, and ru
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m '' -k 'avx512 or widest or stand_in' tests/kernels $(ARGS)
 
 # Install flash-attn, FlashAttention 3 and NATTEN into .venv first. The tests of one that is missing are skipped.
-test-cuda: $(VENV)/.has-extra-test ## Run the tests of attention on a GPU, with the real libraries
+test-cuda: $(VENV)/.has-extra-test redis-server ## Run every test that needs a GPU
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"test-cuda needs a GPU, and torch {torch.__version__} sees none")'
 	@$(BIN)/python -c 'import lampwork; [print(name + ":", why or "available") for name, why in lampwork.attention_backends().items()]'
-	$(BIN)/pytest -m cuda tests/attention $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal -m cuda $(ARGS)
 
 lint: $(VENV)/.has-extra-dev ## Check style, types and the layers
 	$(BIN)/ruff check .
@@ -51,11 +51,17 @@ bench-attention: $(VENV)/.has-extra-bench ## Measure attention beside torch's
 bench-serving: $(VENV)/.has-extra-bench ## Measure a replayed call beside Inductor's
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 
+bench-cuda: $(VENV)/.has-extra-bench ## Measure models, replay, attention and offload on a GPU
+	$(BIN)/python -m benchmarks.cuda $(ARGS)
+
 bench-generate: $(VENV)/.has-extra-bench ## Measure text generation beside eager
 	$(BIN)/python -m benchmarks.generate $(ARGS)
 
 bench-packages: $(VENV)/.has-extra-bench ## Measure packages beside AOTInductor (needs g++)
 	$(BIN)/python -m benchmarks.packages $(ARGS)
+
+bench-offload: $(VENV)/.has-extra-bench ## Measure a 2 GB model on disk beside diffusers' offload (needs 12 GB of memory)
+	$(BIN)/python -m benchmarks.offload $(ARGS)
 
 bench-threads: $(VENV)/.has-extra-bench ## Measure 1 to 64 threads, and two processes at once
 	$(BIN)/python -m benchmarks.threads $(ARGS)

@@ -4,6 +4,7 @@ The model is compiled once, for any number of tokens. Attention is the split ope
 step's pages in the forward context. Everything between two attentions is replayed.
 """
 
+import functools
 from collections import deque
 from dataclasses import dataclass, field
 
@@ -83,32 +84,33 @@ class Request:
         return -(-self.length // PAGE_SIZE)
 
 
-def advance(model: Model, batch: list[Request]) -> None:
+def advance(model: Model, batch: list[Request], device: str) -> None:
     """Gives each request one more token. A new one's whole prompt goes in beside the others' last tokens."""
     fresh = [(request, position) for request in batch for position in range(request.cached, len(request.tokens))]
+    tensor = functools.partial(torch.tensor, device=device)
     step = Step(
-        lw.Varlen.from_lengths([len(request.tokens) - request.cached for request in batch]),
-        torch.tensor([(request.pages + [-1] * PAGES)[:PAGES] for request in batch]),
-        torch.tensor([len(request.tokens) for request in batch]),
-        torch.tensor([request.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for request, at in fresh]),
+        lw.Varlen.from_lengths(tensor([len(request.tokens) - request.cached for request in batch])),
+        tensor([(request.pages + [-1] * PAGES)[:PAGES] for request in batch]),
+        tensor([len(request.tokens) for request in batch]),
+        tensor([request.pages[at // PAGE_SIZE] * PAGE_SIZE + at % PAGE_SIZE for request, at in fresh]),
     )
     padding = [0] * (lw.padded_size(len(fresh), REPLAY_SIZES) - len(fresh))
-    tokens = torch.tensor([request.tokens[at] for request, at in fresh] + padding)
+    tokens = tensor([request.tokens[at] for request, at in fresh] + padding)
     with lw.forward_context(step):
-        logits = model(tokens, torch.tensor([at for _, at in fresh] + padding))
+        logits = model(tokens, tensor([at for _, at in fresh] + padding))
     for request, token in zip(batch, logits[step.sequences.query_offsets[1:] - 1].argmax(-1).tolist(), strict=True):
         request.cached = len(request.tokens)
         request.tokens.append(token)
 
 
 @torch.inference_mode()
-def serve(model: Model, requests: list[Request], largest_batch: int = max(REPLAY_SIZES)) -> None:
+def serve(model: Model, requests: list[Request], largest_batch: int = max(REPLAY_SIZES), device: str = "cpu") -> None:
     waiting, batch, free = deque(requests), [], list(range(PAGES))
     while waiting or batch:
         while waiting and len(batch) < largest_batch and waiting[0].pages_needed <= len(free):
             batch.append(request := waiting.popleft())
             request.pages = [free.pop() for _ in range(request.pages_needed)]
-        advance(model, batch)
+        advance(model, batch, device)
         for request in [request for request in batch if len(request.tokens) >= request.length]:
             batch.remove(request)
             free += request.pages

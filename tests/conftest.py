@@ -6,7 +6,7 @@ import tempfile
 import pytest
 
 from lampwork.driver import archive
-from tests.engines import engine  # noqa: F401 (a fixture)
+from tests.engines import device, engine  # noqa: F401 (fixtures)
 from tests.redis_server import RedisServer
 
 # These may be set on purpose, to run the whole suite under another compiler or instruction set.
@@ -26,6 +26,7 @@ def pytest_configure(config):
         environment.delenv(name)
     environment.setenv("LAMPWORK_CACHE_DIR", f"{folder.name}/lampwork")
     environment.setenv("TORCHINDUCTOR_CACHE_DIR", f"{folder.name}/inductor")
+    environment.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or it builds and runs a probe for each instruction set
     if config.getoption("numprocesses", default=None):
         environment.setenv("OMP_WAIT_POLICY", "PASSIVE")  # a spinning pool would take the other worker's core
 

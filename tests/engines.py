@@ -5,6 +5,8 @@ from typing import NamedTuple
 import pytest
 import torch
 
+import lampwork as lw
+
 
 class Engine(NamedTuple):
     backend: str
@@ -28,3 +30,10 @@ def engine(request):
 
 # Inductor takes seconds to build each new kernel for the CPU. On a test, this leaves that case out of the default run.
 slow_with_inductor = pytest.mark.parametrize("engine", _engines(pytest.mark.slow), ids=str, indirect=True)
+
+
+@pytest.fixture
+def device(engine):
+    """The engine's device, with its backend as the option in force."""
+    with lw.options(backend=engine.backend):
+        yield engine.device

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.testing import assert_close
 
 import lampwork as lw
+from tests.engines import slow_with_inductor
 from tests.serving.operators import LOG, mixed
 
 SERVING = {"split_ops": ["serving_tests::mix"], "replay_sizes": (1, 2)}
@@ -64,14 +65,14 @@ class Parent(nn.Module):
     ids=["decorated", "ignored", "decorated again", "children", "parent"],
 )
 @torch.inference_mode()
-def test_counters(build, operators, counts, first_batch):
+def test_counters(build, operators, counts, first_batch, device):
     with lw.options(**SERVING):
         model = build()
     with lw.options(enabled=False):
         eager = build()
 
     def check(batch, metadata):
-        x = torch.randn(batch, 8)
+        x = torch.randn(batch, 8, device=device)
         LOG.clear()
         result = model(x)
         assert LOG == [metadata] * operators  # noqa: SIM300
@@ -105,7 +106,8 @@ def test_annotations_say_what_is_dynamic():
     assert graphs_for(model, call(7, 3, 1, 4)) == 1
 
 
-def test_code_that_branches_on_a_size_gets_another_graph():
+@slow_with_inductor
+def test_code_that_branches_on_a_size_gets_another_graph(device):
     @lw.support_compile(**SERVING)
     class Branching(nn.Module):
         def forward(self, x: Tensor):
@@ -114,7 +116,7 @@ def test_code_that_branches_on_a_size_gets_another_graph():
     model = Branching()
     with lw.counters.expect(graphs=3):
         for batch in (8, 2, 1, 2, 1, 9, 3):
-            x = torch.randn(batch, 4)
+            x = torch.randn(batch, 4, device=device)
             assert_close(model(x), model.forward(x))
 
 
@@ -162,25 +164,35 @@ def test_options_are_taken_at_construction():
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_compiles_with_the_same_options(duplicate):
+@slow_with_inductor
+def test_a_copy_compiles_with_the_same_options(duplicate, device):
     with lw.options(**SERVING):
         model = Child(True)
-    x = torch.randn(2, 8)
+    x = torch.randn(2, 8, device=device)
     expected = model(x)
     with lw.counters.expect(graphs=1, captures=2):
         assert_close(duplicate(model)(x), expected)
     assert model.state_dict() == {}
 
 
-def test_warmup_leaves_nothing_to_compile_or_record():
+@slow_with_inductor
+def test_warmup_leaves_nothing_to_compile_or_record(device):
     with lw.options(**SERVING):
         model = Layer()
-    lw.warmup(model, [(torch.ones(4, 8),), {"x": torch.ones(2, 8)}, (torch.ones(2, 8),), (torch.ones(1, 8),)])
+    lw.warmup(
+        model,
+        [
+            (torch.ones(4, 8, device=device),),
+            {"x": torch.ones(2, 8, device=device)},
+            (torch.ones(2, 8, device=device),),
+            (torch.ones(1, 8, device=device),),
+        ],
+    )
     with lw.no_recompile(), lw.counters.expect(captures=0, replays=4):
         for batch in (1, 2, 9):
-            model(torch.ones(batch, 8))
+            model(torch.ones(batch, 8, device=device))
     with lw.no_recompile(), pytest.raises(lw.RecompileError, match="shape of x"):
-        model(torch.ones(2, 9))
+        model(torch.ones(2, 9, device=device))
 
 
 def test_padded_size():

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import lampwork as lw
+from tests.engines import slow_with_inductor
 
 transformers = pytest.importorskip("transformers")
 
@@ -22,17 +23,19 @@ slow = pytest.mark.slow
 
 
 class Generator:
-    def __init__(self, family, cache, dtype=torch.float32):
+    def __init__(self, family, cache, dtype=torch.float32, device="cpu"):
         torch.manual_seed(0)
         config = transformers.AutoConfig.for_model(family, **{"num_hidden_layers": 1} | COMMON | FAMILIES[family])
-        self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+        self.model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype).to(device).eval()
         self.eager, self.fast = self.model.forward, lw.compile(self.model.forward, strict=True, on_limit="error")
         self.settings = {"cache_implementation": CACHES[cache], "return_dict_in_generate": True, "output_logits": True}
+        self.settings["disable_compile"] = True  # on a GPU, `generate` would put torch.compile around ours
 
     def both(self, lengths, new_tokens, **settings):
         """Ours and eager's, from prompts of these lengths, padded on the left."""
         mask = (torch.arange(max(lengths), 0, -1) <= torch.tensor(lengths)[:, None]).long()
         ids = torch.randint(2, COMMON["vocab_size"], mask.shape) * mask
+        ids, mask = ids.to(self.model.device), mask.to(self.model.device)
         for forward in (self.fast, self.eager):
             self.model.forward = forward
             torch.manual_seed(1)
@@ -53,8 +56,9 @@ class Generator:
 
 
 @pytest.mark.parametrize("cache", CACHES)
-def test_three_graphs_serve_every_prompt_and_length(cache):
-    generator = Generator("llama", cache)
+@slow_with_inductor
+def test_three_graphs_serve_every_prompt_and_length(cache, device):
+    generator = Generator("llama", cache, device=device)
     generator.check([5], 20)
     assert generator.graphs() == 2
     for length, new_tokens in [(7, 30), (11, 3), (2, 45), (5, 20)]:

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 import lampwork as lw
 from lampwork.compat import aten
 from lampwork.pieces.pools import Pools, Tenant, place
+from tests.engines import slow_with_inductor
 from tests.serving.operators import LOG, halves, keep, mix, mixed
 
 WIDTH = 16
@@ -37,18 +38,19 @@ def _inference():
         yield
 
 
-def assert_serves(function, sizes=(4, 4, 4, 3, 1, 1), **options):
+def assert_serves(function, sizes=(4, 4, 4, 3, 1, 1), device="cpu", **options):
     """All the results are compared at the end, so one that a later call spoils shows."""
-    fast, inputs = serving(function, **options), [torch.randn(size, WIDTH) for size in sizes]
+    fast, inputs = serving(function, **options), [torch.randn(size, WIDTH, device=device) for size in sizes]
     copies = [x.clone() for x in inputs]
     assert_close(([fast(x) for x in inputs], inputs), ([function(x) for x in copies], copies))
     return fast
 
 
 @pytest.mark.parametrize(("replay", "count"), [("piecewise", 5), ("full", 1), ("none", 0)])
-def test_a_size_is_recorded_once_and_then_replayed(replay, count):
+@slow_with_inductor
+def test_a_size_is_recorded_once_and_then_replayed(replay, count, device):
     with lw.counters.expect(graphs=1, pieces=9, capturable_pieces=5, captures=2 * count, replays=3 * count):
-        assert_serves(Tower(), replay=replay, strict=True)
+        assert_serves(Tower().to(device), replay=replay, strict=True, device=device)
 
 
 def test_equal_pieces_share_one_build():
@@ -63,31 +65,34 @@ def test_equal_pieces_share_one_build():
     assert len(builds) == 3
 
 
-def test_replay_is_never_stale():
-    model, x = Tower(), torch.randn(4, WIDTH)
+@slow_with_inductor
+def test_replay_is_never_stale(device):
+    model, x = Tower().to(device), torch.randn(4, WIDTH, device=device)
     fast = serving(model)
     fast(x), fast(x)
     with lw.counters.expect(captures=0, graphs=0, replays=20):
         model.layers[1].weight.data.add_(1)
         assert_close(fast(x), model(x))
-        model.load_state_dict(Tower().state_dict(), assign=True)
+        model.load_state_dict(Tower().to(device).state_dict(), assign=True)
         assert_close(fast(x), model(x))
         with lw.forward_context(3):
             assert_close(fast(x), model(x))
-        elsewhere = torch.randn(4 * WIDTH + 1)[1:].view(4, WIDTH).detach()
+        elsewhere = torch.randn(4 * WIDTH + 1, device=device)[1:].view(4, WIDTH).detach()
         assert_close(fast(elsewhere), model(elsewhere))
 
 
-def test_nan_in_padding_rows_stays_there():
-    model, x = Tower(), torch.randn(4, WIDTH)
-    fast, padded = serving(model), torch.cat([x[:3], torch.full((1, WIDTH), math.nan)])
+@slow_with_inductor
+def test_nan_in_padding_rows_stays_there(device):
+    model, x = Tower().to(device), torch.randn(4, WIDTH, device=device)
+    fast, padded = serving(model), torch.cat([x[:3], torch.full((1, WIDTH), math.nan, device=device)])
     for _ in range(2):
         assert_close(fast(padded), model(padded), equal_nan=True)
         assert_close(fast(x), model(x))
 
 
-def test_contexts_choose_whether_and_what_to_replay():
-    fast, x = serving(Tower(1)), torch.randn(4, WIDTH)
+@slow_with_inductor
+def test_contexts_choose_whether_and_what_to_replay(device):
+    fast, x = serving(Tower(1).to(device)), torch.randn(4, WIDTH, device=device)
     with lw.forward_context("outer", replay=False):
         with lw.counters.expect(captures=4, replays=2):
             for key in ("decode", "prefill", "decode"):
@@ -99,25 +104,31 @@ def test_contexts_choose_whether_and_what_to_replay():
     assert lw.get_forward_context().metadata is None
 
 
-def test_a_recording_is_keyed_by_all_its_sizes_but_chosen_by_the_first():
+@slow_with_inductor
+def test_a_recording_is_keyed_by_all_its_sizes_but_chosen_by_the_first(device):
     def function(other, x, y):
         return mixed(y).sum(0) + x * other
 
     fast = serving(function, dynamic={"y": 0, "x": 0})
     with lw.counters.expect(graphs=1, captures=4, replays=2):
         for rows, others in [(4, 2), (4, 7), (4, 2), (3, 4)]:
-            call = torch.randn(1, WIDTH), torch.randn(rows, WIDTH), torch.randn(others, WIDTH)
+            call = (
+                torch.randn(1, WIDTH, device=device),
+                torch.randn(rows, WIDTH, device=device),
+                torch.randn(others, WIDTH, device=device),
+            )
             assert_close(fast(*call), function(*call))
 
 
-def test_threads_replay_at_once():
-    model = Tower()
+@slow_with_inductor
+def test_threads_replay_at_once(device):
+    model = Tower().to(device)
     fast = serving(model)
 
     @torch.inference_mode()
     def work(number):
         for turn in range(30):
-            x = torch.randn(4 if turn % 3 else 1, WIDTH)
+            x = torch.randn(4 if turn % 3 else 1, WIDTH, device=device)
             with lw.forward_context(number):
                 assert_close(fast(x), model(x))
 
@@ -156,12 +167,13 @@ def test_tenants_that_meet_in_time_do_not_meet_in_memory():
             assert apart or other.end <= one.start
 
 
-def test_what_an_operator_keeps_is_not_reused():
+@slow_with_inductor
+def test_what_an_operator_keeps_is_not_reused(device):
     def function(x):
         keep(x * 2)
         return x + 1
 
-    fast, inputs = serving(function), [torch.randn(4, WIDTH) for _ in range(3)]
+    fast, inputs = serving(function), [torch.randn(4, WIDTH, device=device) for _ in range(3)]
     LOG.clear()
     for x in inputs:
         fast(x)
@@ -192,7 +204,7 @@ def operators_side_by_side(x):
 def sizes_between_pieces(x):
     doubled = torch.cat([x, x])
     rows = doubled.shape[0] + 1
-    return mixed(doubled).sum(0) + torch.arange(rows)[:, None]
+    return mixed(doubled).sum(0) + torch.arange(rows, device=x.device)[:, None]
 
 
 def sizes_from_data(x):
@@ -201,9 +213,9 @@ def sizes_from_data(x):
 
 
 def modes_around_the_operator(x):
-    with torch.autocast("cpu"):
-        y = mixed(x @ torch.eye(WIDTH)) @ torch.eye(WIDTH)
-    return y, mixed(x) @ torch.eye(WIDTH)
+    with torch.autocast(x.device.type):
+        y = mixed(x @ torch.eye(WIDTH, device=x.device)) @ torch.eye(WIDTH, device=x.device)
+    return y, mixed(x) @ torch.eye(WIDTH, device=x.device)
 
 
 def another_operator_inside_a_piece(x):
@@ -228,23 +240,27 @@ def shapes_changed_in_place(x):
         shapes_changed_in_place,
     ],
 )
-def test_what_passes_between_pieces(function):
-    assert_serves(function, strict=function is not another_operator_inside_a_piece)
+@slow_with_inductor
+def test_what_passes_between_pieces(function, engine, device):
+    left_to_torch = another_operator_inside_a_piece if engine.backend == "native" else views_and_writes
+    assert_serves(function, strict=function is not left_to_torch, device=device)
 
 
-def test_a_float_that_varies_reaches_every_piece():
+@slow_with_inductor
+def test_a_float_that_varies_reaches_every_piece(device):
     def function(x, gain):
         return mixed(x * gain) * (gain + 1)
 
-    fast, x = serving(function, strict=True), torch.randn(4, WIDTH)
+    fast, x = serving(function, strict=True), torch.randn(4, WIDTH, device=device)
     for gain in (0.5, 0.25, 2.0, 3.0):
         assert_close(fast(x, gain), function(x, gain))
     assert lw.explain(fast).graphs == 2
 
 
-def test_replay_needs_no_split_operator():
+@slow_with_inductor
+def test_replay_needs_no_split_operator(device):
     with lw.counters.expect(pieces=1, captures=2, replays=3):
-        assert_serves(Tower(), split_ops=())
+        assert_serves(Tower().to(device), split_ops=(), device=device)
 
 
 @pytest.mark.parametrize("name", ["aten::softmax", "aten.softmax", torch.ops.aten.softmax.int, torch.ops.aten.softmax])
@@ -253,9 +269,13 @@ def test_splitting_at_an_operator_of_torchs(name):
         assert_serves(lambda x: torch.softmax((x * 2).softmax(-1) + x, 0) - 1, split_ops=[name], backend="eager")
 
 
-def test_gradients_pass_through_pieces():
+@slow_with_inductor
+def test_gradients_pass_through_pieces(device):
     with torch.inference_mode(False):
-        model, x = nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Softmax(-1), nn.Linear(WIDTH, 2)), torch.randn(4, WIDTH)
+        model, x = (
+            nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.Softmax(-1), nn.Linear(WIDTH, 2)).to(device),
+            torch.randn(4, WIDTH, device=device),
+        )
         fast = serving(model, split_ops=["aten::softmax"], dynamic=None)
         expected = torch.autograd.grad(model(x).sum(), model.parameters())
         with lw.counters.expect(pieces=3):
@@ -263,19 +283,25 @@ def test_gradients_pass_through_pieces():
                 assert_close(torch.autograd.grad(fast(x).sum(), model.parameters()), expected)
 
 
-def test_some_sizes_get_a_static_build():
+@slow_with_inductor
+def test_some_sizes_get_a_static_build(engine, device):
     with lw.counters.expect(graphs=1, pieces=5, piece_compilations=9, captures=6):
-        fast = assert_serves(Tower(2), compile_sizes=(1, 3), strict=True)
-    assert all(f".rows = {rows}," in lw.explain(fast).source for rows in (1, 3))
+        fast = assert_serves(Tower(2).to(device), compile_sizes=(1, 3), strict=True, device=device)
+    if engine.backend == "native":
+        assert all(f".rows = {rows}," in lw.explain(fast).source for rows in (1, 3))
 
 
-def test_a_size_that_the_guards_rule_out_gets_no_build():
+@slow_with_inductor
+def test_a_size_that_the_guards_rule_out_gets_no_build(device):
     with lw.counters.expect(piece_compilations=2):
-        assert_serves(lambda x: x.view(2, -1, WIDTH).sum(0), sizes=(8, 6), compile_sizes=(6, 7), strict=True)
+        assert_serves(
+            lambda x: x.view(2, -1, WIDTH).sum(0), sizes=(8, 6), compile_sizes=(6, 7), strict=True, device=device
+        )
 
 
-def test_an_error_in_an_operator_leaves_replay_right():
-    model, x = Tower(), torch.randn(4, WIDTH)
+@slow_with_inductor
+def test_an_error_in_an_operator_leaves_replay_right(device):
+    model, x = Tower().to(device), torch.randn(4, WIDTH, device=device)
     fast = serving(model)
     for _ in range(3):
         with lw.forward_context("no number"), pytest.raises(TypeError):
@@ -283,8 +309,9 @@ def test_an_error_in_an_operator_leaves_replay_right():
         assert_close(fast(x), model(x))
 
 
-def test_torch_compile_takes_the_options_too():
-    model, x = Tower(2), torch.randn(4, WIDTH)
+@slow_with_inductor
+def test_torch_compile_takes_the_options_too(device):
+    model, x = Tower(2).to(device), torch.randn(4, WIDTH, device=device)
     fast = torch.compile(model, backend="lampwork", options={"split_ops": [mix], "replay_sizes": [4]})
     with lw.counters.expect(pieces=5, captures=3, replays=3):
         assert_close([fast(x), fast(x)], [model(x)] * 2)
@@ -303,9 +330,14 @@ def test_a_check_that_fails_in_a_replayed_piece_leaves_replay_right():
             fast(ids + 8)
 
 
-def test_autograd_hears_of_what_an_operator_writes():
+@slow_with_inductor
+def test_autograd_hears_of_what_an_operator_writes(device):
     with torch.inference_mode(False), torch.no_grad():
-        fast, x, out = serving(lambda x, out: mix(x + 1, out)), torch.ones(4, WIDTH), torch.ones(4, WIDTH)
+        fast, x, out = (
+            serving(lambda x, out: mix(x + 1, out)),
+            torch.ones(4, WIDTH, device=device),
+            torch.ones(4, WIDTH, device=device),
+        )
         eagers = out.clone()
         for _ in range(2):
             fast(x, out), mix(x, eagers)

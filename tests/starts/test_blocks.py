@@ -9,6 +9,7 @@ from torch.testing import assert_close
 import lampwork as lw
 from lampwork.driver.blocks import find_blocks
 from tests.diffusion import dit, unet
+from tests.engines import slow_with_inductor
 
 STRICTLY = {"fullgraph": True, "on_limit": "error", "strict": True}
 
@@ -38,8 +39,10 @@ class Stack(nn.Module):
 
 
 @pytest.mark.parametrize(("build", "graphs"), [(dit, 1), (unet, 2)])
-def test_diffusion_models(build, graphs):
+@slow_with_inductor
+def test_diffusion_models(build, graphs, device):
     model, inputs = build()
+    model, inputs = model.to(device), [x.to(device) for x in inputs]
     expected, keys = model(*inputs), list(model.state_dict())
     assert lw.compile_repeated_blocks(model, recompile_limit=graphs, **STRICTLY) is model
     with lw.counters.expect(traces=graphs, graphs=graphs):
@@ -55,8 +58,9 @@ def test_two_widths_do_not_fit_a_limit_of_one():
 
 
 @pytest.mark.parametrize("blocks", [None, Block, "Block", [Block], ("Block",)])
-def test_blocks_share_one_graph_whatever_their_index(blocks):
-    model, x = Stack(), torch.randn(3, 8)
+@slow_with_inductor
+def test_blocks_share_one_graph_whatever_their_index(blocks, device):
+    model, x = Stack().to(device), torch.randn(3, 8, device=device)
     expected = model(x)
     lw.compile_repeated_blocks(model, blocks, recompile_limit=1, **STRICTLY)
     with lw.counters.expect(graphs=1):
@@ -73,8 +77,13 @@ def test_what_is_found_without_being_named():
     assert find_blocks(declaring) == [module for module in declaring.modules() if isinstance(module, nn.Linear)]
 
 
-def test_hooks_stay_outside_the_graph():
-    model, x, seen = lw.compile_repeated_blocks(Stack(), recompile_limit=1, **STRICTLY), torch.randn(3, 8), []
+@slow_with_inductor
+def test_hooks_stay_outside_the_graph(device):
+    model, x, seen = (
+        lw.compile_repeated_blocks(Stack().to(device), recompile_limit=1, **STRICTLY),
+        torch.randn(3, 8, device=device),
+        [],
+    )
     model(x)
     model.blocks[2].register_forward_hook(lambda block, inputs, output: seen.append(float(output.sum())))
     with lw.no_recompile():
@@ -83,8 +92,9 @@ def test_hooks_stay_outside_the_graph():
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_has_its_own_weights(duplicate):
-    model, x = lw.compile_repeated_blocks(Stack()), torch.randn(3, 8)
+@slow_with_inductor
+def test_a_copy_has_its_own_weights(duplicate, device):
+    model, x = lw.compile_repeated_blocks(Stack().to(device)), torch.randn(3, 8, device=device)
     expected, other = model(x), duplicate(model)
     model.blocks[1].linear.weight.add_(1)
     assert_close(other(x), expected)
@@ -92,20 +102,22 @@ def test_a_copy_has_its_own_weights(duplicate):
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_write_to_a_transposed_argument_is_kept(mode):
+@slow_with_inductor
+def test_a_write_to_a_transposed_argument_is_kept(mode, device):
     class Doubling(nn.Module):
         def forward(self, x):
             return x.mul_(2)
 
     model = lw.compile_repeated_blocks(nn.Sequential(Doubling(), Doubling()), Doubling, recompile_limit=1, **STRICTLY)
-    x = torch.ones(2, 3, 4).transpose(1, 2)
+    x = torch.ones(2, 3, 4, device=device).transpose(1, 2)
     with mode():
         assert model(x) is x
     assert (x == 4).all()
 
 
-def test_training():
-    model, x = Stack(), torch.randn(3, 8)
+@slow_with_inductor
+def test_training(device):
+    model, x = Stack().to(device), torch.randn(3, 8, device=device)
     with torch.enable_grad():
         expected = torch.autograd.grad(model(x).sum(), model.parameters())
         lw.compile_repeated_blocks(model, recompile_limit=1, **STRICTLY)

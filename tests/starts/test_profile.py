@@ -12,6 +12,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import lampwork as lw
+from tests.engines import slow_with_inductor
 from tests.starts.profiles import double, graphs, imported, run_job
 
 
@@ -34,12 +35,13 @@ def suggested():
 
 
 class Projection(nn.Module):
-    def __init__(self, inputs=4, outputs=4):
+    def __init__(self, inputs=4, outputs=4, device="cpu"):
         super().__init__()
+        self.device = device
         self.resize(inputs, outputs)
 
     def resize(self, inputs, outputs):
-        self.lin, self.shift = nn.Linear(inputs, outputs), torch.randn(outputs)
+        self.lin, self.shift = nn.Linear(inputs, outputs, device=self.device), torch.randn(outputs, device=self.device)
 
     def forward(self, x, y=None):
         return self.lin(x) if y is None else self.lin(x) + self.shift + y
@@ -51,27 +53,27 @@ def broken(x, y):
     return x * 2, y * 2
 
 
-def test_a_job_remembers_what_varies():
-    assert run_job((2, 3), (2, 4), job_id="first") == 2
-    assert run_job((2, 5), (2, 6), job_id="first") == 1
-    assert run_job((2, 5), (2, 6), job_id="second") == 2
-    assert run_job((2, 5), (2, 6), job_id="first", cache_tag="new") == 2
-    assert run_job((2, 7), (2, 8), job_id="first") == 1
-    assert run_job((2, 7), (2, 8)) == 2
+def test_a_job_remembers_what_varies(device):
+    assert run_job((2, 3), (2, 4), job_id="first", device=device) == 2
+    assert run_job((2, 5), (2, 6), job_id="first", device=device) == 1
+    assert run_job((2, 5), (2, 6), job_id="second", device=device) == 2
+    assert run_job((2, 5), (2, 6), job_id="first", cache_tag="new", device=device) == 2
+    assert run_job((2, 7), (2, 8), job_id="first", device=device) == 1
+    assert run_job((2, 7), (2, 8), device=device) == 2
 
 
-def test_the_job_is_read_at_each_trace():
+def test_the_job_is_read_at_each_trace(device):
     fast, counts = lw.compile(double), []
     for job in ("first", "second", "first"):
         lw.reset()
         with lw.options(job_id=job):
-            counts.append(graphs(fast, (2, 3), (2, 4)))
+            counts.append(graphs(fast, (2, 3), (2, 4), device=device))
     assert counts == [2, 2, 1]
 
 
-def test_functions_share_sizes_only_through_a_job():
-    assert [graphs(lw.compile(double), (2, 3), (2, 4)) for _ in range(2)] == [2, 2]
-    assert [graphs(lw.compile(double, job_id="job"), (2, 3), (2, 4)) for _ in range(2)] == [2, 1]
+def test_functions_share_sizes_only_through_a_job(device):
+    assert [graphs(lw.compile(double), (2, 3), (2, 4), device=device) for _ in range(2)] == [2, 2]
+    assert [graphs(lw.compile(double, job_id="job"), (2, 3), (2, 4), device=device) for _ in range(2)] == [2, 1]
 
 
 def test_a_function_is_known_by_content_line_and_name(tmp_path):
@@ -100,23 +102,24 @@ def test_functions_without_a_file():
     assert [run_job((2, 3), (2, 4), job_id="job", function=one) for one in functions] == [2, 1, 2, 2, 1]
 
 
-def test_a_wider_linear():
+def test_a_wider_linear(device):
     def run(**options):
         lw.reset()
-        fast = lw.compile(model := Projection(), job_id="job", **options)
-        count = graphs(fast, (2, 4), (4, 4), like=model)
+        fast = lw.compile(model := Projection(device=device), job_id="job", **options)
+        count = graphs(fast, (2, 4), (4, 4), like=model, device=device)
         model.resize(8, 8)
-        return count + graphs(fast, (8, 8), like=model)
+        return count + graphs(fast, (8, 8), like=model, device=device)
 
     assert [run(), run(), run(dynamic_parameters=True)] == [3, 2, 1]
 
 
-def test_the_suggestion_grows_and_gives_one_graph():
+@slow_with_inductor
+def test_the_suggestion_grows_and_gives_one_graph(device):
     def run(**options):
-        fast, suggestions = lw.compile(model := Projection(), **options), []
+        fast, suggestions = lw.compile(model := Projection(device=device), **options), []
         for batch, inputs, outputs in [(2, 4, 4), (3, 4, 4), (3, 8, 4), (3, 8, 6)]:
             model.resize(inputs, outputs)
-            arguments = torch.randn(batch, inputs), torch.randn(outputs)
+            arguments = torch.randn(batch, inputs, device=device), torch.randn(outputs, device=device)
             assert_close(fast(*arguments), model(*arguments))
             suggestions.append(suggested())
         return suggestions
@@ -126,7 +129,7 @@ def test_the_suggestion_grows_and_gives_one_graph():
     suggestion = lw.profile().dynamic_sources()
     lw.reset()
     with lw.counters.expect(graphs=1):
-        assert run(dynamic_sources=suggestion, backend="native")[-1] == everything
+        assert run(dynamic_sources=suggestion)[-1] == everything
 
 
 def test_numbers_are_suggested_if_they_changed():
@@ -149,11 +152,12 @@ def test_numbers_are_suggested_if_they_changed():
         run(dynamic_sources=lw.profile().dynamic_sources(), dynamic=False)
 
 
-def test_numbers_and_strides_are_remembered():
+@slow_with_inductor
+def test_numbers_and_strides_are_remembered(device):
     def run(step, steps):
         lw.reset()
         fast = lw.compile(lambda x, n: x * n, job_id="job")
-        calls = [(torch.randn(3, 8 * k)[:, :4], k * steps) for k in (step, step + 1)]
+        calls = [(torch.randn(3, 8 * k, device=device)[:, :4], k * steps) for k in (step, step + 1)]
         assert_close([fast(*call) for call in calls], [x * n for x, n in calls])
         return lw.explain(fast).graphs
 
@@ -176,12 +180,13 @@ def test_static_sizes_replace_what_was_held():
         assert profile.dynamic_sources() == ""
 
 
-def test_past_a_graph_break():
+@slow_with_inductor
+def test_past_a_graph_break(device):
     def pending(x):
         y = x + 1
         return y * 2 + (print(end="") or y)
 
-    assert [run_job((2, 3), (2, 4), job_id="job", function=pending) for _ in range(2)] == [4, 2]
+    assert [run_job((2, 3), (2, 4), job_id="job", function=pending, device=device) for _ in range(2)] == [4, 2]
     before, after = lw.profile("job").functions
     assert (before.name, after.name) == ("pending", f"pending resumed at {before.line + 2}")
     assert after.sources["y"].size == (2, None)
@@ -217,10 +222,11 @@ def test_as_text():
     ]
 
 
-def test_a_change_of_rank():
-    assert run_job((2, 3), (2, 3, 4), job_id="job") == 2
+@slow_with_inductor
+def test_a_change_of_rank(device):
+    assert run_job((2, 3), (2, 3, 4), job_id="job", device=device) == 2
     assert (sources()["x"].size, str(sources()["x"])) == (None, "size=? stride=?")
-    assert run_job((5,), (6,), job_id="job") == 1
+    assert run_job((5,), (6,), job_id="job", device=device) == 1
 
 
 @pytest.mark.parametrize(("dynamic", "size"), [(True, (None, None)), ({"x": -1}, (2, None))])
@@ -291,11 +297,15 @@ def test_spellings(option, dynamic):
     assert {name: sizes.size for name, sizes in sources().items() if sizes.is_dynamic} == dynamic
 
 
-def test_sources_are_dynamic_from_the_start_in_every_piece():
+@slow_with_inductor
+def test_sources_are_dynamic_from_the_start_in_every_piece(device):
     fast = lw.compile(broken, dynamic=False)
     with lw.options(dynamic_sources="x,L['y']"), lw.counters.expect(graphs=2):
         for n in (1, 2, 3):
-            assert_close(fast(torch.ones(n), torch.ones(n + 1)), broken(torch.ones(n), torch.ones(n + 1)))
+            assert_close(
+                fast(torch.ones(n, device=device), torch.ones(n + 1, device=device)),
+                broken(torch.ones(n, device=device), torch.ones(n + 1, device=device)),
+            )
 
 
 def test_a_list_stands_for_its_items():

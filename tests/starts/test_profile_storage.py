@@ -39,14 +39,14 @@ def size_of_x(profile):
     return function.sources["x"].size
 
 
-def test_redis_alone(redis_url, stored):
+def test_redis_alone(redis_url, stored, device):
     def traffic():
         return [getattr(lw.counters, f"remote_profile_{name}") for name in ("writes", "hits", "misses")]
 
     start, totals = traffic(), []
     with lw.options(job_id="job", remote=redis_url, local_profile=False):
         for tag, length, expected in [("", 3, 2), ("", 5, 1), ("new", 7, 2)]:
-            assert run_job((2, length), (2, length + 1), cache_tag=tag) == expected
+            assert run_job((2, length), (2, length + 1), cache_tag=tag, device=device) == expected
             assert size_of_x(lw.profile("job")) == (2, None)
             totals.append(tuple(now - then for now, then in zip(traffic(), start, strict=True)))
     assert totals == [(2, 0, 1), (2, 1, 1), (4, 1, 2)]
@@ -170,20 +170,20 @@ def test_version_1_opens(tmp_path):
 
 @pytest.fixture
 def _stored_graphs():
-    with lw.options(backend="native", cache=True, cache_dir=os.environ["LAMPWORK_CACHE_DIR"]), torch.no_grad():
+    with lw.options(cache=True, cache_dir=os.environ["LAMPWORK_CACHE_DIR"]), torch.no_grad():
         yield
 
 
 @pytest.mark.usefixtures("_stored_graphs")
-def test_a_loaded_graph_records_its_sizes():
-    run_job((2, 3))
+def test_a_loaded_graph_records_its_sizes(device):
+    run_job((2, 3), device=device)
     with lw.counters.expect(traces=0):
-        run_job((2, 3), job_id="loads static")
+        run_job((2, 3), job_id="loads static", device=device)
     assert size_of_x(lw.profile()) == size_of_x(lw.profile("loads static")) == (2, 3)
     with lw.counters.expect(traces=1):
-        assert run_job((2, 3), (2, 4), (2, 5)) == 2
+        assert run_job((2, 3), (2, 4), (2, 5), device=device) == 2
     with lw.counters.expect(traces=0):
-        run_job((2, 9), job_id="loads dynamic")
+        run_job((2, 9), job_id="loads dynamic", device=device)
     assert size_of_x(lw.profile("loads dynamic")) == (2, None)
 
 
@@ -192,9 +192,9 @@ def test_a_new_argument_takes_after_those_of_a_loaded_graph():
     def step(x, past=None):
         return x.shape[0], None if past is None else past.shape[0]
 
-    lw.compile(step)(torch.ones(7))
+    lw.compile(step, backend="native")(torch.ones(7))
     lw.reset()
-    fast = lw.compile(step)
+    fast = lw.compile(step, backend="native")
     with lw.counters.expect(traces=0):
         fast(torch.ones(7))
     assert fast(torch.ones(1), torch.ones(7)) == (1, 7)

@@ -9,7 +9,6 @@ import torch
 
 from lampwork.backends.base import Executable
 from lampwork.backends.eager import compile_eager
-from lampwork.compat.inductor import compile_with_inductor
 from lampwork.errors import UnsupportedError
 
 if TYPE_CHECKING:
@@ -20,14 +19,18 @@ if TYPE_CHECKING:
 
 def compile_graph(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Executable:
     """A `Backend` that hands the graph to the one that the `backend` option and the graph's devices call for."""
-    if callable(options.backend):
-        return Executable(options.backend(graph, list(example_inputs)))
     devices = _devices(graph)
     name = _suited_to(devices) if options.backend == "auto" else options.backend
+    if options.quantize and name != "native":
+        raise UnsupportedError(f"only the native backend, on the CPU, can quantize; this graph goes to {name!r}")
+    if callable(name):
+        return Executable(name(graph, list(example_inputs)))
     if name == "eager":
         return compile_eager(graph, example_inputs, options)
     if name == "inductor":
-        return Executable(compile_with_inductor(graph, example_inputs))
+        from lampwork.backends.inductor import compile_inductor
+
+        return compile_inductor(graph, example_inputs, options)
     if others := devices - {"cpu"}:
         raise UnsupportedError(
             f"the native backend runs on the CPU, and this graph has tensors on {', '.join(sorted(others))}; "

@@ -7,6 +7,7 @@ import ctypes
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -134,6 +135,32 @@ def memory_of(tensor: Tensor) -> int:
     return int(torch._C._storage_address(tensor))  # type: ignore[attr-defined]
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether its values lie in other tensors, as those of a distributed or jagged one do."""
+    return hasattr(tensor, "__tensor_flatten__")
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def without_ownership(storage: torch.UntypedStorage) -> torch.UntypedStorage:
+    """The same memory, which the allocator may give to another once `storage` is gone."""
+    found: Any = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())
+    return found  # type: ignore[no-any-return]
+
+
+@contextlib.contextmanager
+def new_memory_unfilled() -> Iterator[None]:
+    """With deterministic algorithms, torch would otherwise fill it with NaN."""
+    fills = torch._C._get_deterministic_fill_uninitialized_memory()
+    torch._C._set_deterministic_fill_uninitialized_memory(False)
+    try:
+        yield
+    finally:
+        torch._C._set_deterministic_fill_uninitialized_memory(fills)
+
+
 def require_memory(tensor: Tensor) -> None:
     if not tensor.data_ptr() and tensor.numel():
         shape = tuple(tensor.shape)
@@ -188,6 +215,17 @@ class UnderAutocast:
 def note_writes(tensors: Sequence[Tensor]) -> None:
     """Tells autograd that these have changed, so that it refuses a backward pass that saved them."""
     torch._C._increment_version([tensor for tensor in tensors if not tensor.is_inference()])
+
+
+_version_of = attrgetter("_version")
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """How often torch has seen each written. It does not count for one that was made in inference mode."""
+    try:
+        return list(map(_version_of, tensors))
+    except RuntimeError:
+        return [0 if tensor.is_inference() else _version_of(tensor) for tensor in tensors]
 
 
 def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:

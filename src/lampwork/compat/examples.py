@@ -9,7 +9,7 @@ from typing import Any
 import sympy
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, free_unbacked_symbols, statically_known_true
 
 from lampwork.compat.aten import memory_of
 from lampwork.compat.aten_walk import example_of
@@ -18,6 +18,7 @@ from lampwork.ir.nodes import SymbolSource
 
 # Dynamo's name for an argument of a whole call, or for a variable of a frame; then what is reached from it.
 SOURCE = re.compile(r"L\[(?:'args'\]\[(?P<position>\d+)|(?:'kwargs'\]\[)?'(?P<name>\w+)')\](?P<rest>.*)")
+WEIGHT = "lampwork_weight"
 
 
 def parameter_of(source: str, parameters: Sequence[str]) -> str | None:
@@ -33,7 +34,14 @@ def source_of(placeholder: fx.Node) -> str:
 
 
 def is_weight(placeholder: fx.Node) -> bool:
-    return any(part in source_of(placeholder) for part in ("._parameters[", "._buffers["))
+    """A piece's placeholder has no source, and is told."""
+    is_member = any(part in source_of(placeholder) for part in ("._parameters[", "._buffers["))
+    return bool(placeholder.meta.get(WEIGHT, is_member))
+
+
+def is_marked_static(placeholder: fx.Node) -> bool:
+    """By `mark_static_address`, as a static cache of transformers is."""
+    return bool(placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type"))
 
 
 def symbols_in(example: Any) -> set[Any]:
@@ -105,3 +113,28 @@ def substituted(example: Any, size: torch.SymInt, number: int) -> Any:
     with example.fake_mode:  # type: ignore[attr-defined]
         fake = torch.empty_strided(shape, strides, dtype=example.dtype, device=example.device)
         return fake.requires_grad_(example.requires_grad)
+
+
+def dense_order(example: Tensor) -> tuple[int, ...] | None:
+    """Its dimensions from the outermost, if its elements fill their memory."""
+    order: list[int] = []
+    step: Any = 1
+    left = [n for n in reversed(range(example.dim())) if not statically_known_true(example.shape[n] == 1)]
+    while left:
+        found = next((n for n in left if _is_stride(example.stride(n), step)), None)
+        if found is None:
+            return None
+        left.remove(found)
+        order.insert(0, found)
+        step = step * example.shape[found]
+    return (*(n for n in range(example.dim()) if n not in order), *order)
+
+
+def _is_stride(stride: Any, product: Any) -> bool:
+    """Torch writes `max(1, size)` in a stride where the size may be 0."""
+
+    def plain(number: Any) -> Any:
+        expression = number.node.expr if isinstance(number, torch.SymInt) else sympy.Integer(number)
+        return expression.replace(lambda part: type(part).__name__ == "Max" and part.args[0] == 1, lambda m: m.args[-1])
+
+    return bool(sympy.expand(plain(stride) - plain(product)) == 0)

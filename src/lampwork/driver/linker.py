@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import sys
+import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -102,6 +103,8 @@ class _Linker:
                         literals = [pinned]
                     else:  # it may hold weights, which must not stay alive for our sake
                         operation, function, literals = "is_referent", _is_referent, [weakref.ref(pinned)]
+                case "contains" | "dict_item":
+                    _resolve_lazy_name(*inputs, *literals)
                 case "alias":
                     operation = "is"
             assert function is not None
@@ -160,6 +163,14 @@ def _require(condition: object, step: Step) -> None:
 def _interned(value: Any) -> Any:
     """Python finds an attribute or a key sooner by the very string that it was stored under."""
     return sys.intern(value) if type(value) is str else value
+
+
+def _resolve_lazy_name(names: Any, name: Any) -> None:
+    """A package may define a name at its first use, as ours does `attention`. The trace was such a use."""
+    if type(names) is dict and type(name) is str and "__getattr__" in names and name not in names:
+        module = sys.modules.get(str(names.get("__name__")))
+        if getattr(module, "__dict__", None) is names:
+            getattr(module, name, None)
 
 
 def _is_referent(value: Any, reference: Callable[[], Any]) -> bool:

@@ -52,7 +52,8 @@ def compile_in_pieces(
         for number in options.compile_sizes:
             if examples.as_symbol(size) is not None and examples.may_be(size, number):
                 static[number], _ = builder.build(lambda example, n=number: examples.substituted(example, size, n))  # type: ignore[misc]
-        run = BySize(general, static, source, symbols, frozenset(replay_sizes), options.replay == "full")
+        weights = tuple(n for n, node in enumerate(placeholders) if _is_resident(node))
+        run = BySize(general, static, source, symbols, frozenset(replay_sizes), options.replay == "full", weights)
     if any(calls.writes_to_arguments(one.run) for one in executables):
         # A piece that is loaded cannot take overlapping arguments, and would find out when others had run.
         tensors = tuple(n for n, node in enumerate(placeholders) if isinstance(example_of(node), Tensor))
@@ -97,6 +98,18 @@ def _size_source(placeholders: Sequence[fx.Node], parameters: Sequence[str], dyn
     return min(candidates)[1] if candidates else None
 
 
+def _is_resident(placeholder: fx.Node) -> bool:
+    """Whether it is a tensor that can be expected at the same address in the next call."""
+    example = example_of(placeholder)
+    return isinstance(example, Tensor) and (examples.is_weight(placeholder) or examples.is_marked_static(placeholder))
+
+
+def _needs_host(piece: Piece) -> bool:
+    values = [node.meta.get("example_value") for node in (*piece.inputs, *piece.nodes)]
+    devices = {value.device for value in values if isinstance(value, Tensor)}
+    return len(devices) > 1 or any(map(examples.depends_on_data, values))
+
+
 class _Builder:
     def __init__(self, graph: fx.GraphModule, pieces: list[Piece], options: Options, backend: Backend) -> None:
         self.graph, self.pieces, self.options, self.backend = graph, pieces, options, backend
@@ -116,7 +129,8 @@ class _Builder:
             inputs = tuple(numbers[node] for node in piece.inputs)
             last_uses = tuple(numbers[n] for n in piece.inputs if last_users.get(n) is piece and n.op != "placeholder")
             is_fixed = not any(examples.depends_on_data(example_of(node)) for node in piece.inputs)
-            steps.append(Step(executable.run, inputs, len(piece.outputs), last_uses, piece.is_live, is_fixed))
+            facts = piece.is_live, is_fixed, _needs_host(piece)
+            steps.append(Step(executable.run, inputs, len(piece.outputs), last_uses, *facts))
             executables.append(executable)
         return SplitGraph(tuple(steps), tuple(numbers[node] for node in returned)), executables
 

@@ -23,7 +23,9 @@ from lampwork.pieces.pools import Pool, Pools, Tenant, place
 from lampwork.pieces.steps import SplitGraph
 
 
-def record_on_cpu(graph: SplitGraph, arguments: Sequence[Any], *, whole: bool) -> tuple[Sequence[Any], Run]:
+def record_on_cpu(
+    graph: SplitGraph, arguments: Sequence[Any], *, whole: bool, weights: Sequence[int]
+) -> tuple[Sequence[Any], Run]:
     """An operator is Python's to call, so it stays live in a recording of the whole graph too."""
     clock, notes = _Clock(), [_Notes() for _ in graph.steps]
     runs = [
@@ -72,7 +74,7 @@ def _watched(notes: _Notes, clock: _Clock, program: Program) -> Run:
         start = clock.tick()
         cells = {slot: Tenant(measured[slot], start) for slot in program.script.cells}
         notes.measured, notes.tenants = measured, dict(cells)
-        outputs = program.watched(arguments, WatchedFrame)
+        outputs = program(*arguments, make_frame=WatchedFrame)
         for cell in cells.values():
             cell.end = clock.now + 1
         return outputs

@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
+
+from torch import Tensor
 
 from lampwork.backends.base import Run
 from lampwork.backends.native.program import symbol_reader
@@ -20,11 +23,24 @@ MOST_RECORDINGS = 1024
 
 
 class Recorder(Protocol):
-    def __call__(self, graph: SplitGraph, arguments: Sequence[Any], *, whole: bool) -> tuple[Sequence[Any], Run]:
+    def __call__(
+        self, graph: SplitGraph, arguments: Sequence[Any], *, whole: bool, weights: Sequence[int]
+    ) -> tuple[Sequence[Any], Run]:
         """Makes a call. Returns its outputs, and what makes later calls that have the same sizes.
 
         Their arguments may be anywhere, and their outputs belong to the caller. Unless `whole`, live steps stay live.
+        `weights` are the positions of the arguments that seldom move.
         """
+
+
+def recorder_for(arguments: Sequence[Any]) -> Recorder:
+    device = next((x.device for x in arguments if isinstance(x, Tensor) and x.is_cuda), None)
+    if device is None:
+        return record_on_cpu
+    from lampwork.pieces.cuda_device import Gpu
+    from lampwork.pieces.cuda_recorder import record_on_cuda
+
+    return functools.partial(record_on_cuda, Gpu.shared(device))
 
 
 @dataclass(eq=False)
@@ -35,6 +51,7 @@ class BySize:
     symbols: tuple[SymbolSource, ...]
     replay_sizes: frozenset[int]
     whole: bool
+    weights: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         self._size = symbol_reader(self.size)
@@ -52,8 +69,8 @@ class BySize:
             counters.add("replays", self._count)
             return play(*arguments)
 
-        record: Recorder = record_on_cpu
-        outputs, play = record(self.static.get(size, self.general), arguments, whole=self.whole)
+        graph = self.static.get(size, self.general)
+        outputs, play = recorder_for(arguments)(graph, arguments, whole=self.whole, weights=self.weights)
         with self._lock:
             if self._recordings.setdefault(key, play) is play:  # or another thread was quicker
                 counters.add("captures", self._count)

@@ -54,6 +54,8 @@ class Step:
     is_live: bool
     is_fixed: bool
     """Whether the sizes of its inputs follow from those of the graph's."""
+    needs_host: bool = False
+    """Whether it reads a number from a tensor or crosses between devices, which a CUDA graph cannot."""
 
 
 @dataclass(eq=False)

@@ -1,0 +1,103 @@
+"""What the recordings on one GPU share: a memory pool, and the stream that warms up and captures."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import threading
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from lampwork.backends.base import Run
+
+
+class Gpu:
+    """It lasts as long as any recording, and its pool with it."""
+
+    _shared: ClassVar[weakref.WeakValueDictionary[torch.device, Gpu]] = weakref.WeakValueDictionary()
+    _sharing = threading.Lock()
+
+    def __init__(self, device: torch.device, cuda: Any) -> None:
+        """`cuda` is `torch.cuda`, or what stands in for it."""
+        self.device, self._cuda = device, cuda
+        self._side, self._pool = cuda.Stream(device), cuda.graph_pool_handle()
+        self._lock = threading.Lock()
+        self._last_turn: Any = None
+        """An event. The next turn may be on another stream, and must wait for it."""
+        self._last_graph: Any = None
+        """A pool is given up with its last graph, and cannot then be captured into."""
+
+    @classmethod
+    def shared(cls, device: torch.device) -> Gpu:
+        with cls._sharing:
+            return cls._shared.get(device) or cls._shared.setdefault(device, cls(device, torch.cuda))
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[bool]:
+        """Whether the pool is the caller's for the block. It does not wait: a split operator may be what asks."""
+        if self._cuda.is_current_stream_capturing() or not self._lock.acquire(blocking=False):
+            yield False
+            return
+        try:
+            stream = self._cuda.current_stream(self.device)
+            if self._last_turn is not None:
+                stream.wait_event(self._last_turn)
+            try:
+                yield True
+            finally:
+                self._last_turn = stream.record_event()
+        finally:
+            self._lock.release()
+
+    def warm_up(self, run: Run, inputs: Sequence[Any]) -> Sequence[Any]:
+        """Runs on the stream that will capture, so that tuning is over and that stream has its workspaces."""
+        stream = self._cuda.current_stream(self.device)
+        self._side.wait_stream(stream)
+        try:
+            with self._cuda.stream(self._side):
+                outputs = run(*inputs)
+        finally:
+            stream.wait_stream(self._side)
+        for output in outputs:
+            if isinstance(output, Tensor) and output.is_cuda and output.layout == torch.strided:
+                output.record_stream(stream)  # or the side stream could reuse its memory too soon
+        return outputs
+
+    def synchronize(self) -> None:
+        self._cuda.synchronize(self.device)
+
+    @contextlib.contextmanager
+    def capturing(self) -> Iterator[Any]:
+        """Unlike `torch.cuda.graph` it does not empty the allocator's cache for each piece."""
+        graph = self._cuda.CUDAGraph()
+        try:
+            with _collector_paused(), self._cuda.stream(self._side):
+                with torch.inference_mode(False):  # it makes the generator's state, which every replay writes to
+                    graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
+                try:
+                    yield graph
+                finally:
+                    with warnings.catch_warnings():
+                        warnings.filterwarnings("ignore", "The CUDA Graph is empty")  # a piece may only allocate
+                        graph.capture_end()
+        except BaseException:
+            self._pool = self._cuda.graph_pool_handle()  # the graph that failed may have been the old one's only user
+            raise
+        self._last_graph = graph
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Destroying another graph would spoil a capture."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
