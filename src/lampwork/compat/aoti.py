@@ -60,11 +60,12 @@ def compile_ahead(graph: fx.GraphModule, target: Target, device: torch.device) -
 
     host, written = Host(), set[int]()
 
-    def compile_functional(functional: fx.GraphModule, *args: Any, **keywords: Any) -> Any:
+    def compile_functional(*args: Any, **keywords: Any) -> Any:
+        functional = args[0]
         copies = functional.graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default)
         placeholders = functional.graph.find_nodes(op="placeholder")
         written.update(placeholders.index(copy.args[0]) for copy in copies if copy.args[0] in placeholders)
-        return compile_fx_inner(functional, *args, **keywords)
+        return compile_fx_inner(*args, **keywords)
 
     examples = _take_only_tensors(graph, device)
     _host_custom_operators(graph)
@@ -118,7 +119,7 @@ def _sums_of_any_length() -> Any:
     """Inductor picks a way to sum by the example's length, with a guard that would bind the package to that range."""
     from torch._inductor.codegen.cpp import CppKernel
 
-    usual = CppKernel.need_use_acc_helper
+    usual: Any = CppKernel.need_use_acc_helper
 
     def sums_in_chunks(kernel: Any, reduction: str, dtype: torch.dtype, *rest: Any) -> Any:
         is_sum = reduction == "sum" and dtype == torch.float32

@@ -41,7 +41,7 @@ class Result(NamedTuple):
     leaf: int
     dtype: torch.dtype
     shape: Sequence[int | None]
-    order: Sequence[int]
+    order: list[int]
     is_number: bool
 
 
@@ -97,12 +97,12 @@ def order_of(tensor: Tensor) -> list[int]:
     return sorted(range(tensor.dim()), key=lambda dimension: -strides[dimension])
 
 
-def dense(tensor: Tensor, order: Sequence[int]) -> Tensor:
+def dense(tensor: Tensor, order: list[int]) -> Tensor:
     """The tensor, or a copy if its memory is not simply its values in this order."""
     return tensor if tensor.permute(order).is_contiguous() and not aten.is_lazy(tensor) else dense_copy(tensor, order)
 
 
-def dense_copy(tensor: Tensor, order: Sequence[int]) -> Tensor:
+def dense_copy(tensor: Tensor, order: list[int]) -> Tensor:
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 

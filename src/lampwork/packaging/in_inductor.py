@@ -134,7 +134,7 @@ def _unpack(members: Mapping[str, bytes]) -> Path:
     return private_copy(f"{stem}.so", library)
 
 
-def _conforming(tensor: Tensor, order: Sequence[int]) -> Tensor:
+def _conforming(tensor: Tensor, order: list[int]) -> Tensor:
     is_aligned = tensor.data_ptr() % (_ALIGNMENT if tensor.is_cuda else tensor.itemsize) == 0
     return (dense if is_aligned else dense_copy)(tensor, order)
 

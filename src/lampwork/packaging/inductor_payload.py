@@ -40,7 +40,8 @@ def inductor_payload(flat: Flattened, call: Mapping[str, Any], target: Target, o
             symbols[symbol] = _narrowed(source)
 
     def layout(example: Tensor) -> Layout:
-        return Layout(example.dtype, *(tuple(map(numbers.convert, one)) for one in (example.shape, example.stride())))
+        shape, strides = (tuple(map(numbers.convert, one)) for one in (example.shape, example.stride()))
+        return Layout(example.dtype, shape, strides)
 
     given, orders = (
         list(map(layout, arguments[first_input:])),
