@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import sys
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
