@@ -79,6 +79,11 @@ def peak_bytes(call: Callable[[], object]) -> int | None:
     return max(0, _status()["VmHWM"] - before)
 
 
+def highest_resident_bytes() -> int:
+    """Since the process began, or since `peak_bytes` last did. Linux only."""
+    return _status()["VmHWM"]
+
+
 def _release_free_memory() -> None:
     """Pages that malloc keeps would count as used now, and would hide an allocation later."""
     gc.collect()

@@ -3,6 +3,7 @@ import errno
 import gc
 import os
 import re
+import shutil
 import sys
 import threading
 
@@ -15,41 +16,10 @@ from torch.testing import assert_close
 import lampwork as lw
 from lampwork.offloading import files
 from lampwork.offloading.groups import find_groups
+from lampwork.offloading.paging import Pager
 from tests.diffusion import dit
-
-WIDTH, DEPTH = 512, 8
-BLOCK_KB = WIDTH * WIDTH * 4 // 1024
-X = torch.randn(3, WIDTH)
-STRICTLY = {"fullgraph": True, "strict": True, "recompile_limit": 1, "on_limit": "error"}
-
-
-class Block(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.linear, self.norm = nn.Linear(WIDTH, WIDTH), nn.LayerNorm(WIDTH)
-
-    def forward(self, x):
-        return self.norm(x + self.linear(x))
-
-
-class Tower(nn.Module):
-    """Its head is tied to one block, and it uses a weight of another from outside."""
-
-    def __init__(self):
-        super().__init__()
-        self.blocks, self.head = nn.ModuleList(Block() for _ in range(DEPTH)), nn.LayerNorm(WIDTH)
-        self.head.weight = self.blocks[1].norm.weight
-
-    def forward(self, x):
-        for block in self.blocks:
-            x = block(x)
-        return self.head(x) + self.blocks[0].linear.weight[0]
-
-
-@pytest.fixture(autouse=True)
-def _no_grad():
-    with torch.no_grad():
-        yield
+from tests.engines import slow_with_inductor
+from tests.offload.models import BLOCK_KB, DEPTH, WAYS, WIDTH, Block, Tower, X, combined
 
 
 def resident_kb(folder):
@@ -60,62 +30,83 @@ def resident_kb(folder):
         return sum(map(int, re.findall(rf"{re.escape(str(folder))}.*\n(?:.*\n){{3}}Rss: +(\d+)", maps.read())))
 
 
-WAYS = {
-    "eager": lambda model, offload: offload(model),
-    "whole, after": lambda model, offload: lw.compile(offload(model), **STRICTLY),
-    "whole, before": lambda model, offload: offload(lw.compile(model, **STRICTLY)),
-    "blocks, after": lambda model, offload: lw.compile_repeated_blocks(offload(model), **STRICTLY),
-    "blocks, before": lambda model, offload: offload(lw.compile_repeated_blocks(model, **STRICTLY)),
-}
+def on_disk(model, way, engine, folder, **options):
+    return combined(model, way, engine.backend, onload_device=engine.device, directory=folder, **options)
+
+
+def agrees_and_shares_its_graph(model, inputs, way, engine, folder):
+    inputs, weights = [x.to(engine.device) for x in inputs], copy.deepcopy(model.state_dict())
+    expected, fast = copy.deepcopy(model).to(engine.device)(*inputs), on_disk(model, way, engine, folder)
+    graphs = lw.counters.graphs
+    assert_close(fast(*inputs), expected)
+    if engine.device == "cpu" or way.startswith("blocks"):  # from a GPU, a whole model is cut at its blocks
+        assert lw.counters.graphs - graphs == (way != "eager")
+    with lw.no_recompile():
+        assert_close(fast(*inputs), expected)
+    assert_close(fast.state_dict(), weights, check_device=False)
 
 
 @pytest.mark.parametrize("way", WAYS)
-def test_a_diffusion_transformer(way, tmp_path):
+def test_tied_weights_and_one_that_is_used_outside_its_block(way, engine, tmp_path):
+    agrees_and_shares_its_graph(Tower(), [X], way, engine, tmp_path)
+
+
+@slow_with_inductor
+@pytest.mark.parametrize("way", WAYS)
+def test_a_diffusion_transformer(way, engine, tmp_path):
     model, inputs = dit()
-    expected, weights = model(*inputs), copy.deepcopy(model.state_dict())
-    fast = WAYS[way](model, lambda one: lw.offload(one, directory=tmp_path))
-    with lw.counters.expect(graphs=int(way != "eager")):
-        assert_close(fast(*inputs), expected)
-    with lw.no_recompile():
-        assert_close(fast(*inputs), expected)
-    assert_close(fast.state_dict(), weights)
+    agrees_and_shares_its_graph(model, inputs, way, engine, tmp_path)
     assert len(list(tmp_path.glob("*/*.safetensors"))) == len(model.transformer_blocks)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which pages have been written")
 @pytest.mark.parametrize(
-    ("way", "options", "groups"),
+    ("way", "backend", "options", "groups"),
     [
-        ("eager", {}, 2),
-        ("eager", {"prefetch": False}, 1),
-        ("eager", {"blocks_per_group": 2}, 4),
-        ("eager", {"level": "leaf"}, 1),
-        ("whole, after", {}, 2),
-        ("blocks, before", {}, 2),
+        ("eager", None, {}, 2),
+        ("eager", None, {"prefetch": False}, 1),
+        ("eager", None, {"blocks_per_group": 2}, 4),
+        ("eager", None, {"level": "leaf"}, 1),
+        *((way, backend, {}, 2) for way in ("whole, after", "blocks, before") for backend in ("native", "inductor")),
     ],
 )
-def test_only_the_running_group_and_the_next_are_in_memory(way, options, groups, tmp_path):
-    model = Tower()
-    expected = model(X)
-    fast = WAYS[way](model, lambda one: lw.offload(one, directory=tmp_path, **options))
-    for _ in range(2):
-        assert_close(fast(X), expected)
-        assert BLOCK_KB / 2 < resident_kb(tmp_path) < (groups + 1) * BLOCK_KB
+def test_only_the_running_group_and_the_next_are_in_memory(way, backend, options, groups, tmp_path, monkeypatch):
+    def arrive(pager, group, arrive=Pager.arrive):
+        seen.append(resident_kb(tmp_path))
+        arrive(pager, group)
 
-
-@pytest.mark.parametrize("way", ["eager", "whole, after", "blocks, after"])
-def test_swapped_weights_show_and_are_kept(way, tmp_path):
-    model = Tower()
-    eager, fast = copy.deepcopy(model), WAYS[way](model, lambda one: lw.offload(one, directory=tmp_path))
+    model, seen = Tower(), []
+    expected, fast = model(X), combined(model, way, backend, directory=tmp_path, **options)
     fast(X)
+    monkeypatch.setattr(Pager, "arrive", arrive)
+    assert_close(fast(X), expected)
+    seen.append(resident_kb(tmp_path))
+    assert len(seen) > DEPTH
+    assert BLOCK_KB / 2 < max(seen) < (groups + 1) * BLOCK_KB
+
+
+@slow_with_inductor
+@pytest.mark.parametrize("way", ["eager", "whole, after", "blocks, after"])
+def test_swapped_weights_show_and_are_kept(way, engine, tmp_path):
+    model, x = Tower(), X.to(engine.device)
+    eager, fast = copy.deepcopy(model), on_disk(model, way, engine, tmp_path)
+    fast(x)
     stored = [path.read_bytes() for path in tmp_path.glob("*/*")]
     adapter, replacement = torch.randn(WIDTH, 2) @ torch.randn(2, WIDTH), torch.randn(WIDTH, WIDTH)
     for one in (model, eager):
         one.blocks[3].linear.weight.data += adapter
         one.load_state_dict({"blocks.5.linear.weight": replacement}, strict=False, assign=True)
     with lw.no_recompile():
-        assert_close([fast(X), fast(X), fast(X)], [eager(X)] * 3, atol=1e-4, rtol=1e-4)
+        assert_close([fast(x), fast(x), fast(x)], [eager.to(engine.device)(x)] * 3, atol=1e-4, rtol=1e-4)
     assert stored == [path.read_bytes() for path in tmp_path.glob("*/*")]
+
+
+def test_pages_are_released_before_the_call_returns(tmp_path, monkeypatch):
+    """Or a write just after the call could be dropped with its page."""
+    threads = set()
+    monkeypatch.setattr(files.Pages, "release", lambda _: threads.add(threading.current_thread()))
+    lw.offload(Tower(), directory=tmp_path)(X)
+    assert threads == {threading.current_thread()}
 
 
 def test_training(tmp_path):
@@ -165,6 +156,10 @@ def test_files_that_do_not_fit_change_nothing(tmp_path):
         lw.OffloadError, match=r"blocks.4.norm.weight is \(3,\) in the model, but \(512,\) in .*safetensors"
     ):
         lw.offload(hollow, directory=tmp_path)
+    shutil.copy(tmp_path / "0.safetensors", variant := tmp_path / "0.fp16.safetensors")
+    with pytest.raises(lw.OffloadError, match=r"is in both .*0.fp16.safetensors and .*0.safetensors"):
+        lw.offload(hollow, directory=tmp_path)
+    variant.unlink()
     (tmp_path / "0.safetensors").write_text("no weights")
     with pytest.raises(lw.OffloadError, match=r"0.safetensors is not a safetensors file"):
         lw.offload(hollow, directory=tmp_path)
@@ -175,30 +170,43 @@ def test_files_that_do_not_fit_change_nothing(tmp_path):
 
 
 def test_a_full_disk_leaves_the_model_whole(tmp_path, monkeypatch):
-    def write(path, tensors, write=files.write):
-        if len(list(path.parent.iterdir())) == 3:
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(path))
-        write(path, tensors)
+    def contents(header, tensors, contents=files.weights.contents):
+        yield from contents(header, tensors)
+        if len(list(tmp_path.glob("*/*"))) == 4:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     model = Tower()
     expected, addresses = model(X), [weight.data_ptr() for weight in model.parameters()]
-    monkeypatch.setattr(files, "write", write)
-    with pytest.raises(OSError, match="No space left"):
+    monkeypatch.setattr(files.weights, "contents", contents)
+    with pytest.raises(OSError, match="No space left.*group-3.safetensors"):
         lw.offload(model, directory=tmp_path)
     assert [weight.data_ptr() for weight in model.parameters()] == addresses
     assert_close(model(X), expected)
     assert list(tmp_path.iterdir()) == []
 
 
+@slow_with_inductor
 @pytest.mark.parametrize("way", ["eager", "whole, after"])
 @pytest.mark.parametrize(("spoil", "fault"), [(os.unlink, "is missing"), (lambda p: os.truncate(p, 9), "has changed")])
-def test_a_missing_or_changed_file_is_named(way, spoil, fault, tmp_path):
-    fast = WAYS[way](Tower(), lambda one: lw.offload(one, directory=tmp_path))
-    fast(X)
+def test_a_missing_or_changed_file_is_named(way, spoil, fault, engine, tmp_path):
+    fast, x = on_disk(Tower(), way, engine, tmp_path), X.to(engine.device)
+    fast(x)
     spoil(path := next(tmp_path.glob("*/group-4.safetensors")))
-    for use in (lambda: fast(X), fast.state_dict, lambda: lw.onload(fast)):
+    for use in (lambda: fast(x), fast.state_dict, lambda: lw.onload(fast)):
         with pytest.raises(lw.OffloadError, match=f"{re.escape(str(path))} {fault}"):
             use()
+
+
+def test_a_file_of_weights_outside_the_blocks_is_checked_too(tmp_path):
+    weights = Tower().state_dict()
+    safetensors.torch.save_file({"head.bias": weights.pop("head.bias")}, head := tmp_path / "head.safetensors")
+    safetensors.torch.save_file({name: x.clone() for name, x in weights.items()}, tmp_path / "rest.safetensors")
+    with torch.device("meta"):
+        hollow = Tower()
+    lw.offload(hollow, directory=tmp_path)
+    os.truncate(head, 0)
+    with pytest.raises(lw.OffloadError, match="head.safetensors has changed"):
+        hollow(X)
 
 
 def test_an_exception_inside_a_block_leaves_the_next_call_right(tmp_path):

@@ -5,15 +5,18 @@ from __future__ import annotations
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, get_device_module, nn
 
-from lampwork.offloading import resting, streaming
+from lampwork.offloading import resting
 from lampwork.offloading.files import Pages
 from lampwork.offloading.groups import find_groups
 from lampwork.offloading.paging import Arrival, Pager
+
+if TYPE_CHECKING:
+    from lampwork.offloading.streaming import Streamer
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _STATE = "_lampwork_offload"
@@ -21,21 +24,24 @@ _STATE = "_lampwork_offload"
 
 @dataclass
 class _State:
-    """A copy of the model has its weights in memory, and so a blank one of these."""
-
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     pages: dict[Tensor, Pages] = field(default_factory=dict)
     folder: resting.Folder | None = None
-    mover: Pager | streaming.Streamer | None = None
+    pager: Pager | None = None
+    streamer: Streamer | None = None
     handles: list[Any] = field(default_factory=list)
 
     def __call__(self, *_: Any) -> None:
         """As a hook on `state_dict`."""
+        if self.streamer:
+            self.streamer.settle()
         for file in {pages.file for pages in self.pages.values()}:
             file.require_unchanged()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _State, ()
+        """A copy of the model has its weights in memory. On the CPU, that leaves it nothing to do."""
+        kept = {"device": self.device, "streamer": self.streamer, "handles": self.handles}
+        return _State, (), kept if self.streamer else None
 
 
 def offload(
@@ -58,6 +64,8 @@ def offload(
     """
     running, away = torch.device(onload_device), torch.device(offload_device)
     _check(model, running, away, directory, level, blocks_per_group)
+    if running.type == "cuda" and running.index is None:
+        running = torch.device("cuda", get_device_module(running).current_device())
     state = _State(running)
     with torch.inference_mode(False), torch.no_grad():
         if directory is not None:
@@ -71,18 +79,24 @@ def offload(
             except BaseException:
                 state.folder.remove()
                 raise
-        for tensor in (*model.parameters(), *model.buffers()):
-            place = running if tensor not in grouped else tensor.device if tensor in state.pages else away
-            tensor.data = tensor.data.to(place)
+        staying = {*model.parameters(), *model.buffers()} - grouped
+        for tensor in grouped - state.pages.keys():  # first, to make room
+            tensor.data = tensor.data.to(running if directory is not None and running.type == "cpu" else away)
+        for tensor in staying:
+            tensor.data = tensor.data.to(running)
 
     if running.type != "cpu" or (directory is None and away != running):
-        state.mover = streaming.Streamer(groups, state.pages, running, prefetch=prefetch, non_blocking=non_blocking)
-        state.handles = streaming.install(model, groups, state.mover)
+        from lampwork.offloading.streaming import Streamer  # it imports Dynamo, which a warm start does without
+
+        state.streamer = Streamer(groups, staying, state.pages, running, prefetch, non_blocking)
+        state.handles = state.streamer.install(model)
     elif directory is not None:
-        state.mover = Pager([[state.pages[w] for w in group.weights if w in state.pages] for group in groups], prefetch)
+        paged = [[state.pages[weight] for weight in group.weights if weight in state.pages] for group in groups]
+        state.pager = Pager(paged, {pages.file for pages in state.pages.values()}, prefetch)
         for number, group in enumerate(groups):
-            hook = Arrival(state.mover.number, number)
+            hook = Arrival(state.pager.number, number)
             state.handles += [module.register_forward_pre_hook(hook, prepend=True) for module in group.modules]
+        state.handles.append(model.register_forward_pre_hook(Arrival(state.pager.number), prepend=True))
     state.handles.append(model.register_state_dict_pre_hook(state))  # type: ignore[no-untyped-call]
     vars(model)[_STATE] = state
     return model
@@ -114,7 +128,8 @@ def _check(model: Any, running: torch.device, away: torch.device, directory: Any
     if any(getattr(module, _STATE, _State()).handles for module in model.modules()):
         raise ValueError(f"this {type(model).__name__} is offloaded already; call lampwork.onload first")
     for name, device in (("onload_device", running), ("offload_device", away)):
-        if device.type == "meta" or not torch.get_device_module(device).is_available():
+        if device.type == "meta" or not get_device_module(device).is_available():
             raise ValueError(f"{name} is {device}, where this process cannot keep weights")
-    if directory is None and (hollow := [name for name, weight in model.named_parameters() if weight.is_meta]):
+    hollow = [name for name, tensor in (*model.named_parameters(), *model.named_buffers()) if tensor.is_meta]
+    if hollow and directory is None:
         raise ValueError(f"{hollow[0]} is on the meta device; give the `directory` of its safetensors files")

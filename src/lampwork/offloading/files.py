@@ -33,8 +33,11 @@ def can_store(weight: Tensor) -> bool:
 def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
     """To a new file, one tensor at a time."""
     header, places = weights.lay_out({name: weights.Place.of(tensor) for name, tensor in tensors.items()})
-    with path.open("xb") as file:
-        file.writelines(weights.contents(header, (tensors[name].cpu() for name in places)))
+    try:
+        with path.open("xb") as file:
+            file.writelines(weights.contents(header, (tensors[name].cpu() for name in places)))
+    except OSError as error:  # that of a full disk names no file
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 class WeightFile:

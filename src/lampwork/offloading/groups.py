@@ -13,6 +13,12 @@ from torch import nn
 class Group:
     modules: list[nn.Module]
     weights: list[nn.Parameter]
+    has_blocks: bool
+    """Whether the weights of the modules' own submodules belong to it."""
+
+    def present_weights(self) -> list[nn.Parameter]:
+        """What its modules hold now, shared or not."""
+        return list(dict.fromkeys(weight for one in self.modules for weight in one.parameters(self.has_blocks)))
 
 
 def find_groups(model: nn.Module, level: str, blocks_per_group: int) -> list[Group]:
@@ -35,7 +41,7 @@ def find_groups(model: nn.Module, level: str, blocks_per_group: int) -> list[Gro
         inside = nn.ModuleList(modules).modules() if runs else modules
         held_inside = Counter(weight for module in inside for weight in module.parameters(recurse=False))
         if private := [weight for weight in own if claims[weight] == 1 and held_inside[weight] == holders[weight]]:
-            groups.append(Group(modules, private))
+            groups.append(Group(modules, private, bool(runs)))
     return groups
 
 

@@ -10,24 +10,27 @@ import itertools
 import os
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
 from lampwork.compat.state import opaque_to_dynamo
-from lampwork.offloading.files import Pages
+from lampwork.offloading.files import Pages, WeightFile
 from lampwork.offloading.order import Order
+
+_START = -1
+"""In place of a group: the whole model is called."""
 
 _pagers: weakref.WeakValueDictionary[int, Pager] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
 class Pager:
-    def __init__(self, groups: Sequence[Sequence[Pages]], prefetch: bool) -> None:
+    def __init__(self, groups: Sequence[Sequence[Pages]], files: Collection[WeightFile], prefetch: bool) -> None:
         self.number, self._groups, self._prefetch = next(_numbers), groups, prefetch
-        self._files = [{pages.file for pages in group} for group in groups]
+        self._files = {_START: files} | {n: {pages.file for pages in group} for n, group in enumerate(groups)}
         self._order = Order(len(groups), wraps=True)
         self.forget_threads()
         _pagers[self.number] = self
@@ -41,7 +44,7 @@ class Pager:
         for file in self._files[group]:
             file.require_unchanged()
         with self._lock:
-            if not self._order.arrive(group):
+            if group == _START or not self._order.arrive(group):
                 return
             if self._worker:
                 self._worker.join()
@@ -50,30 +53,36 @@ class Pager:
             # Before the first arrival, and as a call begins, anyone may have read any weight.
             leaving = (set(range(len(self._groups))) if self._order.has_begun_again else self._present) - wanted
             coming, self._present = wanted - self._present - {group}, wanted
-            if self._prefetch:
-                self._worker = threading.Thread(target=self._exchange, args=(leaving, coming), name="lampwork-prefetch")
+            # Not on the worker, which outlasts the call: it could drop a page that the caller had just written.
+            for pages in self._pages_of(leaving):
+                pages.release()
+            if not self._prefetch:
+                self._bring({group})
+            elif coming:
+                self._worker = threading.Thread(target=self._bring, args=(coming,), name="lampwork-prefetch")
                 self._worker.start()
-            else:
-                self._exchange(leaving, {group})
 
-    def _exchange(self, leaving: set[int], coming: set[int]) -> None:
-        for pages in (pages for group in leaving for pages in self._groups[group]):
-            pages.release()
-        for pages in (pages for group in coming for pages in self._groups[group]):
+    def _bring(self, groups: set[int]) -> None:
+        for pages in self._pages_of(groups):
             pages.bring()
+
+    def _pages_of(self, groups: set[int]) -> list[Pages]:
+        return [pages for group in groups for pages in self._groups[group]]
 
 
 class Arrival:
     """A forward pre-hook. In a copy of the model, whose weights are in memory, it does nothing."""
 
-    def __init__(self, pager: int = -1, group: int = 0) -> None:
+    def __init__(self, pager: int = -1, group: int = _START) -> None:
         self.pager, self.group = pager, group
 
     def __call__(self, module: nn.Module, args: Any) -> None:
         if not torch.compiler.is_compiling():
             _arrive(self.pager, self.group)
         elif not torch.compiler.is_exporting():
-            torch.ops.lampwork.arrive(self.pager, self.group)
+            # A tensor keeps it after the work that came before. Inductor miscompiles around an operator that has none.
+            tensors = [argument for argument in args if isinstance(argument, torch.Tensor)]
+            torch.ops.lampwork.arrive(tensors[0] if tensors else torch.empty(0), self.pager, self.group)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Arrival, ()
@@ -85,6 +94,11 @@ def _arrive(pager: int, group: int) -> None:
         found.arrive(group)
 
 
+@opaque_to_dynamo
+def _arrive_after(_: torch.Tensor, pager: int, group: int) -> None:
+    _arrive(pager, group)
+
+
 def _forget_threads() -> None:
     for pager in list(_pagers.values()):
         pager.forget_threads()
@@ -93,7 +107,7 @@ def _forget_threads() -> None:
 os.register_at_fork(after_in_child=_forget_threads)
 
 _LIBRARY = torch.library.Library("lampwork", "FRAGMENT")
-_LIBRARY.define("arrive(SymInt pager, SymInt group) -> ()")
-_LIBRARY.impl("arrive", _arrive, "CompositeExplicitAutograd")
-torch.library.register_fake("lampwork::arrive", lambda pager, group: None, lib=_LIBRARY)
+_LIBRARY.define("arrive(Tensor after, SymInt pager, SymInt group) -> ()")
+_LIBRARY.impl("arrive", _arrive_after, "CompositeExplicitAutograd")
+torch.library.register_fake("lampwork::arrive", lambda after, pager, group: None, lib=_LIBRARY)
 torch.fx.has_side_effect(torch.ops.lampwork.arrive.default)

@@ -30,8 +30,12 @@ def open_missing_weights(model: nn.Module, directory: Path) -> dict[Tensor, Page
             names[tensor].append(alias)
     if not names:
         return {}
-    opened = map(WeightFile, sorted(directory.glob("*.safetensors")))
-    holders = {name: file for file in opened for name in file.places}
+    wanted = {alias for aliases in names.values() for alias in aliases}
+    holders: dict[str, WeightFile] = {}
+    for file in map(WeightFile, sorted(directory.glob("*.safetensors"))):
+        for held in sorted(wanted.intersection(file.places)):
+            if holders.setdefault(held, file) is not file:
+                raise OffloadError(f"{held} is in both {holders[held].path} and {file.path}; keep one checkpoint there")
 
     found, pages = {}, {}
     for tensor, aliases in names.items():

@@ -1,156 +1,179 @@
-"""Offload for a model that runs on an accelerator: a group is copied there before its modules run, and dropped after.
+"""Offload for a model that runs on an accelerator: a group is there from when it is called until another one is.
 
-The next group is copied meanwhile on a side stream. PyTorch's rules for that are three. The source must be pinned for
-the copy to overlap, the stream that computes must wait for the copy, and the allocator must be told that this stream
-uses memory which the side stream allocated.
+Hooks do the moving, outside the blocks' `forward`, so compiled blocks see plain weights on the device and share their
+graphs. Between calls every group is at rest and no copy is under way, so weights may be read and written as ever.
 """
 
 from __future__ import annotations
 
-import contextlib
 import threading
-from collections.abc import Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from lampwork.compat.state import opaque_to_dynamo
-from lampwork.errors import UnsupportedError
+from lampwork.offloading import absent
 from lampwork.offloading.files import Pages
 from lampwork.offloading.groups import Group
 from lampwork.offloading.order import Order
+from lampwork.offloading.transfers import Transfers
+
+_outside_graphs: Callable[[Any], Any] = torch.compiler.disable(
+    reason="offload moves weights to the device here, between graphs; use compile_repeated_blocks"
+)
 
 
-class _Copies(NamedTuple):
-    tensors: list[Tensor]
-    done: Any
-    """An event, if a side stream makes them."""
+class _Stamp(NamedTuple):
+    """Tells whether a weight has been replaced or written."""
+
+    address: int
+    version: int
+
+    @classmethod
+    def of(cls, weight: Tensor) -> _Stamp:
+        return cls(weight.data_ptr(), 0 if weight.is_inference() else weight._version)
+
+
+class _Visit(NamedTuple):
+    weight: Tensor
+    resting: Tensor
+    arrived: _Stamp
+
+    def end(self) -> None:
+        now, resting = _Stamp.of(self.weight), self.resting
+        if now != self.arrived:
+            with torch.inference_mode(resting.is_inference()):
+                changed = self.weight.data.to(resting.device)
+                resting = resting.copy_(changed) if now.address == self.arrived.address else changed
+        self.weight.data = resting
+
+
+class _Prefetch(NamedTuple):
+    stamps: list[_Stamp]
+    receive: Callable[[], list[Tensor]]
 
 
 class Streamer:
     def __init__(
         self,
         groups: Sequence[Group],
-        pages: dict[Tensor, Pages],
+        staying: set[Tensor],
+        pages: Mapping[Tensor, Pages],
         device: torch.device,
-        *,
         prefetch: bool,
         non_blocking: bool,
     ) -> None:
-        self._groups, self._pages, self._device, self._non_blocking = groups, pages, device, non_blocking
-        self._accelerator: Any = torch.get_device_module(device) if device.type == "cuda" else None
-        self._side = self._accelerator.Stream(device) if prefetch and self._accelerator else None
-        self._worker = ThreadPoolExecutor(1, "lampwork-prefetch")
+        self._groups, self._staying, self._device, self._prefetches = groups, staying, device, prefetch
+        self._non_blocking, self._transfers = non_blocking, Transfers.to(device, pages, non_blocking)
         self._order = Order(len(groups), wraps=False)  # a copy made between calls could go stale
-        self._coming: dict[int, Future[_Copies]] = {}
-        self._resting: dict[int, list[tuple[Tensor, int]]] = {}
-        """For each group that is on the device, its weights' tensors at rest, with their versions then."""
-        self._users = [0] * len(groups)
-        self._lock = threading.RLock()
-        if self._accelerator and non_blocking:
-            for weight in (weight for group in groups for weight in group.weights):
-                if weight.is_cpu and weight not in pages:
-                    weight.data = weight.data.pin_memory()
+        self._turn = threading.RLock()
+        """Held once for each of `_open`, so calls from several threads take turns."""
+        self._open: list[_Gate] = []
+        self._caller: int | None = None
+        self._present: dict[int, list[_Visit]] = {}
+        self._coming: _Prefetch | None = None
 
-    def enter(self, group: int) -> None:
-        with self._lock:
-            self._users[group] += 1  # first, since `leave` is called even if this raises
-            weights = self._groups[group].weights
-            if torch.is_grad_enabled() and any(weight.requires_grad for weight in weights):
-                raise UnsupportedError(
-                    f"a weight that is offloaded from {self._device} has no gradient; use torch.no_grad()"
-                )
-            if group in self._resting:
-                return
-            self._order.arrive(group)
-            coming = self._coming.pop(group, None)
-            copies = coming.result() if coming else self._copy(group, [weight.data for weight in weights], None)
-            if copies.done:
-                stream = self._accelerator.current_stream(self._device)
-                stream.wait_event(copies.done)
-                for tensor in copies.tensors:
-                    tensor.record_stream(stream)
-            self._resting[group] = [(weight.data, _version(weight)) for weight in weights]
-            for weight, tensor in zip(weights, copies.tensors, strict=True):
-                weight.data = tensor
-            self._prefetch(self._order.following)
+    def __getstate__(self) -> tuple[Any, ...]:
+        """A copy of the model is offloaded too, to memory."""
+        return self._groups, self._staying, {}, self._device, self._prefetches, self._non_blocking
 
-    def _prefetch(self, group: int | None) -> None:
-        self._coming = {}
-        if self._side and group is not None and group not in self._resting:
-            sources = [weight.data for weight in self._groups[group].weights]
-            self._coming[group] = self._worker.submit(self._copy, group, sources, self._side)
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        Streamer.__init__(self, *state)
 
-    def _copy(self, group: int, sources: list[Tensor], stream: Any) -> _Copies:
-        tensors = []
-        with self._accelerator.stream(stream) if stream else contextlib.nullcontext():
-            for weight, source in zip(self._groups[group].weights, sources, strict=True):
-                if pages := self._pages.get(weight):
-                    pages.file.require_unchanged()
-                    # Torch keeps a pinned buffer of its own making until the copies from it are done.
-                    source = source.pin_memory() if stream else source
-                tensors.append(source.to(self._device, non_blocking=self._non_blocking))
-                if pages:
-                    pages.release()
-            return _Copies(tensors, stream.record_event() if stream else None)
+    def install(self, model: nn.Module) -> list[Any]:
+        """Hooks each group's modules, and those around them, any of which a call may start at. Returns the handles."""
+        self._transfers.prepare(list(self._all_weights()))
+        numbers = {module: number for number, group in enumerate(self._groups) for module in group.modules}
+        handles = []
+        for module in model.modules():
+            if not numbers.keys().isdisjoint(module.modules()):
+                gate = _Gate(self, numbers.get(module))
+                handles.append(module.register_forward_pre_hook(gate.before, prepend=True))
+                handles.append(module.register_forward_hook(gate.after, always_call=True))
+        return handles
 
-    def leave(self, group: int, *, is_last: bool) -> None:
-        with self._lock:
-            self._users[group] -= 1
-            if is_last and not self._users[group]:
-                self._put_to_rest(group)
+    def enter(self, gate: _Gate) -> None:
+        with self._turn:
+            if self._open[:1] == [gate]:  # Ctrl-C ended the last call, and torch runs no hook for that
+                self.settle()
+            self._turn.acquire()
+            self._caller = threading.get_ident()
+            self._open.append(gate)
+            if len(self._open) == 1:
+                absent.mark(self._all_weights(), self._device)
+            if gate.group is not None and gate.group not in self._present:
+                self._bring(gate.group)
 
-    def _put_to_rest(self, group: int) -> None:
-        for weight, (resting, version) in zip(self._groups[group].weights, self._resting.pop(group, ()), strict=False):
-            if _version(weight) != version:
-                resting.copy_(weight.data)
-            weight.data = resting
+    def leave(self, gate: _Gate) -> None:
+        """Torch calls this after an exception too, even one that came before `enter`."""
+        if self._caller == threading.get_ident() and gate in self._open:
+            self._close(self._open.index(gate))
 
-    def finish(self) -> None:
-        """After a call of the whole model, however it ended."""
-        with self._lock:
-            self._coming = {}
-            for group in [group for group in self._resting if not self._users[group]]:
-                self._put_to_rest(group)
+    def settle(self) -> None:
+        """Ends a call that was interrupted, or waits for another thread's."""
+        with self._turn:
+            if self._open:
+                self._close(0)
+
+    def _close(self, depth: int) -> None:
+        closed, self._open = self._open[depth:], self._open[:depth]
+        try:
+            if not self._open:
+                self._coming = None
+                self._rest_idle_groups()
+                absent.unmark(self._all_weights())
+                self._transfers.settle()
+        finally:
+            for _ in closed:
+                self._turn.release()
+
+    def _bring(self, group: int) -> None:
+        weights = self._weights(group)
+        absent.require_no_gradient(weights, self._device)
+        self._rest_idle_groups()
+        if not self._coming or self._coming.stamps != list(map(_Stamp.of, weights)):
+            self._coming = None  # first, to free its memory
+            self._coming = self._start(weights)
+        coming, self._coming = self._coming, None
+        copies, visits = coming.receive(), self._present.setdefault(group, [])
+        absent.unmark(weights)
+        for weight, copy in zip(weights, copies, strict=True):
+            visits.append(_Visit(weight, weight.data, _Stamp.of(weight)._replace(address=copy.data_ptr())))
+            weight.data = copy
+
+        self._order.arrive(group)
+        following = self._order.following if self._prefetches and len(self._open) > 1 else None
+        if following is not None and following not in self._present:
+            self._coming = self._start(self._weights(following))
+
+    def _start(self, weights: Sequence[Tensor]) -> _Prefetch:
+        return _Prefetch(list(map(_Stamp.of, weights)), self._transfers.start(weights))
+
+    def _rest_idle_groups(self) -> None:
+        for group in self._present.keys() - {gate.group for gate in self._open}:
+            for visit in self._present[group]:
+                visit.end()
+            absent.mark((visit.weight for visit in self._present.pop(group)), self._device)
+
+    def _weights(self, group: int) -> list[Tensor]:
+        """Looked up each time, since an adapter may have been added or a weight replaced."""
+        return [weight for weight in self._groups[group].present_weights() if weight not in self._staying]
+
+    def _all_weights(self) -> Iterator[Tensor]:
+        return (weight for group in range(len(self._groups)) for weight in self._weights(group))
 
 
-def _version(weight: Tensor) -> int:
-    return 0 if weight.is_inference() else weight._version
+class _Gate:
+    """The hooks of one module."""
 
+    def __init__(self, streamer: Streamer, group: int | None) -> None:
+        self.streamer, self.group = streamer, group
 
-def install(model: nn.Module, groups: Sequence[Group], streamer: Streamer) -> list[Any]:
-    """A block's parts are hooked too, since some models call one from outside the block. Returns the hooks' handles."""
-    handles = [model.register_forward_hook(torch.compiler.disable(lambda *_: streamer.finish()), always_call=True)]
-    for number, group in enumerate(groups):
-        for block in group.modules:
-            for module in (one for one in block.modules() if any(True for _ in one.parameters())):
-                hooks = _Hooks(
-                    streamer,
-                    number,
-                    is_block=module is block,
-                    is_last=block is group.modules[-1] or module is not block,
-                )
-                handles.append(module.register_forward_pre_hook(hooks.before, prepend=True))
-                handles.append(module.register_forward_hook(hooks.after, always_call=True))
-    return handles
-
-
-class _Hooks:
-    """Those of a part do nothing in compiled code, which runs inside its block."""
-
-    def __init__(self, streamer: Streamer, group: int, *, is_block: bool, is_last: bool) -> None:
-        self._is_block = is_block
-        self._enter = torch.compiler.disable(lambda: streamer.enter(group))
-        self._leave = torch.compiler.disable(lambda: streamer.leave(group, is_last=is_last))
-
-    @opaque_to_dynamo
+    @_outside_graphs
     def before(self, *_: Any) -> None:
-        if self._is_block or not torch.compiler.is_compiling():
-            self._enter()
+        self.streamer.enter(self)
 
-    @opaque_to_dynamo
+    @_outside_graphs
     def after(self, *_: Any) -> None:
-        if self._is_block or not torch.compiler.is_compiling():
-            self._leave()
+        self.streamer.leave(self)

@@ -1,0 +1,77 @@
+"""Lets a model use a weight while the weight's group is away from the device, by a copy for that one operator."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from lampwork.errors import UnsupportedError
+from lampwork.ir.nodes import map_leaves
+
+_ANSWERED_AT_REST = {
+    *("__set__", "data", "data_ptr", "grad", "grad_fn", "_base", "_version", "is_leaf", "is_inference"),
+    *("requires_grad", "dtype", "is_floating_point", "is_complex", "element_size", "itemsize", "nbytes", "layout"),
+    *("shape", "size", "dim", "ndim", "numel", "__len__", "stride", "storage_offset", "is_contiguous"),
+    *("is_nested", "is_sparse", "is_quantized", "is_mkldnn", "is_meta", "is_conj", "is_neg", "untyped_storage"),
+}
+
+
+class _Absent(nn.Parameter):
+    running: ClassVar[torch.device]
+
+    @classmethod
+    @torch.compiler.disable(reason="an offloaded weight is used outside its block")  # type: ignore[untyped-decorator]
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(function, "__name__", "")
+        name = getattr(function.__self__, "__name__", "") if name == "__get__" else name
+        if name == "device":
+            return cls.running
+        if name in _ANSWERED_AT_REST:
+            return super().__torch_function__(function, types, args, kwargs or {})
+
+        copies: dict[Tensor, Tensor] = {}
+
+        def fetch(argument: Any) -> Any:
+            if not isinstance(argument, _Absent):
+                return argument
+            require_no_gradient([argument], cls.running)
+            if argument not in copies:
+                with torch.inference_mode(False):  # so that it counts writes
+                    copies[argument] = argument.data.to(argument.running, copy=True)
+            return copies[argument]
+
+        fetched = map_leaves(fetch, (args, kwargs or {}))
+        versions = {weight: copy._version for weight, copy in copies.items()}
+        result = function(*fetched[0], **fetched[1])
+        for weight, copy in copies.items():
+            if copy._version != versions[weight]:
+                weight.data.copy_(copy.to(weight.data.device))
+                torch.autograd.graph.increment_version(weight)
+                result = weight if result is copy else result
+        return result
+
+
+@functools.cache
+def _absent_from(device: torch.device) -> type[nn.Parameter]:
+    return type("Parameter", (_Absent,), {"running": device})
+
+
+def mark(weights: Iterable[Tensor], running: torch.device) -> None:
+    for weight in weights:
+        if type(weight) is nn.Parameter:
+            weight.__class__ = _absent_from(running)
+
+
+def unmark(weights: Iterable[Tensor]) -> None:
+    for weight in weights:
+        if isinstance(weight, _Absent):
+            weight.__class__ = nn.Parameter  # type: ignore[assignment]
+
+
+def require_no_gradient(weights: Iterable[Tensor], running: torch.device) -> None:
+    if torch.is_grad_enabled() and any(weight.requires_grad for weight in weights):
+        raise UnsupportedError(f"a weight that is offloaded from {running} can have no gradient; use torch.no_grad()")
