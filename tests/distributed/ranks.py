@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed import _functional_collectives as collectives
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
@@ -166,6 +167,16 @@ def collectives_keep_their_order_against_an_eager_rank():
     expected = exchange(x)
     for compiling in range(2):
         assert_close((lw.compile(exchange, **STRICTLY) if dist.get_rank() == compiling else exchange)(x), expected)
+
+
+@case
+def distributed_and_unfinished_tensors_are_left_to_torch():
+    whole = torch.arange(8.0)
+    sharded = distribute_tensor(whole, init_device_mesh("cpu", (2,)), [Shard(0)])
+    fast = lw.compile(lambda x: (x * 2).sum(), fullgraph=True)
+    assert_close(fast(sharded).full_tensor(), whole.sum() * 2)
+    assert_close(fast(collectives.all_reduce(whole, "sum", dist.group.WORLD)), whole.sum() * 4)
+    assert lw.explain(fast).fallback_ops == ["mul", "sum"] * 2
 
 
 @case

@@ -45,7 +45,7 @@ class FrameCompiler:
         self._torchdynamo_orig_backend = backend
         self._convert = convert_frame.ConvertFrameAssert(backend, one_graph=False)
         context = eval_frame._optimize_catch_errors(self, Hooks(), isolate_recompiles=True)  # type: ignore[arg-type]
-        context.callback.__class__ = _FrameHook
+        context.callback.__class__ = _FrameHook  # type: ignore[assignment]
         eval_frame.cached_backends.pop(id(backend), None)
         self.run: Callable[[Call], Any] = context(_enter)
 
@@ -83,7 +83,7 @@ class FrameCompiler:
 
 
 class _FrameHook(convert_frame.CatchErrorsWrapper):
-    def __call__(self, *arguments: Any) -> ConvertFrameReturn:  # type: ignore[override]
+    def __call__(self, *arguments: Any) -> ConvertFrameReturn:
         """Inside `DistributedDataParallel`, Dynamo would put a compiler of its own in place of ours."""
         with config.patch(optimize_ddp=False):
             return super().__call__(*arguments)

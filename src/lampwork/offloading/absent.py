@@ -31,7 +31,7 @@ class _Absent(nn.Parameter):
         if name == "device":
             return cls.running
         if name in _ANSWERED_AT_REST:
-            return super().__torch_function__(function, types, args, kwargs or {})
+            return super().__torch_function__(function, types, args, kwargs or {})  # type: ignore[no-untyped-call]
 
         copies: dict[Tensor, Tensor] = {}
 

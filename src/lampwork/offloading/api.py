@@ -80,8 +80,8 @@ def offload(
                 state.folder.remove()
                 raise
         staying = {*model.parameters(), *model.buffers()} - grouped
-        for tensor in grouped - state.pages.keys():  # first, to make room
-            tensor.data = tensor.data.to(running if directory is not None and running.type == "cpu" else away)
+        for weight in grouped - state.pages.keys():  # first, to make room
+            weight.data = weight.data.to(running if directory is not None and running.type == "cpu" else away)
         for tensor in staying:
             tensor.data = tensor.data.to(running)
 
