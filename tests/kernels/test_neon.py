@@ -1,5 +1,6 @@
 """A sample of the NEON path under qemu, and whole programs. `make test-neon` adds every other test of this folder."""
 
+import dataclasses
 import platform
 import shlex
 import subprocess
@@ -45,6 +46,16 @@ def test_guard_pages_fault_under_emulation(monkeypatch, side, shift):
         absolute(c_void_p(x.data_ptr() + shift), c_void_p(y.data_ptr()), c_int64(9))
     absolute(c_void_p(x.data_ptr()), c_void_p(y.data_ptr()), c_int64(9))
     assert y.tolist() == [1] * 9
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", [GCC, CLANG])
+def test_the_baseline_loads_booleans_where_char_is_unsigned(compiler, monkeypatch):
+    emulation.lend_tensors(monkeypatch)
+    flags, x, y = torch.arange(9) % 3 == 1, torch.randn(9), torch.empty(9)
+    where = probes_for(dataclasses.replace(NEON, flags=()), compiler).probe_where
+    where(*(c_void_p(tensor.data_ptr()) for tensor in (flags, x, y)), c_int64(9))
+    assert torch.equal(y, torch.where(flags, x, 0))
 
 
 @pytest.mark.slow
