@@ -6,7 +6,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: redis-server aarch64-tools test-neon test-avx512 bench-threads help demo test test-attention test-cuda lint format bench bench-generate bench-attention bench-serving bench-cuda bench-packages bench-offload models scaling conformance fuzz
+.PHONY: bench-overhead bench-shapes bench-decode profile redis-server aarch64-tools test-neon test-avx512 bench-threads help demo test test-attention test-cuda lint format bench bench-generate bench-attention bench-serving bench-cuda bench-packages bench-offload models scaling conformance fuzz
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -56,6 +56,18 @@ bench-cuda: $(VENV)/.has-extra-bench ## Measure models, replay, attention and of
 
 bench-generate: $(VENV)/.has-extra-bench ## Measure text generation beside eager
 	$(BIN)/python -m benchmarks.generate $(ARGS)
+
+bench-decode: $(VENV)/.has-extra-peers ## Measure a plain decoding loop, and int8
+	$(BIN)/python -m benchmarks.decode $(ARGS)
+
+profile: $(VENV)/.has-extra-bench ## Time each kernel of the six models against the machine's ceilings
+	$(BIN)/python -m benchmarks.profile $(ARGS)
+
+bench-overhead: $(VENV)/.has-extra-bench ## Measure what a call costs beside its kernels
+	$(BIN)/python -m benchmarks.overhead $(ARGS)
+
+bench-shapes: $(VENV)/.has-extra-test ## Sweep matmul and convolution over the shapes of real models, beside torch
+	$(BIN)/python -m benchmarks.shapes $(ARGS)
 
 bench-packages: $(VENV)/.has-extra-bench ## Measure packages beside AOTInductor (needs g++)
 	$(BIN)/python -m benchmarks.packages $(ARGS)

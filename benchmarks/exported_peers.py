@@ -28,7 +28,9 @@ def onnx_runtime(model: nn.Module, inputs: tuple[Tensor, ...]) -> Callable[..., 
     settings.intra_op_num_threads, settings.inter_op_num_threads = torch.get_num_threads(), 1
     session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
     names = [port.name for port in session.get_inputs()]
-    return lambda *given: torch.from_numpy(session.run(None, dict(zip(names, map(Tensor.numpy, given), strict=True)))[0])
+    return lambda *given: torch.from_numpy(
+        session.run(None, dict(zip(names, map(Tensor.numpy, given), strict=True)))[0]
+    )
 
 
 def openvino(model: nn.Module, inputs: tuple[Tensor, ...]) -> Callable[..., Tensor]:

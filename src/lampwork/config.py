@@ -29,6 +29,8 @@ class Options:
     enabled: bool = True
     backend: str | Callable[..., Any] = "auto"
     strict: bool = False
+    freeze: bool = False
+    quantize: str | None = None
     recompile_limit: int = 8
     on_limit: str = "eager"
     cache: bool = True
@@ -49,6 +51,10 @@ class Options:
     cc: str | None = None
     keywords: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
     """The options that were given as keywords."""
+
+    @property
+    def is_frozen(self) -> bool:
+        return self.freeze or self.quantize is not None
 
     def read_again(self) -> Options:
         """For a trace or a load. A late option that no keyword gave takes any value that is in force now."""
@@ -233,6 +239,8 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "enabled": _flag,
     "backend": _backend,
     "strict": _flag,
+    "freeze": _flag,
+    "quantize": _or_none(_one_of("int8")),
     "recompile_limit": _count,
     "on_limit": _one_of("eager", "error"),
     "cache": _flag,

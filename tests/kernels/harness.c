@@ -58,6 +58,7 @@ static void *work(void *argument) {
         if (j.kernel == ATTENTION) lw_attention(&j.thread, j.problems[i]);
         if (j.kernel == ATTENTION_BACKWARD) lw_attention_backward(&j.thread, j.problems[i]);
         lw_barrier(&j.thread);
+        j.thread.packed_in = 0; /* or a benchmark's repeats would not pack */
         if (j.thread.index == 0) j.seconds[i] = now() - start;
     }
     return NULL;

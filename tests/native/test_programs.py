@@ -136,3 +136,21 @@ def test_users_text_stays_a_comment():
         return x + len("*/ #error \\ ??/ é /*")
 
     assert "#error" in lw.explain(assert_agrees(function, (torch.ones(3),))).source
+
+
+def test_projections_that_follow_each_other_read_their_own_inputs():
+    """A packed input is kept for the next product, and the arena puts later values at its address."""
+
+    def function(x, weights):
+        for _ in range(3):
+            x = x.tanh()
+            projections = [
+                x @ weights[0].T,
+                x @ weights[1, :70].T,
+                x[:, :96] @ weights[2, :, :96].T,
+                x[8:] @ weights[0].T,
+            ]
+            x = (projections[0] + projections[2]).softmax(1) * projections[1].sum() + projections[3].sum(0)
+        return x
+
+    assert_agrees(function, (torch.randn(32, 192), torch.randn(3, 192, 192) / 40))

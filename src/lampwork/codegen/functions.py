@@ -48,13 +48,15 @@ def write_kernel(name: str, body: Kernel, symbol_slots: Mapping[Symbol, int], la
             case Loops():
                 function.loops(body)
             case kernel.Matmul():
-                function.call("matmul", _matmul(body, f"{name}_tile"))
+                function.call("matmul", _matmul(body, f"{name}_tile"), body.right.form)
             case kernel.Convolution():
                 function.call("convolution", _convolution(body, f"{name}_tile"))
             case kernel.AttentionBackward():
                 function.call("attention_backward", _attention_backward(body))
             case kernel.Attention():
                 function.call("attention", _attention(body))
+            case kernel.Pack():
+                function.call("pack", _pack(body), body.form)
             case kernel.Sort():
                 function.call("sort", _sort(body))
     return function.out.text()
@@ -76,8 +78,8 @@ class _Function:
             qualifier = "const " if isinstance(term, kernel.Load) else ""
             self.out.line(f"{qualifier}{MEMORY_TYPES[term.dtype]} *const b{buffer} = lw_buffer(call, {buffer});")
 
-    def call(self, name: str, fields: Mapping[str, str]) -> None:
-        with self.out.block(f"lw_{name}(thread, &(lw_{name}_problem)", ");"):
+    def call(self, name: str, fields: Mapping[str, str], form: str | None = None) -> None:
+        with self.out.block(f"lw_{name}{f'_{form}' if form else ''}(thread, &(lw_{name}_problem)", ");"):
             self.out.line(*(f".{field} = {value}," for field, value in fields.items()))
 
     def epilogue(self, name: str, loops: Loops) -> None:
@@ -220,6 +222,10 @@ def _matmul(body: kernel.Matmul, epilogue: str) -> dict[str, str]:
         **_operands(left=body.left, right=body.right),
         "epilogue": _epilogue(epilogue, body.epilogue),
     }
+
+
+def _pack(body: kernel.Pack) -> dict[str, str]:
+    return {"shape": _array(body.weight.shape), "weight": _operand(body.weight), "packed": "lw_buffer(call, 1)"}
 
 
 def _convolution(body: kernel.Convolution, epilogue: str) -> dict[str, str]:

@@ -28,6 +28,10 @@ _LINKED_FOR = {
     kernel.AttentionBackward: ("backward_attention", "attention", "tile"),
     kernel.Sort: ("sort",),
 }
+_LINKED_FOR_FORM = {
+    "panels": ("matmul", "tile"),
+    "int8": ("quantized", "tile"),
+}
 _CHARACTERS_WORTH_A_PROCESS = 6000
 
 
@@ -74,11 +78,14 @@ def write_program(plan: Plan, target: Target) -> Source:
     for launch, name in plan.kernel_names.items():
         firsts.setdefault(name, launch)
     texts = [
-        "\n".join([*syntax.comment(first.origin), functions.write_kernel(name, first.kernel, symbol_slots, target.lanes)])
+        "\n".join(
+            [*syntax.comment(first.origin), functions.write_kernel(name, first.kernel, symbol_slots, target.lanes)]
+        )
         for name, first in firsts.items()
     ]
     prototypes = "".join(f"{functions.signature(name)};\n" for name in firsts)
     linked = sorted({prefix for first in firsts.values() for prefix in _LINKED_FOR.get(type(first.kernel), ())})
+    linked += sorted({p for one in firsts.values() for p in _LINKED_FOR_FORM.get(getattr(one.kernel, "form", ""), ())})
     return Source(tuple(texts), _tables(plan, plan.kernel_names, symbol_slots), prototypes, support_files(*linked))
 
 
@@ -104,7 +111,8 @@ def _tables(plan: Plan, names: dict[Launch, str], symbol_slots: dict[Symbol, int
             launches = f"{first_launch}, {len(stage.launches)}, {plan.slots[stage.work] if stage.launches else 0}"
             out.line(f"{{{measure}, {cells}, {number if stage.actions else -1}, {launches}}},")
             first_launch += len(stage.launches)
-    out.line(f"const lw_program lw_this_program = {{stages, {len(plan.stages)}, launches, buffers}};")
+    counts = f"{int(plan.preparation is not None)}, {len(plan.stages)}"
+    out.line(f"const lw_program lw_this_program = {{stages, {counts}, launches, buffers}};")
     return out.text()
 
 

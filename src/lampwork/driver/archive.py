@@ -46,7 +46,7 @@ if TYPE_CHECKING:
 FORMAT = 1
 
 _OPTIONS = (
-    *("backend", "strict", "dynamic_sources", "dynamic_parameters"),
+    *("backend", "strict", "freeze", "quantize", "dynamic_sources", "dynamic_parameters"),
     *("split_ops", "replay", "replay_sizes", "compile_sizes"),
 )
 """Those that can change what is compiled."""

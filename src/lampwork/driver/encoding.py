@@ -30,6 +30,7 @@ _RECORDS: dict[str, Any] = {
         *(Executable, BySize, steps.SplitGraph, steps.Step, steps.Live, steps.Input),
         *(calls.Conforming, calls.Detaching, calls.LeavingGradMode, calls.WithConstants, calls.Writing, calls.Spare),
         *(Program, script.Script, script.Allocate, script.Release, script.Call, script.Result, script.Failure),
+        script.Constant,
         *(script.Slot, script.Argument, script.Held, script.View, script.Item),
         *(workload.Workload, workload.Job),
         *(inductor.Artifact, inductor.Reordering),

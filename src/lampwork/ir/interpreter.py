@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lampwork.ir import attention, nodes
+from lampwork.ir import attention, nodes, quantization
 from lampwork.ir.indexing import Index, dense_strides
 from lampwork.ir.nodes import Graph, Node, Value, leaves, map_leaves
 from lampwork.ir.primitives import CONVERSIONS, PRIMITIVES
@@ -91,6 +91,8 @@ class _Interpreter:
                 return operands[0].argsort(stable=True, dim=-1, descending=node.descending)
             case nodes.Matmul():
                 return operands[0].double() @ operands[1].double()
+            case nodes.Pack():
+                return quantization.quantized(operands[0]) if node.form == "int8" else operands[0]
             case nodes.Convolution():
                 image, weight = (operand.double() for operand in operands)
                 geometry = (self.sizes(node.stride), self.sizes(node.padding), self.sizes(node.dilation))

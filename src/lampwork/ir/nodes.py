@@ -17,9 +17,13 @@ import torch
 
 from lampwork.ir.attention import Pattern
 from lampwork.ir.indexing import Index, dense_strides
+from lampwork.ir.quantization import GROUP
 from lampwork.ir.sizes import Shape, Size, Symbol, product
 
 Reduction = Literal["sum", "sum_of_squares", "product", "maximum", "minimum", "argmax", "argmin"]
+Form = Literal["panels", "int8"]
+
+_WIDEST_PANEL = 32
 
 
 class SourceLine(NamedTuple):
@@ -45,6 +49,11 @@ class Value:
     @property
     def elements(self) -> Size:
         return product(self.shape)
+
+    @property
+    def bytes(self) -> Size:
+        """Should it be stored."""
+        return self.node.bytes if isinstance(self.node, Pack) else self.elements * self.dtype.itemsize
 
     @property
     def strides(self) -> Shape:
@@ -188,6 +197,20 @@ class Convolution(Node):
 
 
 @dataclass(eq=False)
+class Pack(Node):
+    """A constant weight, in a form that only its kernel can read. A matmul takes one for its whole batch."""
+
+    form: Form
+
+    @property
+    def bytes(self) -> Size:
+        """For any target."""
+        depth, columns = self.result.shape[2:]
+        column = (depth + 1) * 4 if self.form == "panels" else (depth + GROUP - 1) // GROUP * (GROUP + 2)
+        return column * ((columns + _WIDEST_PANEL - 1) // _WIDEST_PANEL * _WIDEST_PANEL)
+
+
+@dataclass(eq=False)
 class Attention(Node):
     """To an output and its log-sum-exp. `ir/attention.py` has the formula."""
 
@@ -299,6 +322,14 @@ class Graph:
     symbols: dict[Symbol, SymbolSource] = field(default_factory=dict)
     inputs_overlap: bool = False
     """Whether a write to one input may show in another."""
+    constants: set[Value] = field(default_factory=set)
+    """With frozen weights, the values that no call changes."""
+
+    def is_constant(self, node: Node) -> bool:
+        """Whether it need run only once."""
+        if isinstance(node, Check):
+            return self.constants.issuperset(node.operands)
+        return bool(node.results) and node.result in self.constants
 
 
 def memory_owners(graph: Graph) -> dict[Value, Value]:

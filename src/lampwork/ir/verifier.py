@@ -65,7 +65,8 @@ def _type_fault(node: Node) -> str | None:
                 return "the operand does not fit the result"
         case nodes.Matmul():
             left, right = node.operands
-            if left.rank != 4 or right.shape != (*left.shape[:2], left.shape[3], node.result.shape[3]):
+            batch = (1, 1) if isinstance(right.node, nodes.Pack) else left.shape[:2]
+            if left.rank != 4 or right.shape != (*batch, left.shape[3], node.result.shape[3]):
                 return "the factors' shapes do not fit"
             return _tuned_fault(left, right)
         case nodes.Convolution():

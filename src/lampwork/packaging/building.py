@@ -22,6 +22,7 @@ from lampwork.ir.sizes import Symbol, estimate
 from lampwork.ops.lowering import Lowered
 from lampwork.ops.table import TABLE
 from lampwork.packaging.tables import is_plain_relation
+from lampwork.passes.freezing import Freezing
 from lampwork.passes.pipeline import optimise
 from lampwork.passes.planning import Plan
 from lampwork.runtime.library import Library
@@ -58,8 +59,8 @@ class _Planner(Compiler):
         super().__init__(options)
         self.programs: list[tuple[Plan, Script, Library]] = []
 
-    def build(self, lowered: Lowered) -> Run:
-        plan = optimise(lowered.graph)
+    def build(self, lowered: Lowered, freezing: Freezing | None = None) -> Run:
+        plan = optimise(lowered.graph, freezing)
         self.programs.insert(0, (plan, write_script(plan), _Unbuilt()))  # the whole graph is built last
         return Program(*self.programs[0][1:])
 
@@ -77,7 +78,7 @@ def build(flat: Flattened, options: Options) -> Built:
             message = "the inputs' sizes break a condition that the model was exported under"
             expansion.calls.insert(0, Call(_ASSERT, (condition, message), {}, None))
 
-    run, written = planner.compile(expansion)
+    run, written = planner.compile(expansion, range(len(symbols), len(symbols) + len(flat.weights)))
     plans, scripts, libraries = map(list, zip(*planner.programs, strict=True))
     needs_torch = any(isinstance(action, script.Call) for action in scripts[0].actions)
     given = range(len(symbols) + len(flat.weights), expansion.arguments)

@@ -16,6 +16,8 @@ from lampwork.packaging import arrays
 from lampwork.packaging.arrays import Arrays
 from lampwork.packaging.dtypes import DTYPES
 from lampwork.packaging.weights import Place
+from lampwork.runtime.blocks import Block
+from lampwork.runtime.cores import usable_cores
 from lampwork.runtime.library import Library
 
 Weights: TypeAlias = dict[str, tuple[Place, int, Any]]
@@ -125,8 +127,17 @@ class InC:
         self._dtypes = [port["dtype"] for port in manifest["outputs"]]
         self._invoke = self._library.function("lw_invoke", ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p)
 
-    def bind(self, weights: Weights) -> tuple[array[int], Weights]:
-        return array("Q", [weights[name][1] for name in self._names]), weights
+    def bind(self, weights: Weights) -> tuple[array[int], Any]:
+        addresses = array("Q", [weights[name][1] for name in self._names])
+        if not self._library.has("lw_freeze"):
+            return addresses, weights
+        constants, error = Block(self._library.function("lw_constant_bytes", ctypes.c_int64)()), _blank_error()
+        addresses.append(constants.address)
+        invocation = array("Q", (self._library.host, addresses.buffer_info()[0], 0, 0, 0, usable_cores()))
+        freeze = self._library.function("lw_freeze", ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p)
+        if not freeze(invocation.buffer_info()[0], error.buffer_info()[0]):
+            raise _exception(error)
+        return addresses, (weights, constants)
 
     def __call__(self, weights: Any, inputs: list[Any], library: Arrays, threads: int) -> Sequence[Any]:
         described, outputs, error = self._checker.describe(inputs), _Outputs(self._dtypes, library), _blank_error()

@@ -14,6 +14,7 @@ from lampwork.compat.aten_calls import Formula
 from lampwork.compat.exported import SizeSource
 from lampwork.ir.sizes import Atom, Expr, Quotient, Shape, Symbol, show, symbols_of
 from lampwork.packaging.dtypes import DTYPES
+from lampwork.runtime.blocks import lay_out
 
 _COMPARISONS = {"Equality": "==", "Unequality": "!=", "StrictLessThan": "<", "LessThan": "<="}
 _COMPARISONS |= {"StrictGreaterThan": ">", "GreaterThan": ">="}
@@ -66,6 +67,8 @@ def write_tables(tables: Tables) -> str:
     _array(out, "int64_t weight_offsets", map(str, tables.weight_offsets))
     _array(out, "int32_t arguments", map(str, tables.arguments))
     _array(out, "lw_output_plan output_plans", _output_plans(program) if program else ())
+    offsets, constant_bytes = lay_out(constant.bytes for constant in (program.constants if program else ()))
+    _array(out, "int64_t constant_offsets", map(str, offsets))
     failures = program.failures if program else ()
     _array(
         out, "lw_failure failures", (_braces((_text(f.error.__name__), _text(f.message), f.details)) for f in failures)
@@ -91,6 +94,7 @@ def write_tables(tables: Tables) -> str:
         out.line(f"{_braces((signature, len(tables.symbols), *weights, int(program is None)))},")
         out.line(f"sources, lay_out, broken_relation, arguments, {len(tables.arguments)},")
         out.line(f"{program.slot_count if program else 0}, output_plans, failures,")
+        out.line(f"constant_offsets, {len(offsets)}, {constant_bytes},")
     return out.text()
 
 

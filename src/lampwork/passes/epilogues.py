@@ -70,6 +70,8 @@ def _grow(
         index = _index_of_result(node, indices)
         if index is None or node.result in claimed or position > deadline:
             break
+        if graph.is_constant(node) != graph.is_constant(anchor):
+            break
         value = node.result
         indices[value] = index
         is_alone = all(later == position for later in waiting)

@@ -19,6 +19,7 @@ from lampwork.ir.sizes import Size, complexity, dot, estimate, product
 from lampwork.passes import kernel, tuned
 from lampwork.passes.draft import Draft
 from lampwork.passes.epilogues import Epilogue, find_epilogues
+from lampwork.passes.freezing import worth_keeping
 from lampwork.passes.kernel import Launch, Step, Term
 from lampwork.passes.nests import number_axes, reshape_nests
 from lampwork.passes.scatters import independent_dimensions, position_limits
@@ -50,7 +51,7 @@ class _Fusion:
         self.graph, self.writes = graph, Writes(graph)
         self.demands: dict[Value, dict[Demand, int]] = defaultdict(dict)
         self.drafts: dict[Node, Draft] = {}
-        self.stored: set[Value] = set()
+        self.stored = worth_keeping(graph)
         self.in_place: dict[Value, Value] = {}
         """For an operand of a tuned kernel, the stored value that it is read from."""
         epilogues = find_epilogues(graph, self.writes)
@@ -76,7 +77,7 @@ class _Fusion:
             self.start_scatter(node)
         elif isinstance(node, nodes.Scan | nodes.Check):
             self.start_loops(node)
-        elif isinstance(node, nodes.Attention):
+        elif isinstance(node, nodes.Attention | nodes.Pack):
             self.read_in_place(node, self.writes.position[node])
         else:
             self.stored.update(node.operands)
@@ -242,6 +243,8 @@ class _Fusion:
             return node
         if isinstance(node, nodes.Attention):
             return tuned.attention(node, operands, self.used)
+        if isinstance(node, nodes.Pack):
+            return tuned.pack(node, operands)
         if isinstance(node, nodes.Sort):
             return tuned.sort(node, self.writes)
         if node not in self.drafts:

@@ -12,7 +12,7 @@ import torch
 
 from lampwork.ir import nodes
 from lampwork.ir.attention import Pattern
-from lampwork.ir.nodes import Reduction, SourceLine, Value
+from lampwork.ir.nodes import Form, Reduction, SourceLine, Value
 from lampwork.ir.sizes import Axis, Shape, Size
 
 
@@ -108,6 +108,16 @@ class Strided:
     shape: Shape
     strides: Shape
     offset: Size
+    form: Form | None = None
+    """If it is packed, and so has no strides."""
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Its second buffer is the result."""
+
+    weight: Strided
+    form: Form
 
 
 @dataclass(frozen=True)
@@ -156,7 +166,7 @@ class Sort:
     wanted: Size
 
 
-Kernel: TypeAlias = Loops | Matmul | Convolution | Attention | Sort
+Kernel: TypeAlias = Loops | Pack | Matmul | Convolution | Attention | Sort
 
 
 @dataclass(eq=False)

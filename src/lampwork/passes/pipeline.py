@@ -5,9 +5,11 @@ from __future__ import annotations
 from lampwork.ir.nodes import Graph
 from lampwork.ir.verifier import verify
 from lampwork.passes.density import copy_dense_operands
+from lampwork.passes.freezing import Freezing, find_constants
 from lampwork.passes.fusion import fuse
 from lampwork.passes.heads import share_repeated_heads
 from lampwork.passes.orientation import orient_factors
+from lampwork.passes.packing import pack_weights
 from lampwork.passes.planning import Plan, plan
 from lampwork.passes.simplify import remove_dead_nodes, simplify
 from lampwork.passes.splitting import split_reductions
@@ -23,10 +25,15 @@ REWRITES = (
 )
 
 
-def optimise(graph: Graph) -> Plan:
+def optimise(graph: Graph, freezing: Freezing | None = None) -> Plan:
     """Rewrites a graph in place, groups its nodes into kernels, and gives them memory."""
     verify(graph, "lowering")
     for rewrite in REWRITES:
         rewrite(graph)
         verify(graph, rewrite.__name__)
+    if freezing and not graph.inputs_overlap:
+        graph.constants = find_constants(graph, freezing.weights)
+        pack_weights(graph, freezing.quantize)
+        remove_dead_nodes(graph)
+        verify(graph, "pack_weights")
     return plan(graph, fuse(graph))

@@ -59,6 +59,14 @@ class Plan:
     slot_count: int
     barriers: set[Launch]
     """The launches that all threads wait after."""
+    constants: list[Value]
+    """What the preparation leaves for calls to read. The caller has their memory, and passes it after the inputs."""
+    preparation: Stage | None
+    """With frozen weights, the first stage. It runs once, and calls start after it."""
+
+    @property
+    def call_stages(self) -> list[Stage]:
+        return [stage for stage in self.stages if stage is not self.preparation]
 
     @property
     def launches(self) -> list[Launch]:
@@ -84,28 +92,33 @@ class Plan:
     @property
     def arena_bytes(self) -> int:
         """At the sizes that were traced."""
-        return sum(cell.estimate for stage in self.stages for cell in stage.cells)
+        return sum(cell.estimate for stage in self.call_stages for cell in stage.cells)
 
     def slot_of(self, value: Value) -> int:
         return self.slots[self.writes.owner(value)]
 
 
 def plan(graph: Graph, steps: list[Step]) -> Plan:
-    planner = _Planner(graph)
-    last_uses = {buffer: step for step in steps for buffer in planner.buffers_of(step)}
-    dying: dict[Step, list[Value]] = defaultdict(list)
-    for buffer, step in last_uses.items():
-        dying[step].append(buffer)
-    for step in steps:
-        planner.add(step)
-        if not isinstance(step, nodes.Return):
-            planner.free(dying[step])
+    once: list[Step] = [step for step in steps if isinstance(step, Launch) and _runs_once(step, graph)]
+    each_call = [step for step in steps if not (isinstance(step, Launch) and _runs_once(step, graph))]
+    read = (buffer for step in each_call if isinstance(step, Launch) for buffer in step.buffers)
+    constants = [one for one in dict.fromkeys(read) if one in graph.constants and not isinstance(one.node, nodes.Input)]
+    planner = _Planner(graph, constants)
+    if once:
+        planner.add_all(once)
+        planner.end_preparation()
+    planner.add_all(each_call)
     return planner.finish()
 
 
+def _runs_once(launch: Launch, graph: Graph) -> bool:
+    return graph.is_constant(launch.check or launch.written[0].node)
+
+
 class _Planner:
-    def __init__(self, graph: Graph) -> None:
-        self.graph, self.writes = graph, Writes(graph)
+    def __init__(self, graph: Graph, constants: list[Value]) -> None:
+        self.graph, self.writes, self.constants = graph, Writes(graph), constants
+        self.preparation: Stage | None = None
         self.stages = [Stage()]
         self.epoch = self.stages[0]
         """The latest stage to begin with new symbols. It takes the memory of new cells."""
@@ -118,6 +131,8 @@ class _Planner:
         for node in graph.nodes:
             if isinstance(node, nodes.Input):
                 self.new_slot(node.result)
+        for constant in constants:
+            self.new_slot(constant)
         for symbol in graph.symbols:
             self.new_slot(symbol.expr)
 
@@ -128,6 +143,20 @@ class _Planner:
         if isinstance(step, Launch):
             return step.buffers
         return tuple(map(self.writes.owner, step.operands + step.results))
+
+    def add_all(self, steps: list[Step]) -> None:
+        last_uses = {buffer: step for step in steps for buffer in self.buffers_of(step)}
+        dying: dict[Step, list[Value]] = defaultdict(list)
+        for buffer, step in last_uses.items():
+            dying[step].append(buffer)
+        for step in steps:
+            self.add(step)
+            if not isinstance(step, nodes.Return):
+                self.free(dying[step])
+
+    def end_preparation(self) -> None:
+        self.preparation, self.arena = self.epoch, Arena()
+        self.begin_epoch(set())
 
     def add(self, step: Step) -> None:
         if isinstance(step, Launch):
@@ -180,7 +209,7 @@ class _Planner:
                 self.measure(*buffer.shape, *buffer.pinned)
                 self.ask(Allocate(buffer))
                 continue
-            size = buffer.elements * buffer.dtype.itemsize
+            size = buffer.bytes
             if (cell := self.arena.reuse(size)) is None:
                 cell = Cell(self.known)
                 self.epoch.cells.append(cell)
@@ -191,16 +220,17 @@ class _Planner:
         for buffer in buffers:
             if buffer in self.cells:
                 self.arena.free(self.cells[buffer])
-            elif not isinstance(buffer.node, nodes.Input):
+            elif not (isinstance(buffer.node, nodes.Input) or buffer in self.graph.constants):
                 self.releases.append(Release(buffer))
 
     def finish(self) -> Plan:
-        first, prologue = self.stages[0], []
+        first, prologue = self.stages[self.preparation is not None], []
         if not first.sizes:
             prologue, first.actions = first.actions, []
         for stage in self.stages:
-            if stage.launches and stage.work not in self.slots:
-                self.new_slot(stage.work)
+            if stage.launches:
+                if stage.work not in self.slots:
+                    self.new_slot(stage.work)
                 stage.sizes.append(stage.work)
         for cell in (cell for stage in self.stages for cell in stage.cells):
             self.new_slot(cell)
@@ -208,7 +238,8 @@ class _Planner:
         self.slots.update((buffer, self.slots[cell]) for buffer, cell in self.cells.items())
         stages = [stage for stage in self.stages if stage != Stage()]
         barriers = {launch for stage in stages for launch in self.place_barriers(stage.launches)}
-        return Plan(self.graph, self.writes, prologue, stages, self.slots, slot_count, barriers)
+        planned = prologue, stages, self.slots, slot_count, barriers, self.constants, self.preparation
+        return Plan(self.graph, self.writes, *planned)
 
     def place_barriers(self, launches: list[Launch]) -> list[Launch]:
         """Only where a launch touches memory that one since the last barrier wrote, or the reverse."""

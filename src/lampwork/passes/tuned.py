@@ -43,7 +43,8 @@ class Operands:
         source = self.in_place[operand]
         layout = (operand.strides, 0) if source is operand else _layout_of_view(operand)
         assert layout is not None
-        return Strided(self.buffer(source), operand.dtype, operand.shape, *layout)
+        form = operand.node.form if isinstance(operand.node, nodes.Pack) else None
+        return Strided(self.buffer(source), operand.dtype, operand.shape, *layout, form)
 
 
 def with_epilogue(
@@ -55,6 +56,11 @@ def with_epilogue(
     geometry = (node.result.shape[2:], node.stride, node.padding, node.dilation, node.groups)
     work = node.result.elements * product(second.shape[1:]) * _WORK_OF_A_PRODUCT
     return kernel.Convolution(first, second, *geometry, epilogue), work
+
+
+def pack(node: nodes.Pack, operands: Operands) -> Launch:
+    fused = kernel.Pack(operands.strided(node.operands[0]), node.form)
+    return Launch(fused, (*operands.buffers, node.result), node.results, node.result.elements, node.origin)
 
 
 def attention(node: nodes.Attention, operands: Operands, used: set[Value]) -> Launch:

@@ -128,7 +128,7 @@ def as_graph(root: fx.GraphModule, piece: Piece) -> fx.GraphModule:
     copies: dict[fx.Node, fx.Node] = {}
     for node in piece.inputs:
         copies[node] = graph.placeholder(node.name)
-        copies[node].meta["example_value"] = example_of(node)
+        copies[node].meta.update({"example_value": example_of(node), examples.WEIGHT: examples.is_weight(node)})
 
     def copy(node: fx.Node) -> fx.Node:
         if node not in copies:
@@ -155,7 +155,7 @@ def fingerprint(graph: fx.GraphModule) -> Hashable:
 
     def describe(node: fx.Node) -> Any:
         if node.op == "placeholder":
-            return examples.summary(example_of(node)), node.meta.get(UNGUARDED)
+            return examples.summary(example_of(node)), node.meta.get(UNGUARDED), examples.is_weight(node)
         if node.meta.get("unbacked_bindings"):
             return object()  # its symbols are its own
         # As text, since 1 == 1.0 and 0.0 == -0.0.

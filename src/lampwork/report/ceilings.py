@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import functools
+import statistics
 import time
 from array import array
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from lampwork.config import resolve
 from lampwork.runtime.library import FIRST_ARGUMENT_SLOT, Library
 
 _MORE_THAN_A_CACHE = 512 << 20
-_TRIES = 12
+_TRIES = 11
 _ENOUGH_FOR_A_TEAM = 1 << 40
 
 
@@ -29,9 +29,8 @@ class Ceilings(NamedTuple):
         return f"{self.operations_per_second / 1e9:.0f} GFLOP/s and {self.bytes_per_second / 1e9:.1f} GB/s"
 
 
-@functools.cache
 def measure_ceilings(cpu_target: str, threads: int) -> Ceilings:
-    """Each is the best of a few tries, in float32."""
+    """In float32. Each is the median of a few tries, as the times that it is compared with are."""
     flags, source = choose_target(cpu_target).flags, (KERNELS / "ceilings.c").read_text()
     library = Library(
         build_library([source], flags, resolve(), support=support_files(), counted=False), aten.parallel_entry()
@@ -44,6 +43,6 @@ def measure_ceilings(cpu_target: str, threads: int) -> Ceilings:
         return slots[-2], time.perf_counter() - start
 
     memory = torch.ones(_MORE_THAN_A_CACHE // 4, dtype=torch.float32, device="cpu")
-    operations, multiplying = min(probe(0, 0) for _ in range(_TRIES))
-    _, reading = min(probe(memory.data_ptr(), memory.nbytes) for _ in range(_TRIES))
+    operations, multiplying = statistics.median_low(probe(0, 0) for _ in range(_TRIES))
+    _, reading = statistics.median_low(probe(memory.data_ptr(), memory.nbytes) for _ in range(_TRIES))
     return Ceilings(operations / multiplying, memory.nbytes / reading)

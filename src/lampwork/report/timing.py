@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
 from collections import defaultdict
@@ -19,6 +20,7 @@ from lampwork.pieces.context import forward_context, get_forward_context
 from lampwork.report.ceilings import Ceilings, measure_ceilings
 
 _LINE_WIDTH = 70
+_ceilings = functools.cache(measure_ceilings)
 
 
 @dataclass(frozen=True)
@@ -94,7 +96,7 @@ def time_kernels(call: Callable[[], Any], *, repeats: int = 10) -> KernelTimes:
         count, seconds = len(launches), statistics.median(sum(one[key]) for one in tallies if key in one)
         kernels.append(KernelTime(kernel, line, shape, count, seconds, count * operations, count * size))
     kernels.sort(key=lambda one: -one.seconds)
-    ceilings = measure_ceilings(resolve().cpu_target, torch.get_num_threads())
+    ceilings = _ceilings(resolve().cpu_target, torch.get_num_threads())
     return KernelTimes(kernels, statistics.median(totals), ceilings)
 
 
@@ -108,5 +110,6 @@ def _tally(laps: list[Lap]) -> dict[tuple[Any, ...], list[float]]:
             *shape, operations, size = (evaluate(one, values) for one in (*job.shape, job.operations, job.bytes))
             keys.append((job.kernel, job.line, tuple(shape), operations, size))
         for number, taken in zip(workload.launches, nanoseconds, strict=True):
-            seconds[keys[number]].append(max(taken, 1) / 1e9)
+            if taken:  # those of a frozen program's preparation do not run
+                seconds[keys[number]].append(taken / 1e9)
     return seconds

@@ -123,6 +123,10 @@ class Library:
         """Like `run`, for slots that are measured and cells that are placed. It makes requests only if it `serves`."""
         return self._entry("lw_play" if serves else "lw_play_alone")
 
+    def preparer(self) -> Entry:
+        """Fills in the constants of a frozen program."""
+        return self._entry("lw_prepare")
+
     def timer(self, nanoseconds: array[int]) -> Entry:
         """Like `run`, and adds each launch's time to its element of `nanoseconds`."""
         parameters = ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p, ctypes.c_int
@@ -132,6 +136,9 @@ class Library:
     def _entry(self, name: str) -> Entry:
         parameters = ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p, ctypes.c_int
         return functools.partial(self.function(name, ctypes.c_int, *parameters), self.host)
+
+    def has(self, name: str) -> bool:
+        return hasattr(self._library, name)
 
     def function(self, name: str, result: Any, *parameters: Any) -> Callable[..., Any]:
         function = self._library[name]

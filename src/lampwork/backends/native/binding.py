@@ -79,4 +79,4 @@ def bind(program: Program, measured: array[int], memory: Mapping[int, UntypedSto
         requests=tuple(map(remaining, program.script.requests)),
         outputs=map_leaves(settle, program.script.outputs),
     )
-    return Program(settled, program.library, slots).in_place()
+    return Program(settled, program.library, slots, program.constants).in_place()

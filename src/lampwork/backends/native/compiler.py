@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Sequence
+import warnings
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import fx
@@ -17,15 +18,16 @@ from lampwork.backends.native.program import Program
 from lampwork.backends.native.script import write_script
 from lampwork.codegen import program as c_program
 from lampwork.codegen.targets import choose_target
-from lampwork.compat import aten
+from lampwork.compat import aten, examples
 from lampwork.compat.aten_calls import Expansion, Unlowerable
 from lampwork.compat.aten_expansion import expand
 from lampwork.compat.aten_walk import lift_held_tensors
 from lampwork.compat.autograd import differentiate, needs_gradients
-from lampwork.errors import UnsupportedError
+from lampwork.errors import PerformanceWarning, UnsupportedError
 from lampwork.ir.printer import format_graph
 from lampwork.ops.lowering import Lowered, lower
 from lampwork.ops.table import TABLE
+from lampwork.passes.freezing import Freezing
 from lampwork.passes.pipeline import optimise
 from lampwork.runtime.library import Library
 from lampwork.stats import counters
@@ -34,6 +36,7 @@ if TYPE_CHECKING:
     from lampwork.config import Options
 
 _log = logging.getLogger("lampwork.native")
+_NOT_FROZEN = "a graph needs gradients, so its weights are neither frozen nor quantized; call it under torch.no_grad()"
 
 
 def warm_up(options: Options) -> None:
@@ -70,7 +73,8 @@ class Compiler:
 
     def for_inference(self, graph: fx.GraphModule) -> Run:
         expansion = expand(graph, TABLE, self.for_branch)
-        run, written = self.compile(expansion)
+        placeholders = graph.graph.find_nodes(op="placeholder")
+        run, written = self.compile(expansion, [n for n, node in enumerate(placeholders) if examples.is_weight(node)])
         self.is_faithful = expansion.is_faithful
         return _from_outside(run, graph, expansion, written)
 
@@ -78,6 +82,8 @@ class Compiler:
         return self.compile_unguarded(expand(graph, TABLE, self.for_branch))
 
     def for_training(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Run:
+        if self.options.is_frozen:
+            warnings.warn(_NOT_FROZEN, PerformanceWarning, stacklevel=1)
         traced = differentiate(graph, example_inputs, TABLE, self.for_branch)
 
         @functools.cache
@@ -96,20 +102,24 @@ class Compiler:
     def compile_unguarded(self, expansion: Expansion) -> Run:
         return calls.Conforming.of(self.compile(expansion)[0], expansion, expansion.inputs, ())
 
-    def compile(self, expansion: Expansion) -> tuple[Run, set[int]]:
-        """Also returns the positions of the arguments that are written to."""
+    def compile(self, expansion: Expansion, weights: Collection[int] | None = None) -> tuple[Run, set[int]]:
+        """Also returns the positions of the arguments that are written to. `weights` are those that may be frozen."""
+        freezing = None
+        if weights is not None and self.options.is_frozen:
+            made_by_tracing = expansion.all_inputs.keys() - expansion.inputs.keys()
+            freezing = Freezing(frozenset({*weights, *made_by_tracing}), self.options.quantize)
         lowered = lower(expansion)
         self.require_native(lowered)
         self.fallback_ops += [name for name, _ in lowered.fallbacks]
         for_overlap = calls.Spare(lambda: self.build(lower(expansion, inputs_overlap=True)))
-        run = calls.guarded(self.build(lowered), expansion, lowered.written, for_overlap)
+        run = calls.guarded(self.build(lowered, freezing), expansion, lowered.written, for_overlap)
         if lowered.written & expansion.aliased:  # now, since it cannot be built once it has been stored
             for_overlap.get()
         return run, lowered.written
 
-    def build(self, lowered: Lowered) -> Run:
+    def build(self, lowered: Lowered, freezing: Freezing | None = None) -> Run:
         quicken_draws(lowered.graph, self.target, self.options)
-        plan = optimise(lowered.graph)
+        plan = optimise(lowered.graph, freezing)
         if _log.isEnabledFor(logging.DEBUG):
             _log.debug("IR:\n%s", format_graph(lowered.graph))
         self.kernels += len(plan.launches)

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from lampwork.backends.native import script
+from lampwork.backends.native.constants import Constants, Prepare, Prepared
 from lampwork.backends.native.script import Script
 from lampwork.backends.native.workload import Workload
 from lampwork.compat import aten
@@ -84,26 +85,28 @@ class Program:
     library: Library | None
     placed: array[int] | None = field(default=None, metadata={"stored": False})
     """For a recording, the slots with every size measured and every cell placed."""
+    constants: Constants | None = field(default=None, metadata={"stored": False})
 
     def __post_init__(self) -> None:
         calls_host = any(isinstance(action, script.Call) for action in self.script.actions)
         self._execute = aten.as_expanded()(Program._run) if calls_host else Program._run
         self._tensors = gatherer(self.script.inputs)
         self._symbols = [] if self.placed else [symbol_reader(source) for source in self.script.symbols]
-        self._pack = struct.Struct(f"{len(self.script.inputs) + len(self._symbols)}q").pack_into
+        filled = len(self.script.inputs) + len(self.script.constants) + len(self._symbols)
+        self._pack = struct.Struct(f"{filled}q").pack_into
+        if self.constants is None and self.script.frozen is not None:
+            self.constants = Constants(self.script.constants, gatherer(self.script.frozen), self._preparation())
         self._blank = self.placed or array("q", bytes(self.script.slot_count * _SLOT_BYTES))
         self._prologue = [_deed(action) for action in self.script.prologue]
         self._requests = [[_deed(action) for action in request] for request in self.script.requests]
         self._outputs = _getter(list(self.script.outputs))
         self._enter = self.library and (self.library.player(calls_host) if self.placed else self.library.run)
 
-    def __call__(self, *arguments: Any) -> list[Any]:
-        return self.finish(Frame(arguments, self.slots_for(arguments), self._requests))
-
     def in_place(self) -> Callable[..., Sequence[Any]]:
         """The quickest way to play a recording, on one thread at a time. Most need no frame and no new slots."""
         outputs = self.script.outputs
-        if self.script.actions or not self._enter or any(isinstance(leaf, _VARYING) for leaf in leaves(outputs)):
+        is_plain = not (self.script.actions or self.constants or any(isinstance(x, _VARYING) for x in leaves(outputs)))
+        if not (is_plain and self._enter):
             return self
         slots, enter, pack, tensors, threads = (
             self._blank[:],
@@ -119,27 +122,24 @@ class Program:
                 return self(*arguments)
             pack(slots, first, *filled)
             if status := enter(None, address, threads()):
-                failure, slots[0] = self._failure(status, Frame(arguments, slots, [])), library.DONE
+                failure, slots[0] = _failure(self.script, status, Frame(arguments, slots, [])), library.DONE
                 raise failure
             return outputs
 
         return play
 
-    def slots_for(self, arguments: Sequence[Any]) -> array[int]:
-        filled = list(map(_data_ptr, self._tensors(arguments)))
-        if 0 in filled:
-            for tensor in self._tensors(arguments):
-                aten.require_memory(tensor)
+    def slots_for(self, arguments: Sequence[Any], prepared: Prepared | None = None) -> array[int]:
+        filled = _addresses(self._tensors(arguments))
+        filled += prepared.addresses if prepared else [0] * len(self.script.constants)
         for read in self._symbols:
             filled.append(read(arguments))
         slots = self._blank[:]
         self._pack(slots, library.FIRST_ARGUMENT_SLOT * _SLOT_BYTES, *filled)
         return slots
 
-    def watched(self, arguments: Sequence[Any], make_frame: Callable[..., Frame]) -> list[Any]:
-        return self.finish(make_frame(arguments, self.slots_for(arguments), self._requests))
-
-    def finish(self, frame: Frame) -> list[Any]:
+    def __call__(self, *arguments: Any, make_frame: Callable[..., Frame] = Frame) -> list[Any]:
+        prepared = self.constants and self.constants.of(arguments)  # held until the call ends
+        frame = make_frame(arguments, self.slots_for(arguments, prepared), self._requests)
         self._execute(self, frame)
         outputs: list[Any] = self._outputs(frame)  # in the caller's grad mode, which a view remembers
         return outputs
@@ -149,7 +149,7 @@ class Program:
             deed(frame)
         enter = self._enter if (laps := _laps.get()) is None else self._timed(frame, laps)
         if enter and (status := enter(frame, frame.slots.buffer_info()[0], torch.get_num_threads())):
-            raise self._failure(status, frame)
+            raise _failure(self.script, status, frame)
 
     def _timed(self, frame: Frame, laps: list[Lap]) -> library.Entry | None:
         workload = self.script.workload
@@ -158,15 +158,35 @@ class Program:
         laps.append(Lap(workload, frame.slots, array("q", [0] * len(workload.launches))))
         return self.library.timer(laps[-1].nanoseconds)
 
-    def _failure(self, status: int, frame: Frame) -> BaseException:
-        if status == library.OUT_OF_MEMORY:
-            return torch.OutOfMemoryError("not enough memory for the intermediate values of a compiled graph")
-        if frame.error is not None:
-            error, frame.error = frame.error, None  # its traceback holds the frame
-            return error
-        failure = self.script.failures[status - 1]
-        details = frame.slots[library.FIRST_DETAIL_SLOT :][: failure.details]
-        return failure.error(failure.message.format(*details) if details else failure.message)
+    def _preparation(self) -> Prepare:
+        program, built, tensors = self.script, self.library, self._tensors
+
+        def prepare(arguments: Sequence[Any], constants: list[int]) -> None:
+            assert built is not None
+            slots = array("q", [0] * library.FIRST_ARGUMENT_SLOT + _addresses(tensors(arguments)) + constants)
+            slots.extend([0] * (program.slot_count - len(slots)))
+            if status := built.preparer()(None, slots.buffer_info()[0], torch.get_num_threads()):
+                raise _failure(program, status, Frame(arguments, slots, []))
+
+        return prepare
+
+
+def _addresses(tensors: Sequence[Tensor]) -> list[int]:
+    if 0 in (addresses := list(map(_data_ptr, tensors))):
+        for tensor in tensors:
+            aten.require_memory(tensor)
+    return addresses
+
+
+def _failure(program: Script, status: int, frame: Frame) -> BaseException:
+    if status == library.OUT_OF_MEMORY:
+        return torch.OutOfMemoryError("not enough memory for the intermediate values of a compiled graph")
+    if frame.error is not None:
+        error, frame.error = frame.error, None  # its traceback holds the frame
+        return error
+    failure = program.failures[status - 1]
+    details = frame.slots[library.FIRST_DETAIL_SLOT :][: failure.details]
+    return failure.error(failure.message.format(*details) if details else failure.message)
 
 
 def gatherer(positions: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:

@@ -15,8 +15,8 @@ import torch
 from lampwork.backends.native.workload import Workload, describe_workload
 from lampwork.ir import nodes
 from lampwork.ir.nodes import Node, SymbolSource, Value
-from lampwork.ir.sizes import Expr, Shape, Size, Symbol, as_atom, symbols_of
-from lampwork.passes import planning
+from lampwork.ir.sizes import Expr, Shape, Size, Symbol, as_atom, estimate, symbols_of
+from lampwork.passes import kernel, planning
 from lampwork.passes.planning import Plan
 
 
@@ -109,10 +109,20 @@ class Failure:
 
 
 @dataclass(frozen=True)
+class Constant:
+    """Memory that a frozen program fills once."""
+
+    bytes: int
+    source: int | None = None
+    """For a packed copy of an argument, its position. Two with one `recipe` and one argument are equal."""
+    recipe: str = ""
+
+
+@dataclass(frozen=True)
 class Script:
     slot_count: int
     inputs: tuple[int, ...]
-    """The arguments whose addresses fill the first slots. The symbols' values follow them."""
+    """The arguments whose addresses fill the first slots. Then come the constants', and the symbols' values."""
     symbols: tuple[SymbolSource, ...]
     prologue: tuple[Action, ...]
     requests: tuple[tuple[Action, ...], ...]
@@ -122,6 +132,9 @@ class Script:
     """The slots of the arena."""
     has_sizes_from_data: bool
     workload: Workload = field(default_factory=Workload)
+    constants: tuple[Constant, ...] = ()
+    frozen: tuple[int, ...] | None = None
+    """The arguments that the preparation reads, if there is one."""
 
     @property
     def actions(self) -> list[Action]:
@@ -139,10 +152,26 @@ def write_script(plan: Plan) -> Script:
         tuple(tuple(map(writer.action, stage.actions)) for stage in plan.stages),
         writer.tree(last.outputs, last),
         tuple(Failure(check.error, check.message, len(check.operands) - 1) for check in plan.checks),
-        tuple(plan.slots[cell] for stage in plan.stages for cell in stage.cells),
+        tuple(plan.slots[cell] for stage in plan.call_stages for cell in stage.cells),
         any(isinstance(node, nodes.ReadSize) or getattr(node, "learns", ()) for node in plan.graph.nodes),
         describe_workload(plan),
+        *_frozen_parts(plan),
     )
+
+
+def _frozen_parts(plan: Plan) -> tuple[tuple[Constant, ...], tuple[int, ...] | None]:
+    if plan.preparation is None:
+        return (), None
+    launches = plan.preparation.launches
+    packs = {one.written[0]: one for one in launches if isinstance(one.kernel, kernel.Pack)}
+
+    def describe(value: Value) -> Constant:
+        if value in packs and isinstance(source := packs[value].buffers[0].node, nodes.Input):
+            return Constant(estimate(value.bytes), source.position, repr(packs[value].kernel))
+        return Constant(estimate(value.bytes))
+
+    read = {buffer.node for launch in launches for buffer in launch.buffers}
+    return tuple(map(describe, plan.constants)), tuple(node.position for node in plan.inputs if node in read)
 
 
 class _Writer:

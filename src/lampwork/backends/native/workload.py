@@ -47,14 +47,20 @@ def _measure(launch: Launch) -> tuple[Shape, Size, Size]:
     match body := launch.kernel:
         case kernel.Matmul(left, right, epilogue):
             shape = (left.shape[0] * left.shape[1], *left.shape[2:], right.shape[3])
-            return shape, 2 * product(shape), _bytes(left) + _bytes(right) + _traffic(launch, epilogue)
+            return shape, 2 * product(shape), _bytes(left) + _weight_bytes(launch, right) + _traffic(launch, epilogue)
         case kernel.Convolution(image, weight):
             shape = (image.shape[0], weight.shape[0], product(weight.shape[1:]), product(body.out_size))
-            return shape, 2 * product(shape), _bytes(image) + _bytes(weight) + _traffic(launch, body.epilogue)
+            return (
+                shape,
+                2 * product(shape),
+                _bytes(image) + _weight_bytes(launch, weight) + _traffic(launch, body.epilogue),
+            )
         case kernel.Attention(operands):
             named = dict(operands)
             shape = (*named["query"].shape[:3], *named["key"].shape[2:])
             return shape, launch.work, sum(map(_bytes, named.values())) + _bytes(named["query"])
+        case kernel.Pack(weight):
+            return weight.shape, launch.work, _bytes(weight) + launch.written[0].bytes
         case kernel.Sort():
             return (body.rows, body.length), launch.work, body.rows * body.length * body.dtype.itemsize
     return tuple(axis.extent for axis in body.axes), launch.work, _traffic(launch, body)
@@ -63,6 +69,10 @@ def _measure(launch: Launch) -> tuple[Shape, Size, Size]:
 def _bytes(operand: Strided) -> Size:
     distinct = (size for size, stride in zip(operand.shape, operand.strides, strict=True) if stride != 0)
     return product(distinct) * operand.dtype.itemsize
+
+
+def _weight_bytes(launch: Launch, weight: Strided) -> Size:
+    return launch.buffers[weight.buffer].bytes if weight.form else _bytes(weight)
 
 
 def _traffic(launch: Launch, loops: Loops) -> Size:

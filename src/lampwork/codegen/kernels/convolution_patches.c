@@ -191,9 +191,23 @@ static int64_t list_segments(const patches *s, int64_t group, lw_range columns, 
     return count;
 }
 
+/* The input from the first of some columns on, if those are its own pixels and in one image. */
+static lw_matrix planes_of(const patches *s, int64_t group, lw_range columns) {
+    const lw_convolution_problem *c = s->problem;
+    const int64_t position = columns.first % s->positions, *strides = c->input.strides;
+    const bool is_pointwise = s->taps == 1 && c->stride[LW_X] == 1 && c->out_size[LW_X] == s->positions &&
+                              c->in_size[LW_X] == s->positions && !(c->padding[LW_Z] | c->padding[LW_Y]);
+    if (!is_pointwise || position + columns.count > s->positions) return (lw_matrix){0};
+    const void *image = lw_advance(c->input.data, c->input.type, columns.first / s->positions * strides[0]);
+    return lw_from((lw_matrix){image, c->input.type, strides[1], strides[4]}, group * s->channels, position);
+}
+
 static void copy_patches(const lw_product *p, int64_t group, lw_range depth, lw_range columns, lw_block to) {
     const patches *s = p->problem;
     if (depth.count == 0) return;
+    const lw_matrix planes = planes_of(s, group, columns);
+    if (planes.data) return lw_copy(to, lw_from(planes, depth.first, 0), depth.count, columns.count);
+
     segment segments[LW_MOST_PACKED_COLUMNS];
     int64_t count = list_segments(s, group, columns, segments), end = depth.first + depth.count;
     depth_block d = {depth, depth.first / s->taps, depth.first % s->taps, end / s->taps, end % s->taps};
@@ -223,11 +237,6 @@ static lw_region source(const lw_product *p, int64_t group, lw_range depth, lw_r
     lw_matrix planes = {image, c->input.type, strides[1], strides[4]};
     return (lw_region){lw_from(planes, group * s->channels + depth.first / s->taps, first),
                        lw_parts(depth.count, s->taps), last - first + 1};
-}
-
-static lw_matrix no_matrix(const lw_product *p, int64_t group) {
-    (void)p, (void)group;
-    return (lw_matrix){0};
 }
 
 /* ---- Results ---- */
@@ -272,6 +281,6 @@ void lw_convolve_patches(lw_thread *thread, const lw_convolution_problem *c) {
 
     lw_run_product(thread, &(lw_product){
         c->groups, c->out_channels / c->groups, c->batch * s.positions, s.channels * s.taps, &s,
-        weights_of, gather_weights, no_matrix, copy_patches, source, target, deliver_by_image,
+        weights_of, gather_weights, lw_no_matrix, copy_patches, source, target, .deliver = deliver_by_image,
     });
 }

@@ -12,4 +12,4 @@ static void attend(lw_thread *thread, const lw_call *call) {
 static const lw_launch launch = {.kernel = attend, .barrier = true};
 static const lw_stage stage = {.request = -1, .launches = 1, .work = WORK};
 static const int32_t no_buffers[1];
-const lw_program lw_this_program = {&stage, 1, &launch, no_buffers};
+const lw_program lw_this_program = {&stage, 0, 1, &launch, no_buffers};

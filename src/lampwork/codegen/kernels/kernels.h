@@ -50,6 +50,13 @@ typedef struct {
     lw_epilogue epilogue;
 } lw_convolution_problem;
 
+/* A constant weight, to be put once in a form of its kernel's own. `Pack` in ir/nodes.py says how large that is. */
+typedef struct {
+    int64_t shape[5];
+    lw_operand weight;
+    void *packed; /* aligned to a cache line */
+} lw_pack_problem;
+
 /* One axis of a grid of tokens, on which a query sees `window` keys around it. */
 typedef struct {
     int64_t size, window, stride, dilation;
@@ -93,5 +100,11 @@ void lw_matmul(lw_thread *thread, const lw_matmul_problem *problem);
 void lw_convolution(lw_thread *thread, const lw_convolution_problem *problem);
 void lw_attention(lw_thread *thread, const lw_attention_problem *problem);
 void lw_attention_backward(lw_thread *thread, const lw_attention_backward_problem *problem);
+
+/* These take as their second operand what their own `lw_pack` made. A matmul's serves its whole batch. */
+void lw_pack_panels(lw_thread *thread, const lw_pack_problem *problem);
+void lw_matmul_panels(lw_thread *thread, const lw_matmul_problem *problem);
+void lw_pack_int8(lw_thread *thread, const lw_pack_problem *problem);
+void lw_matmul_int8(lw_thread *thread, const lw_matmul_problem *problem);
 
 #endif

@@ -21,7 +21,8 @@ struct lw_model {
     const lw_description *description;
     bool (*invoke)(const lw_invocation *, lw_error *);
     lw_host host;
-    void **weights;
+    void **weights, *constants;
+    size_t constant_bytes;
     int threads;
     pthread_mutex_t turn; /* for a model that writes to its buffers */
 };
@@ -225,6 +226,18 @@ static void *load_library(const member *library) {
     return one ? one->handle : NULL;
 }
 
+static bool freeze(lw_model *m, void *handle, lw_error *error) {
+    int64_t (*constant_bytes)(void) = dlsym(handle, "lw_constant_bytes");
+    bool (*fill)(const lw_invocation *, lw_error *) = dlsym(handle, "lw_freeze");
+    if (!constant_bytes || !fill) return true;
+    m->constant_bytes = (size_t)constant_bytes() + 1;
+    void *memory = mmap(NULL, m->constant_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) return refuse(error, "MemoryError", "not enough memory", "");
+    madvise(memory, m->constant_bytes, MADV_HUGEPAGE);
+    m->weights[m->description->weight_count] = m->constants = memory;
+    return fill(&(lw_invocation){&m->host, m->weights, .threads = m->threads}, error);
+}
+
 static bool load(lw_model *m, lw_error *error) {
     member library, weights;
     if (!check_format(m, error)) return false;
@@ -249,7 +262,7 @@ static bool load(lw_model *m, lw_error *error) {
         return refuse(error, "MemoryError", "not enough memory", "");
     for (int n = 0; n < m->description->weight_count; n++)
         m->weights[n] = (void *)(weights.data + m->description->weight_offsets[n]);
-    return true;
+    return freeze(m, handle, error);
 }
 
 lw_model *lw_open(const char *path, int threads, lw_error *error) {
@@ -265,6 +278,7 @@ lw_model *lw_open(const char *path, int threads, lw_error *error) {
 void lw_close(lw_model *m) {
     if (!m) return;
     if (m->file) munmap(m->file, m->file_bytes);
+    if (m->constants) munmap(m->constants, m->constant_bytes);
     pthread_mutex_destroy(&m->turn);
     free(m->weights);
     free(m);

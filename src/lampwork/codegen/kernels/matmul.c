@@ -88,6 +88,28 @@ static void multiply_few_rows(lw_thread *thread, const lw_product *p) {
     }
 }
 
+/* ---- A frozen weight, which is packed once. A vector of its columns is a panel of the whole depth ---- */
+
+void lw_pack_panels(lw_thread *thread, const lw_pack_problem *p) {
+    const int64_t depth = p->shape[2], columns = p->shape[3];
+    LW_FOR_TASKS(v, thread, lw_vectors(columns))
+        lw_copy(lw_block_from(lw_panels(p->packed, depth), 0, v), lw_from(lw_matrix_at(&p->weight, 0, 0), 0, v * LW_LANES),
+                depth, lw_lesser(columns - v * LW_LANES, LW_LANES));
+}
+
+static lw_region panels_of(const lw_product *p, int64_t batch, lw_range depth, lw_range columns) {
+    (void)batch;
+    const lw_block panels = lw_block_from(p->panels, depth.first, columns.first / LW_LANES);
+    return (lw_region){lw_floats(panels.data, panels.vector_stride), lw_vectors(columns.count), depth.count * LW_LANES};
+}
+
+void lw_matmul_panels(lw_thread *thread, const lw_matmul_problem *m) {
+    if (m->outer * m->inner * m->rows == 0) return;
+    lw_run_product(thread, &(lw_product){m->outer * m->inner, m->rows, m->columns, m->depth, m, .left = left_of,
+                                         .right = lw_no_matrix, .source = panels_of, .target = target, .deliver = deliver,
+                                         .panels = lw_panels((float *)m->right.data, m->depth)});
+}
+
 /* ---- The choice ---- */
 
 /* Roughly, the cycles that a product takes beyond its multiplications. */

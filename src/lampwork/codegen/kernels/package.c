@@ -168,6 +168,29 @@ static bool report(int status, const lw_slot *slots, lw_error *error) {
     return false;
 }
 
+/* Returns the next slot. */
+static lw_slot *pass_tensors(const lw_invocation *v, const lw_tensor *inputs, lw_slot *slots) {
+    lw_slot *next = slots + LW_FIRST_ARGUMENT_SLOT;
+    for (const int32_t *a = package->arguments; a < package->arguments + package->argument_count; a++)
+        next++->pointer = *a < 0 ? v->weights[~*a] : inputs ? inputs[*a].data : NULL;
+    for (int64_t n = 0; n < package->constant_count; n++)
+        next++->pointer = (char *)v->weights[package->description.weight_count] + package->constant_offsets[n];
+    return next;
+}
+
+int64_t lw_constant_bytes(void) { return package->constant_bytes; }
+
+bool lw_freeze(const lw_invocation *v, lw_error *error) {
+    if (package->description.needs_torch) return true;
+    lw_slot *slots = calloc(package->slot_count + 1, sizeof *slots);
+    if (!slots) return report(LW_OUT_OF_MEMORY, NULL, error);
+    pass_tensors(v, NULL, slots);
+    const int status = lw_prepare(v->host, NULL, slots, (int)v->threads);
+    const bool went_well = status == LW_DONE || report(status, slots, error);
+    free(slots);
+    return went_well;
+}
+
 /* `used` are the inputs as the program takes them. One that does not have the data of its input has a copy. */
 static bool run(const lw_invocation *v, lw_tensor *used, int64_t *symbols, lw_slot *slots, lw_error *error) {
     if (!lw_read_sizes(v->inputs, symbols, error)) return false;
@@ -181,9 +204,7 @@ static bool run(const lw_invocation *v, lw_tensor *used, int64_t *symbols, lw_sl
         copy(used + i, v->inputs + i);
     }
 
-    lw_slot *next = slots + LW_FIRST_ARGUMENT_SLOT;
-    for (const int32_t *a = package->arguments; a < package->arguments + package->argument_count; a++)
-        next++->pointer = *a < 0 ? v->weights[~*a] : used[*a].data;
+    lw_slot *next = pass_tensors(v, used, slots);
     for (int s = 0; s < package->description.symbol_count; s++) next++->size = symbols[s];
 
     lw_host host = *v->host;

@@ -32,6 +32,11 @@ LW_EXPORT const lw_description *lw_describe(void);
 /* Checks the inputs' types and sizes, and gives each symbol its value. */
 LW_EXPORT bool lw_read_sizes(const lw_tensor *inputs, int64_t *symbols, lw_error *error);
 
+/* A frozen package has constants, which `lw_freeze` works out from an invocation's weights. Their memory is the
+ * loader's: aligned to a page, with its address after those of the weights. A library may lack both functions. */
+LW_EXPORT int64_t lw_constant_bytes(void);
+LW_EXPORT bool lw_freeze(const lw_invocation *invocation, lw_error *error);
+
 LW_EXPORT bool lw_invoke(const lw_invocation *invocation, lw_error *error);
 
 /* ---- What generated code defines ---- */
@@ -62,6 +67,8 @@ typedef struct {
     int32_t argument_count, slot_count;
     const lw_output_plan *outputs;
     const lw_failure *failures;
+    const int64_t *constant_offsets;
+    int64_t constant_count, constant_bytes;
 } lw_package;
 
 extern const lw_package lw_this_package;

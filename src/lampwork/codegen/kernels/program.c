@@ -124,10 +124,10 @@ static bool run_launches(frame *frame, const lw_stage *stage) {
     return true;
 }
 
-typedef enum { LAUNCHES, REQUESTS_AND_LAUNCHES, EVERYTHING } duties;
+typedef enum { LAUNCHES, REQUESTS_AND_LAUNCHES, EVERYTHING, PREPARATION } duties;
 
 static int run_stage(frame *frame, const lw_stage *stage, void *context, duties duties) {
-    if (duties == EVERYTHING) {
+    if (duties >= EVERYTHING) {
         if (stage->measure) stage->measure(frame->slots);
         if (stage->cells && !place_cells(frame, frame->slots + stage->first_cell, stage->cells)) return LW_OUT_OF_MEMORY;
     }
@@ -149,7 +149,8 @@ static int run(frame frame, void *context, duties duties) {
     }
     if (frame.threads < 1) frame.threads = 1;
     int status = LW_DONE;
-    for (int i = 0; i < lw_this_program.stage_count && status == LW_DONE; i++)
+    const int first = lw_this_program.first_of_a_call, end = duties == PREPARATION ? first : lw_this_program.stage_count;
+    for (int i = duties == PREPARATION ? 0 : first; i < end && status == LW_DONE; i++)
         status = run_stage(&frame, &lw_this_program.stages[i], context, duties);
     while (frame.blocks) {
         block *last = frame.blocks;
@@ -161,6 +162,10 @@ static int run(frame frame, void *context, duties duties) {
 
 int lw_run(const lw_host *host, void *context, lw_slot *slots, int threads) {
     return run((frame){host, slots, .threads = threads}, context, EVERYTHING);
+}
+
+int lw_prepare(const lw_host *host, void *context, lw_slot *slots, int threads) {
+    return run((frame){host, slots, .threads = threads}, context, PREPARATION);
 }
 
 int lw_run_timed(int64_t *nanoseconds, const lw_host *host, void *context, lw_slot *slots, int threads) {

@@ -40,7 +40,10 @@ enum { LW_DONE = 0, LW_HOST_FAILED = -1, LW_OUT_OF_MEMORY = -2 };
 LW_EXPORT int lw_interface_version(void);
 LW_EXPORT int lw_run(const lw_host *host, void *context, lw_slot *slots, int threads);
 
-/* The same with a barrier after every launch, whose time is added to its element of `nanoseconds`. */
+/* A frozen program takes, after its tensors, memory for its constants. This fills that in, from the weights alone. */
+LW_EXPORT int lw_prepare(const lw_host *host, void *context, lw_slot *slots, int threads);
+
+/* `lw_run` with a barrier after every launch, whose time is added to its element of `nanoseconds`. */
 LW_EXPORT int lw_run_timed(int64_t *nanoseconds, const lw_host *host, void *context, lw_slot *slots, int threads);
 
 /* For calls that repeat their sizes, in a program that takes none from data. `lw_measure` works out all sizes, and
@@ -93,7 +96,7 @@ typedef struct {
 
 typedef struct {
     const lw_stage *stages;
-    int32_t stage_count;
+    int32_t first_of_a_call, stage_count; /* any stage before that one is the preparation */
     const lw_launch *launches;
     const int32_t *buffers;
 } lw_program;

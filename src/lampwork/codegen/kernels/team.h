@@ -39,6 +39,7 @@ typedef struct {
     uint64_t loop, issued;
     int64_t tasks, finished;
     int shares_emptied;
+    uint64_t packed_in; /* the last loop in which a product used the scratch */
 } lw_thread;
 
 /* Each returns a task number, or -1 when all of the loop's tasks are taken. */

@@ -226,7 +226,14 @@ struct lw_product {
 
     /* Takes finished sums. `spare` has room for LW_SPARE_FLOATS. */
     void (*deliver)(const lw_product *, const lw_tile *tile, float *spare);
+
+    lw_block panels; /* the whole of the right factor, if it is packed already */
 };
+
+static inline lw_matrix lw_no_matrix(const lw_product *product, int64_t batch) {
+    (void)product, (void)batch;
+    return (lw_matrix){0};
+}
 
 enum { LW_SPARE_FLOATS = 8 << 10, LW_MOST_PACKED_COLUMNS = 192 + LW_LANES };
 

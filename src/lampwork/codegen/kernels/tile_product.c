@@ -2,7 +2,8 @@
  *
  * A thread packs a block of the right factor into its own L2, and then passes strips of the left factor over it. A task
  * is some rows of one block of columns. A thread's tasks are consecutive, so it mostly finds its block packed already,
- * and no thread waits for another.
+ * and no thread waits for another. A block that is too deep for L2 is cut. Its sums then stay with one tall task; or,
+ * where such tasks would be too few to balance, they are in the team's memory, and all take each cut together.
  */
 #include "tile.h"
 
@@ -21,9 +22,20 @@ enum {
     MOST_STRAGGLERS = LW_LANES / 2,
     LEAST_STRAGGLER_DEPTH = 4 * LW_LANES,
     GROUP_ROWS = 48, /* that are delivered together. They make whole strips of either tile, and whole vectors */
-    TASKS_PER_THREAD = 8,
+    TASKS_PER_THREAD = 32,
+    TALL_TASKS_PER_THREAD = 8,
+    LEAST_WORK_OF_A_CUT = 32 * 4096 * LW_LANES, /* for each thread, to be worth a barrier */
     LEAST_TASK_WORK = 4096 * LW_LANES, /* multiplications: about a microsecond */
 };
+
+/* The part of the right factor that a thread has packed. */
+typedef struct {
+    int64_t batch;
+    lw_range depth, columns;
+    int64_t paneled, stragglers;
+    lw_block panels, straggler_rows;
+    lw_matrix source;
+} packing;
 
 typedef struct {
     float packed[PACKED_FLOATS + (MOST_DEPTH + MOST_COLUMNS) * LW_LANES];
@@ -31,6 +43,7 @@ typedef struct {
     float spare[LW_SPARE_FLOATS];
     float stragglers[MOST_STRAGGLERS * (MOST_DEPTH + LW_LANES)];
     float strip[STRIP_FLOATS];
+    packing packing;
 } workspace;
 _Static_assert(sizeof(workspace) <= LW_SCRATCH_BYTES, "the workspace must fit in a thread's scratch");
 
@@ -47,7 +60,8 @@ typedef enum {
 typedef struct {
     feed feed;
     int64_t row_blocks, column_blocks, depth_blocks, row_quantum, column_quantum;
-    int64_t stragglers; /* the last columns, if they are too few to be worth a vector */
+    int64_t stragglers;    /* the last columns, if they are too few to be worth a vector */
+    int64_t shared_floats; /* of each block's sums, if they are the team's */
 } plan;
 
 static feed choose_feed(lw_matrix left, int64_t vectors) {
@@ -77,10 +91,12 @@ static plan make_plan(const lw_product *p, int threads) {
     lw_matrix left = p->left(p, 0);
     if (plan.stragglers > MOST_STRAGGLERS || p->depth < LEAST_STRAGGLER_DEPTH || (left.data && left.column_stride != 1))
         plan.stragglers = 0;
+    if (p->panels.data) plan.stragglers = 0;
+    const int64_t room = p->panels.data ? PACKED_FLOATS / 2 : PACKED_FLOATS; /* for this block and the next */
 
     /* A block has the whole depth if that leaves it wide enough. One that must repay a copy has to be wider. */
     int64_t vectors = lw_greater(lw_vectors(p->columns - plan.stragglers), 1);
-    int64_t fitting = lw_lesser(PACKED_FLOATS / lw_greater(p->depth, 1), MOST_COLUMNS) / LW_LANES;
+    int64_t fitting = lw_lesser(room / lw_greater(p->depth, 1), MOST_COLUMNS) / LW_LANES;
     int64_t enough = choose_feed(left, vectors) >= COPIED_STRIPS ? MOST_COLUMNS / 2 / LW_LANES : LEAST_VECTORS;
     bool deep = fitting < lw_lesser(vectors, enough);
     while (fitting < vectors && fitting % lw_strip_vectors(fitting * LW_LANES)) fitting--;
@@ -88,7 +104,7 @@ static plan make_plan(const lw_product *p, int threads) {
     plan.feed = choose_feed(left, width / LW_LANES);
 
     int64_t depth = MOST_DEPTH;
-    if (p->depth * width > PACKED_FLOATS) depth = lw_lesser(depth, PACKED_FLOATS * 3 / 4 / width / LW_LANES * LW_LANES);
+    if (p->depth * width > room) depth = lw_lesser(depth, room * 3 / 4 / width / LW_LANES * LW_LANES);
     /* Only a shallow block of a factor that is contiguous across the depth can be prefetched whole. */
     bool right_dominates = p->rows <= FEW_ROWS && p->depth * p->columns > PACKED_FLOATS;
     if (right_dominates && p->right(p, 0).column_stride == 1) depth = SHALLOW_DEPTH;
@@ -98,13 +114,19 @@ static plan make_plan(const lw_product *p, int threads) {
     int64_t blocks = p->batches * plan.column_blocks;
     plan.row_quantum = p->rows >= 2 * threads * GROUP_ROWS ? GROUP_ROWS : lw_strip_rows(width) * 2;
     int64_t quanta = lw_parts(p->rows, plan.row_quantum);
-    if (plan.depth_blocks == 1) {
-        int64_t worthwhile = lw_lesser(p->rows * width * p->depth / LEAST_TASK_WORK, lw_parts(p->rows, GROUP_ROWS));
-        plan.row_blocks = threads == 1 ? 1 : lw_lesser(lw_parts(TASKS_PER_THREAD * threads, blocks), worthwhile);
-    } else { /* every task packs, so they are as tall as their sums allow */
+    const int64_t cut = p->depth / plan.depth_blocks, sums = p->rows * (width + LW_LANES) + LW_LANES;
+    if (plan.depth_blocks > 1) { /* every task packs, so they are as tall as their sums allow */
         plan.row_blocks = lw_parts(quanta, SUM_FLOATS / (width + LW_LANES) / plan.row_quantum);
-        while (blocks * plan.row_blocks % threads && blocks * plan.row_blocks < TASKS_PER_THREAD * threads)
+        bool is_fine = plan.row_blocks == 1 && (threads == 1 || blocks >= TALL_TASKS_PER_THREAD * threads);
+        if (!is_fine && blocks * sums * sizeof(float) <= LW_SHARED_BYTES && blocks >= threads &&
+            p->batches * p->rows * p->columns * cut >= LEAST_WORK_OF_A_CUT * threads)
+            plan.shared_floats = sums;
+        while (blocks * plan.row_blocks % threads && blocks * plan.row_blocks < TALL_TASKS_PER_THREAD * threads)
             plan.row_blocks++;
+    }
+    if (plan.depth_blocks == 1 || plan.shared_floats) {
+        int64_t worthwhile = lw_lesser(p->rows * width * cut / LEAST_TASK_WORK, lw_parts(p->rows, GROUP_ROWS));
+        plan.row_blocks = threads == 1 ? 1 : lw_lesser(lw_parts(TASKS_PER_THREAD * threads, blocks), worthwhile);
     }
     plan.row_blocks = lw_greater(lw_lesser(plan.row_blocks, quanta), 1);
     return plan;
@@ -112,16 +134,12 @@ static plan make_plan(const lw_product *p, int threads) {
 
 /* ---- A task ---- */
 
-/* The part of the right factor that a thread has packed. */
-typedef struct {
-    int64_t batch;
-    lw_range depth, columns;
-    int64_t paneled, stragglers;
-    lw_block panels, straggler_rows;
-} packing;
-
 static void pack(const lw_product *p, workspace *w, packing *b) {
     int64_t depth = b->depth.count;
+    if (p->panels.data) {
+        b->panels = lw_block_from(p->panels, b->depth.first, b->columns.first / LW_LANES);
+        return;
+    }
     b->panels = lw_panels(w->packed, depth);
     b->straggler_rows = lw_row_major(w->stragglers, lw_round_up(depth, LW_LANES) + LW_LANES);
 
@@ -213,35 +231,69 @@ static void multiply_group(const lw_product *p, feed feed, workspace *w, const p
     }
 }
 
-static void run_task(const lw_product *p, const plan *plan, workspace *w, packing *b, bool packed, lw_range rows) {
-    lw_matrix left = p->left(p, b->batch);
-    int64_t stride = lw_round_up(b->columns.count, LW_LANES), end = rows.first + rows.count;
-    for (int64_t d = 0; d < plan->depth_blocks; d++) {
-        b->depth = lw_share(p->depth, LW_LANES, d, plan->depth_blocks);
-        if (!packed) pack(p, w, b);
-        for (int64_t first = rows.first, count; first < end; first += count) {
-            count = end - first < GROUP_ROWS * 3 / 2 ? end - first : GROUP_ROWS;
-            float *sums = w->sums + (plan->depth_blocks > 1 ? first - rows.first : 0) * stride;
-            lw_tile tile = {sums, stride, b->batch, first, count, b->columns.first, b->columns.count};
-            multiply_group(p, plan->feed, w, b, left, &tile);
-            if (d == plan->depth_blocks - 1) p->deliver(p, &tile, w->spare);
+/* `sums` has the first of the rows, if they outlast one cut of the depth. */
+static void multiply_rows(const lw_product *p, const plan *plan, workspace *w, lw_range rows, float *sums) {
+    const packing *b = &w->packing;
+    const lw_matrix left = p->left(p, b->batch);
+    const int64_t stride = lw_round_up(b->columns.count, LW_LANES), end = rows.first + rows.count;
+    for (int64_t first = rows.first, count; first < end; first += count) {
+        count = end - first < GROUP_ROWS * 3 / 2 ? end - first : GROUP_ROWS;
+        float *data = sums + (plan->depth_blocks > 1 ? first - rows.first : 0) * stride;
+        lw_tile tile = {data, stride, b->batch, first, count, b->columns.first, b->columns.count};
+        multiply_group(p, plan->feed, w, b, left, &tile);
+        if (b->depth.first + b->depth.count == p->depth) p->deliver(p, &tile, w->spare);
+    }
+}
+
+static packing describe_block(const lw_product *p, const plan *plan, int64_t block, int64_t cut) {
+    const int64_t column_block = block % plan->column_blocks;
+    packing b = {block / plan->column_blocks, .depth = lw_share(p->depth, LW_LANES, cut, plan->depth_blocks)};
+    b.columns = lw_share(p->columns - plan->stragglers, plan->column_quantum, column_block, plan->column_blocks);
+    b.paneled = b.columns.count;
+    b.stragglers = column_block == plan->column_blocks - 1 ? plan->stragglers : 0;
+    b.columns.count += b.stragglers;
+    b.source = p->right(p, b.batch);
+    return b;
+}
+
+static bool is_same_block(const packing *a, const packing *b) {
+    const lw_matrix x = a->source, y = b->source;
+    return x.data == y.data && x.type == y.type && x.row_stride == y.row_stride && x.column_stride == y.column_stride &&
+           a->batch == b->batch && a->depth.first == b->depth.first && a->depth.count == b->depth.count &&
+           a->columns.first == b->columns.first && a->columns.count == b->columns.count && a->paneled == b->paneled;
+}
+
+/* A matrix that the loop just before packed still holds, since a product does not write to its factors. So the
+ * projections of one input pack it once. */
+static void have_packed(lw_thread *thread, const lw_product *p, packing b) {
+    workspace *w = thread->scratch;
+    const bool follows = thread->packed_in && thread->packed_in + 1 == thread->loop && b.source.data;
+    if (!(thread->packed_in == thread->loop || follows) || !is_same_block(&w->packing, &b)) {
+        w->packing = b;
+        pack(p, w, &w->packing);
+    }
+    thread->packed_in = thread->loop;
+}
+
+static void run_cuts(lw_thread *thread, const lw_product *p, const plan *plan, lw_range cuts) {
+    workspace *w = thread->scratch;
+    LW_FOR_TASKS(task, thread, p->batches * plan->column_blocks * plan->row_blocks) {
+        const int64_t block = task / plan->row_blocks;
+        const lw_range rows = lw_share(p->rows, plan->row_quantum, task % plan->row_blocks, plan->row_blocks);
+        for (int64_t cut = cuts.first; cut < cuts.first + cuts.count; cut++) {
+            have_packed(thread, p, describe_block(p, plan, block, cut));
+            const int64_t stride = lw_round_up(w->packing.columns.count, LW_LANES);
+            const int64_t offset = block * plan->shared_floats + rows.first * stride;
+            multiply_rows(p, plan, w, rows, plan->shared_floats ? (float *)thread->shared + offset : w->sums);
         }
     }
 }
 
 void lw_run_product(lw_thread *thread, const lw_product *p) {
     const plan plan = make_plan(p, thread->count);
-    packing b;
-    int64_t packed_block = -1;
-    LW_FOR_TASKS(task, thread, p->batches * plan.column_blocks * plan.row_blocks) {
-        int64_t block = task / plan.row_blocks, column_block = block % plan.column_blocks;
-        b.batch = block / plan.column_blocks;
-        b.columns = lw_share(p->columns - plan.stragglers, plan.column_quantum, column_block, plan.column_blocks);
-        b.paneled = b.columns.count;
-        b.stragglers = column_block == plan.column_blocks - 1 ? plan.stragglers : 0;
-        b.columns.count += b.stragglers;
-        lw_range rows = lw_share(p->rows, plan.row_quantum, task % plan.row_blocks, plan.row_blocks);
-        run_task(p, &plan, thread->scratch, &b, block == packed_block, rows);
-        if (plan.depth_blocks == 1) packed_block = block;
+    if (!plan.shared_floats) return run_cuts(thread, p, &plan, (lw_range){0, plan.depth_blocks});
+    for (int64_t cut = 0; cut < plan.depth_blocks; cut++) {
+        lw_barrier(thread);
+        run_cuts(thread, p, &plan, (lw_range){cut, 1});
     }
 }

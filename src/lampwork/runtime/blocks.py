@@ -1,0 +1,32 @@
+"""Memory for what a frozen program keeps."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import mmap
+from collections.abc import Iterable
+
+_ALIGNMENT = 64
+
+
+def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
+    """An offset for each size, and the bytes that they take together."""
+    offsets, end = [], 0
+    for size in sizes:
+        offsets.append(end)
+        end += -(-size // _ALIGNMENT) * _ALIGNMENT
+    return offsets, end
+
+
+class Block:
+    """In huge pages where the system allows, since every call reads all of it."""
+
+    def __init__(self, size: int) -> None:
+        try:
+            self._memory = mmap.mmap(-1, size + _ALIGNMENT, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+        except OSError as error:
+            raise MemoryError(f"cannot have {size} bytes for frozen weights: {error.strerror}") from None
+        with contextlib.suppress(AttributeError, OSError):
+            self._memory.madvise(mmap.MADV_HUGEPAGE)
+        self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
