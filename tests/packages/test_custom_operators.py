@@ -92,7 +92,7 @@ def scale_and_count(x: Tensor, counts: Tensor, factor: float = 3.0) -> Tensor:
 scale_and_count.register_fake(lambda x, counts, factor=3.0: torch.empty_like(x))
 
 
-define("gram(Tensor x) -> Tensor", lambda x: x @ x.t())
+define("gram(Tensor x) -> Tensor", lambda x: (x @ x.t() * 1001).float())  # so that bfloat16 rounds it
 LIBRARY.impl(LIBRARY.define("composite(Tensor x) -> Tensor"), lambda x: x + ops.double(x), "CompositeImplicitAutograd")
 NOTES = []
 
@@ -337,8 +337,7 @@ def test_operators_in_subgraphs_of_a_functional_program(engine, tmp_path):
     assert [module.graph.python_code("self").src for module in program.graph_module.modules()] == before
 
 
-@slow_with_inductor
-def test_operators_with_effects_run_in_order(engine, tmp_path):
+def test_operators_with_effects_run_in_order_or_are_refused(engine, tmp_path):
     def model(x, y):
         note(x + 1, "first")
         note(y, "second")
@@ -347,6 +346,10 @@ def test_operators_with_effects_run_in_order(engine, tmp_path):
     x, y = whole_numbers(4, 3, 6, device=engine.device)
     program = torch.export.export(Calling(model), (x, y)).run_decompositions()
     assert "with_effects" in str(program.graph)
+    if engine.backend == "inductor":
+        with pytest.raises(lw.PackageError, match="shipped::note is called for its effects"):
+            export(program, (), tmp_path, backend=engine.backend)
+        return
     package = lw.load(export(program, (), tmp_path, backend=engine.backend))
     NOTES.clear()
     assert package(x, y).tolist() == (x * 2 + x.sum()).tolist()

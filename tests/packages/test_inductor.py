@@ -175,7 +175,7 @@ def test_a_package_from_inductor(device, loaded_library, bare_python, tmp_path, 
 def test_what_inductor_cannot_do_is_refused_by_name(tmp_path):
     with pytest.raises(lw.PackageError, match="shipped::same returns one of its arguments"):
         export(lambda x: ops.same(x) + 1, (torch.ones(3),), tmp_path)
-    with pytest.raises(lw.PackageError, match="only the native backend quantizes"):
+    with pytest.raises(lw.PackageError, match="only the native backend.* quantize"):
         export(torch.sin, (torch.ones(3),), tmp_path, quantize="int8")
     with pytest.raises(ValueError, match="built by the native backend or by inductor, not by 'eager'"):
         lw.export(torch.sin, (torch.ones(3),), path=tmp_path / "model.lwp", backend="eager")

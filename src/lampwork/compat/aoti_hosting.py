@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._library.effects import EffectType
 from torch._library.simple_registry import singleton
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
@@ -50,8 +49,8 @@ class Site(NamedTuple):
     args: list[Any]
     keywords: dict[str, Any]
     autocast: Sequence[tuple[str, torch.dtype]]
-    kind: str
-    """Of its carrier: `pure`, `writing` or `ordered`."""
+    writes: int
+    """How many tensors it writes to."""
     results: Sequence[Result] = ()
 
     def call(self, read: Sequence[Tensor], written: Sequence[Tensor], sizes: Sequence[Any]) -> Any:
@@ -110,20 +109,18 @@ def dense_copy(tensor: Tensor, order: list[int]) -> Tensor:
 
 
 def carrier_of(site: Site) -> OpOverload:
-    """Torch cannot make an operator functional if it writes and returns a list, so each count of results has one."""
+    """There is one for each count of writes and of results, since torch mishandles lists of either."""
     with _defining:
-        return _define(site.kind, len(site.results))
+        return _define(site.writes, len(site.results))
 
 
 @functools.cache
-def _define(kind: str, count: int) -> OpOverload:
-    name, written = f"{kind}_{count}", "Tensor(a!)[]" if kind == "writing" else "Tensor[]"
-    schema = f"{name}(Tensor[] read, {written} written, SymInt[] sizes, int site) -> ({', '.join(['Tensor'] * count)})"
+def _define(writes: int, results: int) -> OpOverload:
+    name, written = f"carry_{writes}_{results}", "".join(f", Tensor(w{n}!) written_{n}" for n in range(writes))
+    schema = f"{name}(Tensor[] read, SymInt[] sizes, int site{written}) -> ({', '.join(['Tensor'] * results)})"
     _LIBRARY.define(schema, tags=[torch.Tag.needs_exact_strides])
     _LIBRARY.impl(name, _carry, "CompositeExplicitAutograd")
     torch.library.register_fake(f"{_LIBRARY.ns}::{name}", _carry_fakes, lib=_LIBRARY)
-    if kind == "ordered":
-        _LIBRARY._register_effectful_op(f"{_LIBRARY.ns}::{name}", EffectType.ORDERED)
     return aten.find(f"{_LIBRARY.ns}::{name}")
 
 
@@ -131,8 +128,8 @@ def _as_returned(tensors: list[Tensor]) -> Any:
     return tuple(tensors) if len(tensors) > 1 else next(iter(tensors), None)
 
 
-def _carry(read: list[Tensor], written: list[Tensor] | None, sizes: list[int] | None, number: int) -> Any:
-    host, written, sizes = _host.get(), written or [], sizes or []  # an empty list arrives as None
+def _carry(read: list[Tensor], sizes: list[int] | None, number: int, *written: Tensor) -> Any:
+    host, sizes = _host.get(), sizes or []  # an empty list arrives as None
     site, tensors = host.sites[number], []
     try:
         leaves, taken = tree_leaves(site.call(read, written, sizes)), set(map(aten.memory_of, (*read, *written)))
@@ -158,7 +155,7 @@ def _require_as_traced(operator: OpOverload, tensor: Tensor, result: Result) -> 
         )
 
 
-def _carry_fakes(read: list[Any], written: list[Any], sizes: list[Any], number: int) -> Any:
+def _carry_fakes(read: list[Any], sizes: list[Any], number: int, *written: Tensor) -> Any:
     from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
     site = _host.get().sites[number]
@@ -207,7 +204,7 @@ class _Hosting(torch.overrides.TorchFunctionMode):
             function = getattr(function, name)
         if function._can_decompose():
             with self:
-                return function.decompose(*args, **keywords)
+                return torch.overrides.redispatch_function(function, types, args, keywords)
         return _trace(function, args, keywords)
 
 
@@ -218,7 +215,9 @@ def _trace(operator: OpOverload, args: Sequence[Any], keywords: dict[str, Any]) 
         raise PackageError(
             f"{operator.name()} returns one of its arguments or a view of one, which Inductor cannot take"
         )
-    site, given = _take_apart(operator, args, keywords)
+    site, (read, written, sizes) = _take_apart(operator, args, keywords)
+    if singleton.find(operator.name()).effect.effect is not None or not (written or operator._schema.returns):
+        raise PackageError(f"{operator.name()} is called for its effects, whose order AOTInductor does not keep")
     leaves, structure = tree_flatten(_example_result(operator, args, keywords))
     results = []
     for number, leaf in enumerate(leaves):
@@ -231,7 +230,7 @@ def _trace(operator: OpOverload, args: Sequence[Any], keywords: dict[str, Any]) 
     if (number := host.numbers.setdefault(repr(site), len(host.sites))) == len(host.sites):
         host.sites.append(site)
     with torch._C._DisableAutocast():
-        returned = carrier_of(site)(*given, number)
+        returned = carrier_of(site)(read, sizes, number, *written)
     for result, tensor in zip(results, tree_leaves(returned) if results else (), strict=True):
         leaves[result.leaf] = tensor.item() if result.is_number else tensor
     return tree_unflatten(leaves, structure)
@@ -261,10 +260,8 @@ def _take_apart(operator: OpOverload, args: Sequence[Any], keywords: dict[str, A
 
     templates = template(args), {name: template(one) for name, one in keywords.items()}
     given["read"] = given["read"] or [torch.empty(0, device="cpu")]  # Inductor places a call by its first tensor
-    has_effects = singleton.find(operator.name()).effect.effect is not None or not operator._schema.returns
-    kind = "writing" if given["written"] else "ordered" if has_effects else "pure"
     autocast = [(one, torch.get_autocast_dtype(one)) for one in ("cpu", "cuda") if torch.is_autocast_enabled(one)]
-    return Site(operator, *templates, autocast, kind), list(given.values())
+    return Site(operator, *templates, autocast, len(given["written"])), list(given.values())
 
 
 def _example_result(operator: OpOverload, args: Sequence[Any], keywords: dict[str, Any]) -> Any:

@@ -28,7 +28,7 @@ def encode(site: Site) -> dict[str, Any]:
         "args": argument(site.args),
         "keywords": {name: argument(value) for name, value in site.keywords.items()},
         "autocast": literals.encode(site.autocast),
-        "kind": site.kind,
+        "writes": site.writes,
         "results": literals.encode(list(map(tuple, site.results))),
     }
 
@@ -48,7 +48,7 @@ def decode(site: Mapping[str, Any], device: torch.device) -> Site:
         raise PackageError(operator)
     keywords = {name: argument(data) for name, data in site["keywords"].items()}
     results = [Result(*fields) for fields in _literal(site["results"])]
-    return Site(operator, argument(site["args"]), keywords, _literal(site["autocast"]), site["kind"], results)
+    return Site(operator, argument(site["args"]), keywords, _literal(site["autocast"]), site["writes"], results)
 
 
 def _literal(data: Any) -> Any:
