@@ -29,8 +29,6 @@ int lw_prepare(const lw_host *host, void *context, lw_slot *slots, int threads) 
 def inductor_payload(flat: Flattened, call: Mapping[str, Any], target: Target, options: Options) -> Payload:
     if options.quantize:
         raise PackageError("only the native backend, on the CPU, can quantize")
-    if options.quantize:
-        raise PackageError("only the native backend quantizes a package, and this one is built by inductor")
     device, stored, numbers = _device(flat), Stored(flat, {}), exported.numbers_of(flat.graph)
     arguments, results = exported.examples_of(flat.graph)
     first_weight, first_input = len(flat.sources), len(flat.sources) + len(flat.weights)
