@@ -16,6 +16,7 @@ CASES = {
     "pointwise with a stride": ((1, 70, 28, 27), (20, 70, 1, 1), {"stride": 2}),
     "pointwise with padding": ((1, 9, 6, 6), (4, 9, 1, 1), {"padding": 2}),
     "stem": ((1, 3, 61, 70), (16, 3, 7, 7), {"stride": 2, "padding": 3}),
+    "small patches": ((2, 3, 20, 150), (24, 3, 4, 4), {"stride": 4, "padding": 1}),
     "patches": ((2, 3, 48, 64), (24, 3, 16, 16), {"stride": 16}),
     "3x3 with a stride": ((2, 33, 15, 15), (19, 33, 3, 3), {"stride": 2, "padding": 1}),
     "3x3 on a small plane": ((1, 64, 7, 7), (40, 64, 3, 3), {"padding": 1}),

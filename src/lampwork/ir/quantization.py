@@ -16,4 +16,4 @@ def quantized(weight: Tensor) -> Tensor:
     exact = groups.abs().amax(-2, keepdim=True) / _LARGEST
     scale = ((exact.view(torch.int32) + 0xFFFF) & ~0xFFFF).view(torch.float32)  # rounded up, so that nothing clips
     steps = torch.where(scale > 0, groups / scale, 0).round()
-    return (steps * scale).flatten(-3, -2)[..., :depth, :]
+    return torch.flatten(steps * scale, -3, -2)[..., :depth, :]

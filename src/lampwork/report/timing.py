@@ -64,8 +64,8 @@ class KernelTimes:
             names = one.kernel, "x".join(map(str, one.shape)), f"{Path(place).name} {text}"[:_LINE_WIDTH]
             rows.append((*figures, *rates, "{:.0%} {:7}".format(*one.against(self.ceilings)), *names))  # type: ignore[arg-type]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        aligns = [str.rjust] * 6 + [str.ljust] * 3
-        table = ("  ".join(align(*cell) for align, *cell in zip(aligns, row, widths, strict=True)) for row in rows)
+        template = "  ".join(f"{{:{side}{width}}}" for side, width in zip(">>>>>><<<", widths, strict=True))
+        table = (template.format(*row) for row in rows)
         headline = f"{1e3 * self.seconds:.3f} ms a call, {1e3 * inside:.3f} ms in kernels; ceilings {self.ceilings}"
         return "\n".join([headline, *map(str.rstrip, table)])
 

@@ -23,7 +23,7 @@ from lampwork.errors import LampworkError
 from lampwork.ir.nodes import SymbolSource, leaves
 from lampwork.ir.sizes import Atom, evaluate
 from lampwork.runtime import library
-from lampwork.runtime.library import Library
+from lampwork.runtime.library import Entry, Library
 
 _SLOT_BYTES = 8
 _data_ptr = Tensor.data_ptr
@@ -138,7 +138,7 @@ class Program:
         return slots
 
     def __call__(self, *arguments: Any, make_frame: Callable[..., Frame] = Frame) -> list[Any]:
-        prepared = self.constants and self.constants.of(arguments)  # held until the call ends
+        prepared = self.constants.of(arguments) if self.constants else None  # held until the call ends
         frame = make_frame(arguments, self.slots_for(arguments, prepared), self._requests)
         self._execute(self, frame)
         outputs: list[Any] = self._outputs(frame)  # in the caller's grad mode, which a view remembers
@@ -151,7 +151,7 @@ class Program:
         if enter and (status := enter(frame, frame.slots.buffer_info()[0], torch.get_num_threads())):
             raise _failure(self.script, status, frame)
 
-    def _timed(self, frame: Frame, laps: list[Lap]) -> library.Entry | None:
+    def _timed(self, frame: Frame, laps: list[Lap]) -> Entry | None:
         workload = self.script.workload
         if self.placed or not (self.library and workload.launches):
             return self._enter

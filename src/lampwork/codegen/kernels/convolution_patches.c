@@ -79,6 +79,11 @@ LW_INLINE lw_vi live_lanes(const run *r, int64_t column) {
     return lw_first_lanes(r->live.first + r->live.count - column) & ~lw_first_lanes(r->live.first - column);
 }
 
+LW_INLINE lw_vf every_other(lw_type type, const void *from) {
+    const lw_vf second = lw_load(lw_advance(from, type, LW_LANES), type, LW_LANES);
+    return LW_SHUFFLE(lw_load(from, type, LW_LANES), second, LW_EVEN_LANE);
+}
+
 /* Reads whole vectors, and discards what the live lanes do not need. */
 LW_INLINE void copy_whole(lw_type type, const int step, const void *input, const run *r, int64_t column) {
     const lw_vi live = live_lanes(r, column);
@@ -87,8 +92,8 @@ LW_INLINE void copy_whole(lw_type type, const int step, const void *input, const
     const void *from = lw_advance(input, type, r->offset + column * step);
     lw_vf *to = lw_at(r->to, 0, column / LW_LANES);
     for (int64_t i = r->channels; i > 0; i--, from = lw_advance(from, type, from_stride), to += to_stride) {
-        lw_vf v = lw_load(from, type, LW_LANES);
-        if (step == 2) v = LW_SHUFFLE(v, lw_load(lw_advance(from, type, LW_LANES), type, LW_LANES), LW_EVEN_LANE);
+        lw_vf v = step == 1 ? lw_load(from, type, LW_LANES) : every_other(type, from);
+        if (step == 4) v = LW_SHUFFLE(v, every_other(type, lw_advance(from, type, 2 * LW_LANES)), LW_EVEN_LANE);
         put(to, v, live, merges);
     }
 }
@@ -119,6 +124,7 @@ LW_INLINE void copy_run(const patches *s, const run *r) {
     for (; column < end; column += LW_LANES) {
         if (inside && r->step == 1) LW_WITH_TYPE(input->type, copy_whole, 1, input->data, r, column);
         else if (inside && r->step == 2) LW_WITH_TYPE(input->type, copy_whole, 2, input->data, r, column);
+        else if (inside && r->step == 4) LW_WITH_TYPE(input->type, copy_whole, 4, input->data, r, column);
         else copy_carefully(input, r, column);
     }
 }

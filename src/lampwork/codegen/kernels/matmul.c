@@ -2,7 +2,7 @@
 #include "tile.h"
 
 enum {
-    FEW_ROWS = 4,
+    FEW_ROWS = 10,
     FEW_ROWS_SUMS = 4096, /* they stay in L1 */
     FEW_ROWS_DEPTH = 1024,
     LEAST_FEW_ROWS_COLUMNS = 128, /* of a task: shorter runs are not prefetched */

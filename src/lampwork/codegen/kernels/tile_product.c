@@ -22,6 +22,8 @@ enum {
     MOST_STRAGGLERS = LW_LANES / 2,
     LEAST_STRAGGLER_DEPTH = 4 * LW_LANES,
     GROUP_ROWS = 48, /* that are delivered together. They make whole strips of either tile, and whole vectors */
+    STREAMED_BYTES = 512 << 10,
+    MOST_JOINED_GROUPS = 6, /* a vector of their columns, turned, must fit in `spare` */
     TASKS_PER_THREAD = 32,
     TALL_TASKS_PER_THREAD = 8,
     LEAST_WORK_OF_A_CUT = 32 * 4096 * LW_LANES, /* for each thread, to be worth a barrier */
@@ -61,6 +63,7 @@ typedef struct {
     feed feed;
     int64_t row_blocks, column_blocks, depth_blocks, row_quantum, column_quantum;
     int64_t stragglers;    /* the last columns, if they are too few to be worth a vector */
+    int64_t group_rows;
     int64_t shared_floats; /* of each block's sums, if they are the team's */
 } plan;
 
@@ -111,6 +114,11 @@ static plan make_plan(const lw_product *p, int threads) {
     if (plan.feed == COPIED_GROUPS && p->depth > MOST_GROUP_DEPTH) depth = SHALLOW_DEPTH;
     plan.depth_blocks = lw_greater(lw_parts(p->depth, depth), 1);
 
+    /* Dot products only stream the left factor, and a taller group makes longer streams. */
+    const int64_t row_bytes = lw_greater(p->depth * lw_bytes(left.type), 1);
+    const int64_t groups = left.data && p->columns == plan.stragglers ? STREAMED_BYTES / row_bytes / GROUP_ROWS : 1;
+    plan.group_rows = lw_greater(lw_lesser(groups, MOST_JOINED_GROUPS), 1) * GROUP_ROWS;
+
     int64_t blocks = p->batches * plan.column_blocks;
     plan.row_quantum = p->rows >= 2 * threads * GROUP_ROWS ? GROUP_ROWS : lw_strip_rows(width) * 2;
     int64_t quanta = lw_parts(p->rows, plan.row_quantum);
@@ -125,7 +133,9 @@ static plan make_plan(const lw_product *p, int threads) {
             plan.row_blocks++;
     }
     if (plan.depth_blocks == 1 || plan.shared_floats) {
-        int64_t worthwhile = lw_lesser(p->rows * width * cut / LEAST_TASK_WORK, lw_parts(p->rows, GROUP_ROWS));
+        int64_t worthwhile = lw_parts(p->rows, plan.group_rows);
+        if (plan.group_rows > GROUP_ROWS && p->rows > GROUP_ROWS) worthwhile = lw_round_up(worthwhile, threads);
+        worthwhile = lw_lesser(worthwhile, p->rows * width * cut / LEAST_TASK_WORK);
         plan.row_blocks = threads == 1 ? 1 : lw_lesser(lw_parts(TASKS_PER_THREAD * threads, blocks), worthwhile);
     }
     plan.row_blocks = lw_greater(lw_lesser(plan.row_blocks, quanta), 1);
@@ -237,7 +247,7 @@ static void multiply_rows(const lw_product *p, const plan *plan, workspace *w, l
     const lw_matrix left = p->left(p, b->batch);
     const int64_t stride = lw_round_up(b->columns.count, LW_LANES), end = rows.first + rows.count;
     for (int64_t first = rows.first, count; first < end; first += count) {
-        count = end - first < GROUP_ROWS * 3 / 2 ? end - first : GROUP_ROWS;
+        count = end - first < plan->group_rows * 3 / 2 ? end - first : plan->group_rows;
         float *data = sums + (plan->depth_blocks > 1 ? first - rows.first : 0) * stride;
         lw_tile tile = {data, stride, b->batch, first, count, b->columns.first, b->columns.count};
         multiply_group(p, plan->feed, w, b, left, &tile);

@@ -91,10 +91,13 @@ LW_INLINE void add_rows(lw_type type, lw_block sums, lw_block left, lw_matrix ri
         LW_UNROLL for (int k = 0; k < TERMS; k++)
             from[k] = lw_advance(right.data, type, (first + k * spacing) * right.row_stride);
         for (int64_t r = 0; r < step.rows; r++) {
+            /* Memory would idle from the second row on, so each fetches one of the next terms. */
+            const void *next = lw_advance(right.data, type, (first + 1 + r % TERMS * spacing) * right.row_stride);
             lw_vf factors[TERMS], *row = lw_at(sums, r, 0);
             LW_UNROLL for (int k = 0; k < TERMS; k++)
                 factors[k] = lw_splat(left.data[r * left.row_stride + first + k * spacing]);
             for (int64_t v = 0; v < vectors; v++) {
+                __builtin_prefetch(lw_advance(next, type, v * LW_LANES), 0, 2);
                 lw_vf sum = row[v];
                 LW_UNROLL for (int k = 0; k < TERMS; k++)
                     sum = lw_fma(factors[k], lw_load(lw_advance(from[k], type, v * LW_LANES), type, LW_LANES), sum);
