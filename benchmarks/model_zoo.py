@@ -25,9 +25,10 @@ def text_encoder(name: str, batch: int, length: int) -> Workload:
     return FirstOutput(model, "input_ids", "attention_mask"), padded_tokens(batch, length, model.config.pad_token_id)
 
 
-def text_decoder(name: str, batch: int, length: int) -> Workload:
+def text_decoder(name: str, batch: int, length: int, left: bool) -> Workload:
+    """Padding on the left has rows that see no key, on which the export engines differ from eager."""
     model = pretrained("AutoModelForCausalLM", name)
-    inputs = padded_tokens(batch, length, model.config.eos_token_id, left=True)
+    inputs = padded_tokens(batch, length, model.config.eos_token_id, left=left)
     return FirstOutput(model, "input_ids", "attention_mask", use_cache=False), inputs
 
 
@@ -72,7 +73,8 @@ MODELS: dict[str, Callable[[], Workload]] = {
     "distilbert": lambda: text_encoder("distilbert/distilbert-base-uncased", 3, 37),
     "roberta": lambda: text_encoder("FacebookAI/roberta-base", 5, 19),
     "mpnet": lambda: text_encoder("sentence-transformers/all-mpnet-base-v2", 3, 29),
-    "gpt2": lambda: text_decoder("openai-community/gpt2", 3, 23),
+    "gpt2": lambda: text_decoder("openai-community/gpt2", 3, 23, left=True),
+    "distilgpt2": lambda: text_decoder("distilbert/distilgpt2", 3, 23, left=False),
     "t5": lambda: encoder_decoder("google-t5/t5-small", 3, 31, 11),
     "bart": lambda: encoder_decoder("facebook/bart-base", 3, 41, 13),
     "vit": lambda: vision(pretrained("AutoModelForImageClassification", "google/vit-base-patch16-224"), 1, 224, 224),

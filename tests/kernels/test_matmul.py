@@ -27,7 +27,16 @@ def test_every_count_of_rows(kernels, form):
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize(
     ("rows", "depth", "columns"),
-    [(401, 96, 419), (70, 4100, 90), (210, 3500, 530), (2, 20011, 37), (20, 9001, 5), (3, 70, 9001), (3000, 5, 3), (10, 1100, 999)],
+    [
+        (401, 96, 419),
+        (70, 4100, 90),
+        (210, 3500, 530),
+        (2, 20011, 37),
+        (20, 9001, 5),
+        (3, 70, 9001),
+        (3000, 5, 3),
+        (10, 1100, 999),
+    ],
 )
 def test_shapes_that_take_several_blocks(kernels, rows, depth, columns, transposed):
     check_matmul(kernels, matrix(rows, depth, False), matrix(depth, columns, transposed))

@@ -154,3 +154,32 @@ def test_projections_that_follow_each_other_read_their_own_inputs():
         return x
 
     assert_agrees(function, (torch.randn(32, 192), torch.randn(3, 192, 192) / 40))
+
+
+@pytest.mark.parametrize(
+    ("shape", "weight", "margins", "settings"),
+    [
+        ((2, 32, 19, 22), (32, 32, 3, 3), (0, 2, 1, 3), {}),
+        ((2, 9, 14, 11), (9, 1, 3, 3), (0, 1, 0, 1), {"stride": 2, "groups": 9}),
+        ((2, 5, 6, 7), (4, 5, 1, 1), (0, 3, 1, 0), {"padding": 1}),
+        ((2, 5, 6, 7), (4, 5, 1, 1), (0, 0, 0, 2), {}),
+        ((3, 6, 50), (7, 6, 4), (6, 0), {"dilation": 2}),
+        ((1, 3, 4, 5, 6), (2, 3, 2, 2, 2), (1, 0, 0, 1, 0, 4), {}),
+    ],
+)
+def test_a_convolution_takes_in_the_zeros_that_pad_its_image(shape, weight, margins, settings):
+    convolve = getattr(torch.nn.functional, f"conv{len(shape) - 2}d")
+
+    def function(x, weight, fill=0.0):
+        return convolve(torch.nn.functional.pad(x, margins, value=fill), weight, **settings)
+
+    def changed_meanwhile(x, weight):
+        padded = torch.nn.functional.pad(x, margins)
+        x.zero_()
+        return convolve(padded, weight, **settings)
+
+    inputs = torch.randn(shape), torch.randn(weight) / 10
+    assert lw.explain(assert_agrees(function, inputs)).kernels == 1
+    if len(shape) == 3:
+        assert_agrees(function, (*inputs, 0.5))
+        assert_agrees(changed_meanwhile, inputs)

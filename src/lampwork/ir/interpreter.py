@@ -94,10 +94,20 @@ class _Interpreter:
             case nodes.Pack():
                 return quantization.quantized(operands[0]) if node.form == "int8" else operands[0]
             case nodes.Convolution():
-                image, weight = (operand.double() for operand in operands)
-                geometry = (self.sizes(node.stride), self.sizes(node.padding), self.sizes(node.dilation))
-                return torch.conv3d(image, weight, None, *geometry, self.size(node.groups))
+                return self.convolve(node, *(operand.double() for operand in operands))
         raise NotImplementedError(type(node).__name__)
+
+    def convolve(self, node: nodes.Convolution, image: Tensor, weight: Tensor) -> Tensor:
+        stride, before, dilation, outputs = map(
+            self.sizes, (node.stride, node.padding, node.dilation, node.result.shape)
+        )
+        margins = []
+        for axis in (-1, -2, -3):
+            reach = (outputs[axis] - 1) * stride[axis] + (weight.shape[axis] - 1) * dilation[axis] + 1
+            margins += before[axis], max(reach - before[axis] - image.shape[axis], 0)
+        padded = torch.constant_pad_nd(image, margins)
+        result = torch.conv3d(padded, weight, None, stride, 0, dilation, self.size(node.groups))
+        return result[..., : outputs[-3], : outputs[-2], : outputs[-1]]
 
     def evaluate(self, size: Size, coordinates: Sequence[Tensor]) -> Tensor:
         def of_atom(atom: Atom) -> Tensor:

@@ -188,7 +188,7 @@ class Matmul(Node):
 
 @dataclass(eq=False)
 class Convolution(Node):
-    """An input and a weight with three spatial axes, to float32."""
+    """An input and a weight with three spatial axes, to float32. Zeros follow the input as far as is needed."""
 
     stride: Shape
     padding: Shape

@@ -10,6 +10,7 @@ from lampwork.passes.fusion import fuse
 from lampwork.passes.heads import share_repeated_heads
 from lampwork.passes.orientation import orient_factors
 from lampwork.passes.packing import pack_weights
+from lampwork.passes.padding import absorb_padding
 from lampwork.passes.planning import Plan, plan
 from lampwork.passes.simplify import remove_dead_nodes, simplify
 from lampwork.passes.splitting import split_reductions
@@ -18,6 +19,7 @@ REWRITES = (
     remove_dead_nodes,
     simplify,
     share_repeated_heads,
+    absorb_padding,
     remove_dead_nodes,
     orient_factors,
     copy_dense_operands,

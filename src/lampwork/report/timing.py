@@ -15,6 +15,7 @@ import torch
 
 from lampwork.backends.native.program import Lap, stopwatch
 from lampwork.config import resolve
+from lampwork.driver.walk import helper
 from lampwork.ir.sizes import evaluate
 from lampwork.pieces.context import forward_context, get_forward_context
 from lampwork.report.ceilings import Ceilings, measure_ceilings
@@ -81,6 +82,7 @@ def time_kernels(call: Callable[[], Any], *, repeats: int = 10) -> KernelTimes:
     if type(repeats) is not int or repeats < 1:
         raise ValueError(f"repeats must be a whole number, at least 1, not {repeats!r}")
     call()
+    helper.wait()
     rounds, totals, context = [], [], get_forward_context()
     for _ in range(repeats):
         with forward_context(context.metadata, replay=False, key=context.key), stopwatch() as laps:

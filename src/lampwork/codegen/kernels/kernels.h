@@ -42,7 +42,8 @@ typedef struct {
 } lw_matmul_problem;
 
 /* input[batch][in_channels][z][y][x] with weight[out_channels][in_channels / groups][z][y][x]. Unused leading axes have
- * size 1. A tile's rows are output channels, and its columns are output positions in row-major order. */
+ * size 1. `padding` comes before the input, and zeros follow it for as far as `out_size` needs. A tile's rows are output
+ * channels, and its columns are output positions in row-major order. */
 typedef struct {
     int64_t batch, in_channels, out_channels, groups;
     int64_t in_size[3], out_size[3], window[3], stride[3], padding[3], dilation[3];

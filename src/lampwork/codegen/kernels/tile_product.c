@@ -18,7 +18,8 @@ enum {
     SHALLOW_DEPTH = 128,
     MOST_COLUMNS = LW_MOST_PACKED_COLUMNS - LW_LANES,
     LEAST_COLUMNS = 48, /* with fewer, the left factor cannot arrive from memory as fast as it is used */
-    LEAST_VECTORS = LEAST_COLUMNS / LW_LANES > LW_WIDE_VECTORS ? LEAST_COLUMNS / LW_LANES : LW_WIDE_VECTORS,
+    /* A block of the whole depth is still quicker than cuts at half of that, since the left factor is read in order. */
+    LEAST_VECTORS = LEAST_COLUMNS / 2 / LW_LANES > LW_WIDE_VECTORS ? LEAST_COLUMNS / 2 / LW_LANES : LW_WIDE_VECTORS,
     MOST_STRAGGLERS = LW_LANES / 2,
     LEAST_STRAGGLER_DEPTH = 4 * LW_LANES,
     GROUP_ROWS = 48, /* that are delivered together. They make whole strips of either tile, and whole vectors */
