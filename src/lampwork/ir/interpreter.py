@@ -101,7 +101,7 @@ class _Interpreter:
         stride, before, dilation, outputs = map(
             self.sizes, (node.stride, node.padding, node.dilation, node.result.shape)
         )
-        margins = []
+        margins: list[int] = []
         for axis in (-1, -2, -3):
             reach = (outputs[axis] - 1) * stride[axis] + (weight.shape[axis] - 1) * dilation[axis] + 1
             margins += before[axis], max(reach - before[axis] - image.shape[axis], 0)

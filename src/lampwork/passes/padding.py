@@ -23,7 +23,7 @@ def absorb_padding(graph: Graph) -> None:
                 inner, margins = found
                 ordered.append(_with_unit_axes(inner, node))
                 node.operands = ordered[-1].result, weight
-                node.padding = tuple(map(sum, zip(node.padding, (0, 0, *margins)[-3:], strict=True)))  # type: ignore[arg-type]
+                node.padding = tuple(map(sum, zip(node.padding, (0, 0, *margins)[-3:], strict=True)))
         ordered.append(node)
     graph.nodes = ordered
 

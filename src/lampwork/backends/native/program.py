@@ -100,7 +100,8 @@ class Program:
         self._prologue = [_deed(action) for action in self.script.prologue]
         self._requests = [[_deed(action) for action in request] for request in self.script.requests]
         self._outputs = _getter(list(self.script.outputs))
-        self._enter = self.library and (self.library.player(calls_host) if self.placed else self.library.run)
+        built = self.library
+        self._enter = None if built is None else built.player(calls_host) if self.placed else built.run
 
     def in_place(self) -> Callable[..., Sequence[Any]]:
         """The quickest way to play a recording, on one thread at a time. Most need no frame and no new slots."""
