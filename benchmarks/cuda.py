@@ -157,7 +157,8 @@ def main(
     if place.type == "cuda" and not torch.cuda.is_available():
         typer.echo(f"bench-cuda needs a GPU, and torch {torch.__version__} sees none", err=True)
         raise typer.Exit(2)
-    torch.backends.cudnn.allow_tf32 = False  # or the tolerance of float32 would not hold
+    if place.type == "cuda":
+        torch.backends.cudnn.allow_tf32 = False  # or the tolerance of float32 would not hold
     torch.manual_seed(0)
     deadline, results, skipped = time.monotonic() + 60 * minutes, [], []
     for case in (case for name in names for case in PARTS[name](place, tiny)):

@@ -67,7 +67,7 @@ def test_compiled_attention_is_the_native_kernel(name):
 
 @pytest.mark.parametrize("name", ["window and cap", "learned mask", "packed"])
 def test_the_interpreter_agrees(name, monkeypatch):
-    def interpreted(self, lowered):
+    def interpreted(self, lowered, freezing=None):
         return lambda *arguments: interpret(lowered.graph, arguments)
 
     monkeypatch.setattr(compiler.Compiler, "build", interpreted)

@@ -148,6 +148,7 @@ def test_playing_allocates_only_the_output(monkeypatch):
 def test_recordings_share_one_pool_that_does_not_grow_with_depth():
     def pool_after(depth, sizes):
         lw.reset()
+        Pools._shared.clear()  # other tests' recordings may be alive
         fast = serving(Tower(depth), replay_sizes=(1, 4, 64))
         for size in sizes * 2:
             fast(torch.randn(size, WIDTH))
