@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from lampwork.attn.varlen import Varlen
     from lampwork.capture.profile import Profile
     from lampwork.capture.profile_keeper import profile
+    from lampwork.diagnosis.bisection import Finding, bisect
     from lampwork.driver.api import compile
     from lampwork.driver.blocks import compile_repeated_blocks
     from lampwork.driver.dispatcher import reset
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Finding",
     "ForwardContext",
     "KernelTimes",
     "LampworkError",
@@ -60,6 +62,7 @@ __all__ = [
     "Varlen",
     "attention",
     "attention_backends",
+    "bisect",
     "compile",
     "compile_repeated_blocks",
     "counters",
@@ -92,6 +95,7 @@ _MODULES = {
     "driver.recompiles": "no_recompile",
     "capture.profile": "Profile",
     "capture.profile_keeper": "profile",
+    "diagnosis.bisection": "bisect Finding",
     "report.summary": "explain Report",
     "report.timing": "time_kernels KernelTimes",
     "attn.api": "attention merge_attention neighborhood_attention",

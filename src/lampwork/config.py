@@ -49,6 +49,7 @@ class Options:
     compile_sizes: tuple[int, ...] = ()
     cpu_target: str = "auto"
     cc: str | None = None
+    debug: int = 0
     keywords: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
     """The options that were given as keywords."""
 
@@ -131,6 +132,12 @@ def _count(value: Any) -> int:
     if isinstance(value, int | str) and str(value).isdecimal() and int(value) > 0:
         return int(value)
     raise ValueError("a whole number, at least 1")
+
+
+def _debug_level(value: Any) -> int:
+    if isinstance(value, int | str) and value in (0, 1, 2, 3, "0", "1", "2", "3"):
+        return int(value)
+    raise ValueError("0, 1 (timings), 2 (also the IR) or 3 (also the C)")
 
 
 def _text(value: Any) -> str:
@@ -259,4 +266,5 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "compile_sizes": _sizes,
     "cpu_target": _one_of("auto", "avx512", "avx2", "neon", "baseline"),
     "cc": _command,
+    "debug": _debug_level,
 }

@@ -34,6 +34,8 @@ class Executable:
     pieces: int = 1
     capturable_pieces: int = 1
     piece_compilations: int = 1
+    anatomies: tuple[bytes, ...] = ()
+    """Of each native program, packed."""
 
 
 class NeedsTracing(Exception):

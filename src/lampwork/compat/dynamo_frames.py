@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import types
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Protocol
 
 from torch import fx
@@ -24,6 +26,7 @@ class Supervisor(Protocol):
 
     def admits(self, function: str, graphs: int, objection: Cause | None) -> bool: ...
     def compile_graph(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]: ...
+    def timing(self, first_phase: str) -> AbstractContextManager[None]: ...
     def traced(self) -> None: ...
     def broke(self, cause: Cause) -> None: ...
 
@@ -64,7 +67,9 @@ class FrameCompiler:
 
         torchs_breaks = len(utils.graph_break_reasons)
         try:
-            result = dynamo_setup.attempt(lambda: self._convert(frame, *arguments, skip=skip + 1), self._sizes, code)
+            with self._supervisor.timing("tracing"):
+                convert = functools.partial(self._convert, frame, *arguments, skip=skip + 1)
+                result = dynamo_setup.attempt(convert, self._sizes, code)
         except Untraceable as failure:
             if failure.raised:
                 return _eagerly_this_time()

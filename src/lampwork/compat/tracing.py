@@ -55,6 +55,8 @@ class Cause:
 
     reason: str
     line: str = ""
+    remedy: str = ""
+    """What to change. `explain` fills it in."""
 
     def __str__(self) -> str:
         return f"{self.line}: {self.reason}" if self.line else self.reason

@@ -31,6 +31,7 @@ from lampwork.driver.objections import objection
 from lampwork.driver.recompiles import Ledger
 from lampwork.driver.walk import MISS, helper
 from lampwork.errors import PerformanceWarning, UnsupportedError
+from lampwork.phases import phase
 
 if TYPE_CHECKING:
     from lampwork.capture.entry import Entry
@@ -175,17 +176,20 @@ class Dispatcher:
                 memory.exhausted = True
                 return
             ledger.refuse_if_forbidden()
-            options = self.options.read_again()
-            if not (options.cache and memory.may_load and options.backend in ("auto", "native", "inductor")):
-                self._trace(memory, call, options, None)
-                return
-            arguments = {"fullgraph": self.request.fullgraph, "dynamic": self.dynamic, "varying": self.varying}
-            archive = Archive(self.definition, arguments, options)
-            if not self._load(memory, call, archive):
-                # A graph with gradients is not stored, so ranks that waited would only trace one after another.
-                with contextlib.nullcontext() if _needs_gradients(call) else archive.locked():
-                    if not self._load(memory, call, archive):
-                        self._trace(memory, call, options, archive)
+            with ledger.timing("the cache"):
+                self._load_or_trace(memory, call, self.options.read_again())
+
+    def _load_or_trace(self, memory: Memory, call: Call, options: Options) -> None:
+        if not (options.cache and memory.may_load and options.backend in ("auto", "native", "inductor")):
+            self._trace(memory, call, options, None)
+            return
+        arguments = {"fullgraph": self.request.fullgraph, "dynamic": self.dynamic, "varying": self.varying}
+        archive = Archive(self.definition, arguments, options)
+        if not self._load(memory, call, archive):
+            # A graph with gradients is not stored, so ranks that waited would only trace one after another.
+            with contextlib.nullcontext() if _needs_gradients(call) else archive.locked():
+                if not self._load(memory, call, archive):
+                    self._trace(memory, call, options, archive)
 
     def _load(self, memory: Memory, call: Call, archive: Archive) -> bool:
         if loaded := archive.load(call, self.scope, self.signature.positional):
@@ -196,11 +200,12 @@ class Dispatcher:
         return loaded is not None
 
     def _trace(self, memory: Memory, call: Call, options: Options, archive: Archive | None) -> None:
-        warm_up(options)
-        from lampwork.compat import dynamo_call, dynamo_setup, dynamo_sizes
+        with phase("imports"):
+            warm_up(options)
+            from lampwork.compat import dynamo_call, dynamo_setup, dynamo_sizes
 
         ledger, whole = memory.ledger, self.request.fullgraph
-        with dynamo_setup.lock:
+        with dynamo_setup.lock, phase("tracing"):
             sizes = memory.sizes or dynamo_sizes.SizeHistory(self.dynamic, self.signature.positional, memory.profile)
             memory.sizes = sizes
             with dynamo_call.trace_call(call, self.scope, ledger.compile_graph, sizes, fullgraph=whole) as traced:

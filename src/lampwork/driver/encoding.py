@@ -107,6 +107,8 @@ class _Encoder:
                 return [type(value).__name__, *map(each, value.operands)]
             case Library():
                 return ["library", self._add_library(value)]
+            case bytes():
+                return ["bytes", self._add_blob(value)]
             case Tensor():
                 flat = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value).view(-1)
                 blob = self._add_blob(flat.view(torch.uint8).numpy().tobytes())
@@ -155,6 +157,8 @@ class _Decoder:
                 return sizes.Symbol(*parts)
             case "library", [number]:
                 return self._library(number)
+            case "bytes", [blob]:
+                return self._blobs[blob]
             case "tensor", [blob, dtype, shape, strides]:
                 flat = torch.tensor(bytearray(self._blobs[blob]), dtype=torch.uint8, device="cpu")
                 return calls.laid_out(flat.view(dtype).view(shape), strides)

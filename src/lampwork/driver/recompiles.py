@@ -8,9 +8,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from lampwork import logs
 from lampwork.backends.choice import compile_graph
 from lampwork.compat.tracing import Cause
 from lampwork.errors import PerformanceWarning, RecompileError
+from lampwork.phases import format_phases, phase
 from lampwork.stats import counters
 
 if TYPE_CHECKING:
@@ -44,10 +46,23 @@ class Ledger:
         """Whatever else has made calls slower than they could be."""
         self.cache_misses: list[Cause] = []
         """Why each graph was traced rather than loaded, and why any was not stored."""
+        self.seconds: dict[str, float] = {}
+        """Of each phase of compiling."""
         self._options, self._parameters, self._dynamic = options, parameters, dynamic
         self._subject: tuple[str, Cause | None] = "", None
         self.compiled: Executable | None = None
         """The graph of the trace in hand. Dynamo may yet start over, or give up."""
+
+    @contextlib.contextmanager
+    def timing(self, first_phase: str) -> Iterator[None]:
+        """Around the making or loading of a graph."""
+        seconds: dict[str, float] = {}
+        try:
+            with phase(first_phase, seconds):
+                yield
+        finally:
+            self.seconds |= {name: self.seconds.get(name, 0.0) + taken for name, taken in seconds.items()}
+            logs.show(logs.TIMINGS, self._options.debug, lambda: f"{self._subject[0]}: {format_phases(seconds)}")
 
     def admits(self, function: str, graphs: int, objection: Cause | None) -> bool:
         """Whether a function that has this many graphs, none of which applies, may be traced."""
@@ -74,9 +89,10 @@ class Ledger:
         from lampwork.pieces.compiler import compile_in_pieces  # it needs what only tracing does
 
         self.refuse_if_forbidden()
-        self.compiled = compile_in_pieces(
-            graph, example_inputs, self._options.read_again(), compile_graph, self._parameters, self._dynamic
-        )
+        with phase("the backend"):
+            self.compiled = compile_in_pieces(
+                graph, example_inputs, self._options.read_again(), compile_graph, self._parameters, self._dynamic
+            )
         return self.compiled.run
 
     def traced(self) -> None:

@@ -98,14 +98,28 @@ class Package:
         self._cores = usable_cores()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        inputs, torch = trees.flatten_call(self._manifest, args, kwargs), sys.modules.get("torch")
+        outputs = self.call_flat(trees.flatten_call(self._manifest, args, kwargs))
+        return trees.rebuild(self._manifest["results"], outputs)
+
+    @property
+    def input_names(self) -> list[str]:
+        return [port["name"] for port in self._manifest["inputs"]]
+
+    @property
+    def output_names(self) -> list[str]:
+        return [port["name"] for port in self._manifest["outputs"]]
+
+    def call_flat(self, inputs: Sequence[Any]) -> Sequence[Any]:
+        """As a C program calls it: with a value for each of `input_names`, for an array for each of `output_names`."""
+        inputs, torch = list(inputs), sys.modules.get("torch")
+        if len(inputs) != len(self._manifest["inputs"]):
+            raise ValueError(f"the model's inputs are {', '.join(self.input_names)}, and {len(inputs)} were given")
         has_arrays = any(hasattr(one, "__array_interface__") for one in inputs)
         is_torchs = torch and (not has_arrays or any(isinstance(one, torch.Tensor) for one in inputs))
         library = arrays.torch_arrays() if is_torchs else arrays.numpy_arrays()
         threads = self.threads or (torch.get_num_threads() if torch else self._cores)
         with self._turn:
-            outputs = self._engine(self._bound, inputs, library, threads)
-        return trees.rebuild(self._manifest["results"], outputs)
+            return self._engine(self._bound, inputs, library, threads)
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         """Replaces some weights by copies of these, by their names in the `state_dict`. A running call has the old."""

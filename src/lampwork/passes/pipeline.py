@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
 from lampwork.ir.nodes import Graph
 from lampwork.ir.verifier import verify
 from lampwork.passes.density import copy_dense_operands
@@ -29,13 +31,19 @@ REWRITES = (
 
 def optimise(graph: Graph, freezing: Freezing | None = None) -> Plan:
     """Rewrites a graph in place, groups its nodes into kernels, and gives them memory."""
-    verify(graph, "lowering")
-    for rewrite in REWRITES:
-        rewrite(graph)
-        verify(graph, rewrite.__name__)
+    for name in rewrite(graph, freezing):
+        verify(graph, name)
+    return plan(graph, fuse(graph))
+
+
+def rewrite(graph: Graph, freezing: Freezing | None = None) -> Iterator[str]:
+    """Yields the name of what made the graph, and then that of each pass when it has run."""
+    yield "lowering"
+    for one_pass in REWRITES:
+        one_pass(graph)
+        yield one_pass.__name__
     if freezing and not graph.inputs_overlap:
         graph.constants = find_constants(graph, freezing.weights)
         pack_weights(graph, freezing.quantize)
         remove_dead_nodes(graph)
-        verify(graph, "pack_weights")
-    return plan(graph, fuse(graph))
+        yield pack_weights.__name__

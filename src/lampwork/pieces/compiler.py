@@ -65,6 +65,7 @@ def compile_in_pieces(
         fallback_ops=tuple(name for one in executables for name in one.fallback_ops),
         source="\n".join(one.source for one in builder.builds.values() if one.source),
         arena_bytes=max((one.arena_bytes for one in executables), default=0),
+        anatomies=tuple(anatomy for one in builder.builds.values() for anatomy in one.anatomies),
         pieces=len(general.steps),
         capturable_pieces=general.capturable,
         piece_compilations=general.capturable * (1 + len(static)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
 from array import array
@@ -29,6 +30,11 @@ class Ceilings(NamedTuple):
         return f"{self.operations_per_second / 1e9:.0f} GFLOP/s and {self.bytes_per_second / 1e9:.1f} GB/s"
 
 
+def ceilings_in_force() -> Ceilings:
+    """For the present target and threads, measured once."""
+    return _measured_once(resolve().cpu_target, torch.get_num_threads())
+
+
 def measure_ceilings(cpu_target: str, threads: int) -> Ceilings:
     """In float32. Each is the median of a few tries, as the times that it is compared with are."""
     flags, source = choose_target(cpu_target).flags, (KERNELS / "ceilings.c").read_text()
@@ -46,3 +52,6 @@ def measure_ceilings(cpu_target: str, threads: int) -> Ceilings:
     operations, multiplying = statistics.median_low(probe(0, 0) for _ in range(_TRIES))
     _, reading = statistics.median_low(probe(memory.data_ptr(), memory.nbytes) for _ in range(_TRIES))
     return Ceilings(operations / multiplying, memory.nbytes / reading)
+
+
+_measured_once = functools.cache(measure_ceilings)

@@ -2,16 +2,23 @@
 
 from __future__ import annotations
 
+import os
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from lampwork.compat.tracing import Cause
 from lampwork.driver.dispatcher import DISPATCHER, Dispatcher
 from lampwork.driver.walk import helper
+from lampwork.phases import format_phases
+from lampwork.report import remedies
+
+if TYPE_CHECKING:
+    from lampwork.report.timing import KernelTimes
 
 
 @dataclass(frozen=True)
@@ -34,6 +41,15 @@ class Report:
     """Memory for intermediate values, in the graph that needs most."""
     source: str = field(repr=False)
     """The generated C."""
+    compile_seconds: dict[str, float] = field(default_factory=dict)
+    """Of each phase."""
+    anatomies: tuple[bytes, ...] = field(default=(), repr=False)
+
+    def save_html(self, path: str | os.PathLike[str], times: KernelTimes | None = None) -> None:
+        """Writes all this and more as one file that needs no network. `times` is from `time_kernels`."""
+        from lampwork.report.page import render
+
+        Path(path).write_text(render(self, times), "utf-8", errors="backslashreplace")
 
     def __str__(self) -> str:
         headline = f"{self.name}: {_counted(self.graphs, 'graph')}, {_counted(self.kernels, 'kernel')}"
@@ -47,7 +63,8 @@ class Report:
             **({"Cache misses": self.cache_misses} if self.cache_misses else {}),
             **({"Notes": self.notes} if self.notes else {}),
         }
-        return "\n".join([headline, *(_section(title, items) for title, items in sections.items())])
+        times = [f"Compile time: {format_phases(self.compile_seconds)}"] if self.compile_seconds else []
+        return "\n".join([headline, *(_section(title, items) for title, items in sections.items()), *times])
 
 
 def explain(compiled: Any) -> Report:
@@ -62,17 +79,20 @@ def explain(compiled: Any) -> Report:
         notes.append("every call runs eagerly, because the option `enabled` is false")
     if helper.obstacle and any(dispatcher.memory.routines for dispatcher in dispatchers):
         notes.append(f"guards are checked in Python, which is slower, because {helper.obstacle}")
+    phases = dict.fromkeys(name for ledger in ledgers for name in ledger.seconds)
     return Report(
         name=name,
         graphs=len(executables),
         kernels=sum(one.kernels for one in executables),
         fallback_ops=[operator for one in executables for operator in one.fallback_ops],
-        graph_breaks=[cause for ledger in ledgers for cause in ledger.graph_breaks],
-        recompiles=[cause for ledger in ledgers for cause in ledger.recompiles],
+        graph_breaks=[remedies.for_break(cause) for ledger in ledgers for cause in ledger.graph_breaks],
+        recompiles=[remedies.for_recompile(cause) for ledger in ledgers for cause in ledger.recompiles],
         cache_misses=[cause for ledger in ledgers for cause in ledger.cache_misses],
         notes=notes,
         arena_bytes=max((one.arena_bytes for one in executables), default=0),
         source="\n".join(one.source for one in executables if one.source),
+        compile_seconds={name: sum(ledger.seconds.get(name, 0.0) for ledger in ledgers) for name in phases},
+        anatomies=tuple(anatomy for one in executables for anatomy in one.anatomies),
     )
 
 
@@ -90,4 +110,5 @@ def _counted(count: int, noun: str) -> str:
 
 
 def _section(title: str, items: Sequence[object]) -> str:
-    return "\n  ".join([f"{title}:", *map(str, items)]) if items else f"{title}: none"
+    texts = (f"{one}\n    {one.remedy}" if isinstance(one, Cause) and one.remedy else str(one) for one in items)
+    return "\n  ".join([f"{title}:", *texts]) if items else f"{title}: none"

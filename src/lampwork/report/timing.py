@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import statistics
 import time
 from collections import defaultdict
@@ -11,17 +10,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from lampwork.backends.native.program import Lap, stopwatch
-from lampwork.config import resolve
 from lampwork.driver.walk import helper
 from lampwork.ir.sizes import evaluate
 from lampwork.pieces.context import forward_context, get_forward_context
-from lampwork.report.ceilings import Ceilings, measure_ceilings
+from lampwork.report.ceilings import Ceilings, ceilings_in_force
 
 _LINE_WIDTH = 70
-_ceilings = functools.cache(measure_ceilings)
 
 
 @dataclass(frozen=True)
@@ -98,8 +93,7 @@ def time_kernels(call: Callable[[], Any], *, repeats: int = 10) -> KernelTimes:
         count, seconds = len(launches), statistics.median(sum(one[key]) for one in tallies if key in one)
         kernels.append(KernelTime(kernel, line, shape, count, seconds, count * operations, count * size))
     kernels.sort(key=lambda one: -one.seconds)
-    ceilings = _ceilings(resolve().cpu_target, torch.get_num_threads())
-    return KernelTimes(kernels, statistics.median(totals), ceilings)
+    return KernelTimes(kernels, statistics.median(totals), ceilings_in_force())
 
 
 def _tally(laps: list[Lap]) -> dict[tuple[Any, ...], list[float]]:

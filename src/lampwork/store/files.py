@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -39,3 +40,10 @@ def write_by_rename(path: Path, content: bytes, partial: Path, *, durable: bool 
         with contextlib.suppress(OSError):
             partial.unlink()
         raise
+
+
+def unused_path(stem: str, suffix: str, *other_suffixes: str) -> Path:
+    """In the current folder, for a file that the user did not name. It is also unused with the other suffixes."""
+    stems = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
+    free = next(one for one in stems if not any(os.path.lexists(one + end) for end in (suffix, *other_suffixes)))
+    return Path(free + suffix)

@@ -10,8 +10,10 @@ from typing import TYPE_CHECKING, Any
 
 from torch import fx
 
+from lampwork import logs
 from lampwork.backends.base import UNGUARDED, Executable, Run
 from lampwork.backends.native import calls
+from lampwork.backends.native.anatomy import dissect
 from lampwork.backends.native.draws import quicken_draws
 from lampwork.backends.native.gradients import Differentiable
 from lampwork.backends.native.program import Program
@@ -29,6 +31,7 @@ from lampwork.ops.lowering import Lowered, lower
 from lampwork.ops.table import TABLE
 from lampwork.passes.freezing import Freezing
 from lampwork.passes.pipeline import optimise
+from lampwork.phases import phase
 from lampwork.runtime.library import Library
 from lampwork.stats import counters
 
@@ -45,31 +48,34 @@ def warm_up(options: Options) -> None:
 
 
 def compile_native(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Executable:
-    compiler = Compiler(options)
-    try:
-        lifted, held = lift_held_tensors(graph)
-        inputs = [*example_inputs, *held]
-        run = (
-            compiler.for_training(lifted, inputs) if needs_gradients(lifted, inputs) else compiler.for_inference(lifted)
-        )
-        return compiler.describe(calls.holding(run, held, graph.forward) if held else run)
-    except Unlowerable as reason:
-        return compiler.describe(compiler.leave_to_torch(graph, reason))
+    return Compiler(options).for_graph(graph, example_inputs)
 
 
 class Compiler:
     """Compiles a graph, and those inside it: branches, loop bodies and the backward pass."""
+
+    optimise = staticmethod(optimise)
 
     def __init__(self, options: Options) -> None:
         self.options, self.target = options, choose_target(options.cpu_target)
         self.kernels = self.arena_bytes = 0
         self.fallback_ops: list[str] = []
         self.sources: list[str] = []
+        self.anatomies: list[bytes] = []
         self.is_faithful = False
 
-    def describe(self, run: Run) -> Executable:
-        source = "\n".join(self.sources)
-        return Executable(run, self.kernels, tuple(self.fallback_ops), source, self.arena_bytes, self.is_faithful)
+    def for_graph(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Executable:
+        try:
+            with phase("lowering"):
+                lifted, held = lift_held_tensors(graph)
+                inputs = [*example_inputs, *held]
+                trains = needs_gradients(lifted, inputs)
+                run = self.for_training(lifted, inputs) if trains else self.for_inference(lifted)
+            run = calls.holding(run, held, graph.forward) if held else run
+        except Unlowerable as reason:
+            run = self.leave_to_torch(graph, reason)
+        facts = self.kernels, tuple(self.fallback_ops), "\n".join(self.sources), self.arena_bytes, self.is_faithful
+        return Executable(run, *facts, anatomies=tuple(self.anatomies))
 
     def for_inference(self, graph: fx.GraphModule) -> Run:
         expansion = expand(graph, TABLE, self.for_branch)
@@ -119,17 +125,20 @@ class Compiler:
 
     def build(self, lowered: Lowered, freezing: Freezing | None = None) -> Run:
         quicken_draws(lowered.graph, self.target, self.options)
-        plan = optimise(lowered.graph, freezing)
-        if _log.isEnabledFor(logging.DEBUG):
-            _log.debug("IR:\n%s", format_graph(lowered.graph))
+        with phase("passes"):
+            plan = self.optimise(lowered.graph, freezing)
+        logs.show(logs.IR, self.options.debug, lambda: format_graph(plan.graph))
         self.kernels += len(plan.launches)
         self.arena_bytes += plan.arena_bytes
+        with phase("writing C"):
+            script, source = write_script(plan), c_program.write_program(plan, self.target)
+            self.anatomies.append(dissect(plan, script.workload, source.kernels).pack())
         if not plan.stages:
-            return Program(write_script(plan), None)
-        source = c_program.write_program(plan, self.target)
+            return Program(script, None)
+        logs.show(logs.C, self.options.debug, lambda: source.text)
         self.sources.append(source.text)
-        library = Library(c_program.build(source, self.target, self.options), aten.parallel_entry())
-        return Program(write_script(plan), library)
+        with phase("the C compiler"):
+            return Program(script, Library(c_program.build(source, self.target, self.options), aten.parallel_entry()))
 
     def leave_to_torch(self, graph: fx.GraphModule, reason: Unlowerable) -> Run:
         self.refuse_if_strict(f"a whole graph would run in torch, because {reason}")
