@@ -2,11 +2,12 @@
 
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+TESTED_TORCHES := 2.13.0 2.14.1
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: bench-overhead bench-shapes bench-decode profile redis-server aarch64-tools test-neon test-avx512 bench-threads help demo test test-attention test-cuda lint format bench bench-generate bench-attention bench-serving bench-cuda bench-packages bench-offload models scaling conformance fuzz
+.PHONY: test-torches test-install bench-overhead bench-shapes bench-decode profile redis-server aarch64-tools test-neon test-avx512 bench-threads help demo test test-attention test-cuda lint format bench bench-generate bench-attention bench-serving bench-cuda bench-packages bench-offload models scaling conformance fuzz
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -16,6 +17,12 @@ demo: $(VENV)/.has-lampwork ## Compile a small transformer and compare it with e
 
 test: $(VENV)/.has-extra-test redis-server ## Run the tests
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-torches: ## Run the tests on each declared version of torch
+	for version in $(TESTED_TORCHES); do $(MAKE) test VENV=.venv-$$version TORCH=torch==$$version || exit; done
+
+test-install: $(VENV)/.has-extra-test ## Install a wheel and a git URL into clean environments, and run the demo
+	$(BIN)/pytest -m slow tests/tools/test_distribution.py $(ARGS)
 
 test-attention: $(VENV)/.has-extra-test ## Run every test of attention, the slow ones too (needs g++ for Inductor)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m '' tests/attention $(ARGS)

@@ -1,52 +1,292 @@
-"""The command's arguments, output and exit status. torch is imported only by a subcommand that runs."""
+"""The command's arguments and exit status. torch is imported only by a subcommand that needs it."""
 
-import dataclasses
-import json
-from typing import Annotated, NoReturn
+import contextlib
+import enum
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
-from rich.console import Console
-from rich.text import Text
+from typer import Argument, Option
+from typer.core import TyperGroup
 
+import lampwork
 from lampwork import config
+from lampwork.cli import terminal
+from lampwork.cli.terminal import Announce, BadInput, Outcome
 from lampwork.codegen.targets import choose_target
-from lampwork.errors import LampworkError
+from lampwork.packaging.container import checked_path
 
-FAILED_CHECK = 1
-BAD_INPUT = 2
-
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+if TYPE_CHECKING:
+    from lampwork.cli.models import Model
 
 
-@app.callback()
-def main() -> None:
-    """Lampwork compiles PyTorch models. Options come from the environment, as LAMPWORK_CPU_TARGET=avx2."""
+class _Commands(TyperGroup):
+    """Bad usage gets one sentence, as bad input does."""
+
+    def make_context(self, *args: Any, **kwargs: Any) -> Any:
+        with _usage_in_a_sentence():
+            return super().make_context(*args, **kwargs)
+
+    def invoke(self, ctx: Any) -> Any:
+        with _usage_in_a_sentence():
+            return super().invoke(ctx)
+
+
+@contextlib.contextmanager
+def _usage_in_a_sentence() -> Iterator[None]:
+    try:
+        yield
+    except typer.TyperException as error:
+        terminal.refuse(" ".join(error.format_message().split()))
+
+
+def _checked(check: Callable[[Any], object]) -> Callable[[Any], Any]:
+    """A callback, so that a bad value is refused before any long work."""
+
+    def callback(value: Any) -> Any:
+        try:
+            if value is not None:
+                check(value)
+        except ValueError as error:
+            terminal.refuse(str(error))
+        return value
+
+    return callback
+
+
+def _has_a_folder(path: Path) -> Path:
+    if not path.parent.is_dir():
+        raise ValueError(f"there is no folder {path.parent} to write {path.name} in")
+    return path
+
+
+def _destination(*names: str, help: str, check: Callable[[Path], object] = _has_a_folder) -> Any:
+    return Option(*names, dir_okay=False, callback=_checked(check), help=help)
+
+
+_MODEL_HELP = "A Hugging Face id or folder, a torch.export .pt2 file, or file.py:function returning (model, args)."
+ModelName = Annotated[str, Argument(metavar="MODEL", help=_MODEL_HELP)]
+PackagePath = Annotated[Path, Argument(metavar="PACKAGE", callback=_checked(checked_path), help="A .lwp file.")]
+AsJson = Annotated[bool, Option("--json", help="Print the outcome as JSON.")]
+Settings = Annotated[
+    list[str] | None, Option("--option", metavar="NAME=VALUE", help="An option of lw.compile, such as freeze=true.")
+]
+Tolerance = Annotated[
+    float | None, Option(min=0, help="The difference from eager that passes, over a tensor's largest magnitude.")
+]
+Threads = Annotated[int | None, Option(min=1, max=4096, help="By default, one for each core.")]
+Fullgraph = Annotated[bool, Option("--fullgraph", help="Make a graph break an error.")]
+Dynamic = Annotated[bool, Option("--dynamic", help="Compile for inputs of every size.")]
+
+app = typer.Typer(cls=_Commands, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
+
+
+@app.callback(invoke_without_command=True)
+def main(ctx: typer.Context, version: Annotated[bool, Option("--version", help="Print the version.")] = False) -> None:
+    """Lampwork compiles PyTorch models. Start with `lampwork demo`.
+
+    The exit status is 0, 1 for a failed check, or 2 for bad usage or input.
+    """
+    if version or ctx.invoked_subcommand is None:
+        typer.echo(f"lampwork {lampwork.__version__}" if version else ctx.get_help())
+        raise typer.Exit(0 if version else terminal.BAD_INPUT)
 
 
 @app.command()
-def demo(as_json: Annotated[bool, typer.Option("--json", help="Print the result as JSON.")] = False) -> None:
-    """Compile a small built-in transformer, check it against eager, and time both."""
+def demo(settings: Settings = None, as_json: AsJson = False) -> None:
+    """Compile a small built-in transformer, and time it beside eager."""
+    with _subcommand(settings, as_json) as (announce, finish):
+        from lampwork.cli.demo import demo
+
+        finish(demo(announce))
+
+
+@app.command()
+def bench(
+    model: ModelName,
+    inductor: Annotated[bool, Option("--inductor", help="Time torch.compile too.")] = False,
+    kernels: Annotated[bool, Option("--kernels", help="Time each kernel.")] = False,
+    threads: Threads = None,
+    fullgraph: Fullgraph = False,
+    dynamic: Dynamic = False,
+    tolerance: Tolerance = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Compile a model, compare it with eager, and time both."""
+    with _subcommand(settings, as_json) as (announce, finish):
+        from lampwork.cli.bench import bench
+
+        opened, how = _open(announce, model, threads), {"fullgraph": fullgraph, "dynamic": dynamic or None}
+        finish(bench(announce, opened.call, opened.eager, how, tolerance=tolerance, inductor=inductor, kernels=kernels))
+
+
+@app.command()
+def check(model: ModelName, tolerance: Tolerance = None, settings: Settings = None, as_json: AsJson = False) -> None:
+    """Run the test kit's five checks on a model.
+
+    They are: one graph, repeated blocks, group offload, dynamic sizes, and a package. Each compares with eager.
+    """
+    with _subcommand(settings, as_json) as (announce, finish):
+        from lampwork.cli.examine import check
+
+        finish(check(announce, _open(announce, model), tolerance))
+
+
+@app.command()
+def explain(
+    model: ModelName,
+    html: Annotated[Path | None, _destination(help="Also write the full report, as one HTML file.")] = None,
+    bisect: Annotated[bool, Option("--bisect", help="If the result differs from eager's, find where.")] = False,
+    fullgraph: Fullgraph = False,
+    dynamic: Dynamic = False,
+    tolerance: Tolerance = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show graph breaks, recompiles and what is left to torch."""
+    with _subcommand(settings, as_json) as (announce, finish):
+        from lampwork.cli.examine import explain
+
+        how = {"fullgraph": fullgraph, "dynamic": dynamic or None}
+        finish(explain(announce, _open(announce, model), how, html, bisect, tolerance))
+
+
+@app.command()
+def export(
+    model: ModelName,
+    output: Annotated[
+        Path | None,
+        _destination(
+            "--output",
+            "-o",
+            help="The .lwp file. By default a new one here, named after the model.",
+            check=lambda path: _has_a_folder(checked_path(path)),
+        ),
+    ] = None,
+    target: Annotated[list[str] | None, Option(help="An instruction set to build for. By default all.")] = None,
+    static: Annotated[bool, Option("--static", help="Fix a Hugging Face model's batch and lengths.")] = False,
+    tolerance: Tolerance = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a model as one file, and compare that with eager."""
+    with _subcommand(settings, as_json) as (announce, finish):
+        from lampwork.cli.exporting import export
+
+        finish(export(announce, _open(announce, model), output, target or (), static, tolerance))
+
+
+@app.command()
+def run(
+    package: PackagePath,
+    inputs: Annotated[
+        list[str] | None,
+        Argument(help=".npy files, in order or as NAME=FILE; or .npz or .safetensors files of named arrays."),
+    ] = None,
+    output: Annotated[Path | None, _destination("--output", "-o", help="A .npy, .npz or .safetensors file.")] = None,
+    scripts: Annotated[list[Path] | None, Option("--import", help="A .py file that registers operators.")] = None,
+    threads: Threads = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run a package on arrays from files."""
+    with _subcommand(settings, as_json) as (announce, finish):
+        from lampwork.cli.packages import run
+
+        finish(run(announce, package, inputs or (), output, scripts or (), threads))
+
+
+@app.command()
+def inspect(package: PackagePath, as_json: AsJson = False) -> None:
+    """Describe and verify a package, without loading its code."""
+    with _subcommand(None, as_json, runs_code=False) as (_, finish):
+        from lampwork.cli.packages import inspect
+
+        finish(inspect(package))
+
+
+@app.command()
+def profile(
+    job_id: Annotated[str | None, Argument(help="By default, LAMPWORK_JOB_ID.")] = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show which sizes a job has seen vary."""
+    with _subcommand(settings, as_json, runs_code=False) as (_, finish):
+        from lampwork.cli.stored import profile
+
+        finish(profile(job_id))
+
+
+class CacheAction(str, enum.Enum):
+    show = "show"
+    clear = "clear"
+
+
+@app.command()
+def cache(
+    action: Annotated[CacheAction, Argument(help="`clear` removes compiled code.")] = CacheAction.show,
+    profiles: Annotated[bool, Option("--profiles", help="Clear the shape profiles too.")] = False,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show or clear the disk cache."""
+    with _subcommand(settings, as_json, runs_code=False) as (_, finish):
+        from lampwork.cli.stored import cache
+
+        finish(cache(action is CacheAction.clear, profiles))
+
+
+@app.command()
+def doctor(settings: Settings = None, as_json: AsJson = False) -> None:
+    """Check the compiler, CPU, torch, cache, Redis and attention."""
+    with _subcommand(settings, as_json, runs_code=False) as (announce, finish):
+        from lampwork.cli.doctor import doctor
+
+        finish(doctor(announce))
+
+
+@contextlib.contextmanager
+def _subcommand(
+    settings: list[str] | None, as_json: bool, runs_code: bool = True
+) -> Iterator[tuple[Announce, Callable[[Outcome], None]]]:
+    """Runs the block under the options, with a display of progress, and then shows its outcome."""
+    outcomes: list[Outcome] = []
     try:
-        target = choose_target(config.resolve().cpu_target)
-    except ValueError as error:
-        _refuse(error)
+        with config.options(**_parsed(settings or [], runs_code)), terminal.working() as announce:
+            yield announce, outcomes.append
+    except (BadInput, lampwork.LampworkError) as error:
+        terminal.refuse(str(error))
+    except OSError as error:
+        terminal.refuse(f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error))
+    (outcome,) = outcomes
+    terminal.show(outcome, as_json)
+    if not outcome.passed:
+        raise typer.Exit(terminal.FAILED_CHECK)
 
+
+def _parsed(settings: list[str], runs_code: bool) -> dict[str, str]:
+    chosen = {}
+    for setting in settings:
+        name, equals, value = setting.partition("=")
+        if name in ("fullgraph", "dynamic"):
+            raise BadInput(f"{name} has a flag of its own, --{name}")
+        if not equals:
+            raise BadInput("--option takes NAME=VALUE, such as freeze=true")
+        chosen[name] = value
     try:
-        with Console(stderr=True).status("Compiling and timing a small transformer", refresh_per_second=2):
-            from lampwork.cli.demo import run_demo
-
-            result = run_demo(target)
-    except LampworkError as error:
-        _refuse(error)
-
-    if as_json:
-        typer.echo(json.dumps(dataclasses.asdict(result), indent=2))
-    else:
-        Console().print(result)
-    if not result.agrees:
-        raise typer.Exit(FAILED_CHECK)
+        resolved = config.resolve(**chosen)
+        if runs_code:
+            choose_target(resolved.cpu_target)
+    except (TypeError, ValueError) as error:
+        raise BadInput(str(error)) from None
+    return chosen
 
 
-def _refuse(error: Exception) -> NoReturn:
-    Console(stderr=True, soft_wrap=True).print(Text.assemble(("error: ", "bold red"), str(error)))
-    raise typer.Exit(BAD_INPUT)
+def _open(announce: Announce, name: str, threads: int | None = None) -> "Model":
+    announce(f"Loading {name}")
+    from lampwork.cli.models import open_model
+
+    return open_model(name, threads)

@@ -18,7 +18,7 @@ from lampwork.backends.native.compiler import Compiler
 from lampwork.compat.aten_walk import source_line
 from lampwork.compat.tracing import Call
 from lampwork.diagnosis.blame import blame
-from lampwork.diagnosis.comparison import compare, copied, observe, owner_of, tolerance_for
+from lampwork.diagnosis.comparison import compare, copied, observe, observe_with_buffers, tolerance_for
 from lampwork.diagnosis.excerpts import Excerpt, Steps
 from lampwork.diagnosis.reproducer import write_reproducer
 from lampwork.driver.api import compile, make_request
@@ -73,12 +73,13 @@ def bisect(
     request, call = make_request(**arguments), Call(model, tuple(args), dict(kwargs or {}))
     tolerance = tolerance_for(call) if tolerance is None else tolerance
 
-    expected = _outcome(call, model)
-    if (difference := compare(_outcome(call, compile(model, **arguments)), expected, tolerance).difference) is None:
+    expected = observe_with_buffers(call, model)
+    if (difference := compare(observe_with_buffers(call, compile(model, **arguments)), expected, tolerance).difference) is None:
         return None
     graphs: list[Steps] = []
-    captured = compile(model, **arguments | {"backend": _recording(graphs), "quantize": None})
-    if compare(_outcome(call, captured), expected, tolerance).difference:
+    uncompiled: dict[str, Any] = {"backend": _recording(graphs), "quantize": None}
+    captured = compile(model, **arguments | uncompiled)
+    if compare(observe_with_buffers(call, captured), expected, tolerance).difference:
         return Finding(difference, "capture")
 
     search = _Search(request.options, bool(request.dynamic), tolerance)
@@ -91,19 +92,6 @@ def bisect(
     headline = f"Lampwork differs from eager at {operator}. To blame: {finding.culprit}."
     write_reproducer(script, excerpt, headline, search.arguments, tolerance)
     return dataclasses.replace(finding, reproducer=script)
-
-
-def _outcome(call: Call, function: Callable[..., Any]) -> dict[str, Any]:
-    """The model's buffers are part of it, and are put back."""
-    buffers = dict(owner_of(call.target).named_buffers())
-    before = copied(buffers)
-    try:
-        return dict(copied(observe(call, function) | {"buffers": buffers}))
-    finally:
-        with torch.no_grad():
-            for name, buffer in buffers.items():
-                if not torch.equal(buffer, before[name]):
-                    buffer.copy_(before[name])
 
 
 def _recording(graphs: list[Steps]) -> Callable[..., Any]:

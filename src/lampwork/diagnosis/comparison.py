@@ -35,6 +35,19 @@ def observe(call: Call, function: Callable[..., Any] | None = None) -> dict[str,
         return {"result": (function or call.target)(*args, **kwargs), "args": args, "kwargs": kwargs}
 
 
+def observe_with_buffers(call: Call, function: Callable[..., Any] | None = None) -> dict[str, Any]:
+    """As `observe`, and also what it does to its model's buffers, which are then put back."""
+    buffers = dict(owner_of(call.target).named_buffers())
+    before = copied(buffers)
+    try:
+        return dict(copied(observe(call, function) | {"buffers": buffers}))
+    finally:
+        with torch.no_grad():
+            for name, buffer in buffers.items():
+                if not torch.equal(buffer, before[name]):
+                    buffer.copy_(before[name])
+
+
 def copied(tree: Any) -> Any:
     """Tensors that shared memory still do."""
     with_history = (leaf for _, leaf in named_leaves(tree) if isinstance(leaf, Tensor) and leaf.grad_fn)

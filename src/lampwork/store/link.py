@@ -24,6 +24,7 @@ T = TypeVar("T")
 
 SOCKET_SECONDS = 10.0
 """Ends a thread that nobody waits for."""
+PROBE_SECONDS = 3.0
 
 _links: dict[str, Link] = {}
 os.register_at_fork(after_in_child=_links.clear)  # a child has none of the threads, and must not share the sockets
@@ -59,6 +60,17 @@ class Link:
             self.warn(_TOO_SLOW)
         return None
 
+    def probe(self) -> str | None:
+        """What is wrong with the server, if anything. It is asked afresh, and nobody is warned."""
+        try:
+            request = _Request(_ping, _make_client(self._url))
+        except ImportError:
+            return _NO_CLIENT
+        except Exception:
+            return f"the server {_BAD_URL}"
+        fault = request.fault if request.ended.wait(PROBE_SECONDS) else _TOO_SLOW
+        return fault and f"the server {fault}"
+
     def warn(self, fault: str) -> None:
         warn_once(("redis", self._url), f"the Redis server in `remote` {fault}; going on without it while that lasts")
 
@@ -66,7 +78,7 @@ class Link:
         try:
             import redis  # noqa: F401
         except ImportError:
-            warn_once("redis-py", "`remote` is ignored, since it needs redis-py: pip install 'lampwork[redis]'")
+            warn_once("redis-py", _NO_CLIENT)
             return None
         with self._lock, contextlib.suppress(Exception):
             self._client = self._client or _make_client(self._url)
@@ -102,6 +114,7 @@ class _Request(Generic[T]):
             self.ended.set()
 
 
+_NO_CLIENT = "`remote` is ignored, since it needs redis-py: pip install 'lampwork[redis]'"
 _TOO_SLOW = "does not answer in time"
 _BAD_URL = (
     "has a URL that is not of the form redis[s]://[[user]:password@]host[:port][/database][?option=value], "
