@@ -120,6 +120,7 @@ def main(
             progress.console.print(f"{workload}: {', '.join(summary)}", markup=False, highlight=False)
 
     publish(output / "compare", machine, comparison.as_markdown(), comparison.as_json())
+    (output / "compare.svg").write_text(comparison.as_chart())
     if comparison.failures():
         raise typer.Exit(1)
 

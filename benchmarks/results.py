@@ -1,4 +1,4 @@
-"""What the comparison found, as Markdown and as JSON."""
+"""What the comparison found, as Markdown, JSON and a chart."""
 
 from __future__ import annotations
 
@@ -9,7 +9,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchmarks.engines import ENGINES, EXPORTERS, SUBJECT
+from benchmarks.chart import bar_chart
+from benchmarks.engines import ENGINES, EXPORTERS, REFERENCE, SUBJECT, USUAL
 from benchmarks.measure import TOLERANCE
 from benchmarks.output import MISSING, markdown_table
 
@@ -87,6 +88,17 @@ class Comparison:
         if failures := self.failures():
             sections += ["## Failures", "\n".join(f"- {failure}" for failure in failures)]
         return "\n\n".join(sections)
+
+    def as_chart(self) -> str:
+        speeds = {
+            workload: {
+                ENGINES[engine].title: row[REFERENCE].ms / row[engine].ms
+                for engine in USUAL
+                if engine in row and not (row[engine].failure or row[REFERENCE].failure)
+            }
+            for workload, row in self.results.items()
+        }
+        return bar_chart(speeds, ENGINES[SUBJECT].title)
 
     def speedup(self, workload: str, peer: str, figure: Figure) -> float | None:
         row = self.results[workload]

@@ -31,6 +31,7 @@ def test_means_are_geometric(comparison):
     assert means["steady"] == pytest.approx({"eager": 4, "inductor": 1})
     assert means["cold"] == pytest.approx({"inductor": 6})
     assert "80.00 ±10%" in comparison.as_markdown()
+    assert comparison.as_chart().count(">8.0</text>") == 2
 
 
 @pytest.mark.parametrize("failed", [result(7, relative_error=math.inf), Result(crash="exited with status -11")])

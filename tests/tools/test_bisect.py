@@ -87,7 +87,9 @@ def test_a_right_model_is_left_as_it_was():
     assert not list(Path().iterdir())
 
 
-@pytest.mark.parametrize(("debug", "shown"), [(0, set()), (1, {"timings"}), (2, {"timings", "ir"}), (3, {"timings", "ir", "c"})])
+@pytest.mark.parametrize(
+    ("debug", "shown"), [(0, set()), (1, {"timings"}), (2, {"timings", "ir"}), (3, {"timings", "ir", "c"})]
+)
 def test_each_debug_level_shows_one_thing_more(debug, shown):
     records, handler = [], logging.Handler()
     handler.emit = records.append

@@ -53,7 +53,12 @@ def _runs(call: Call) -> bool:
 
 
 def explain(
-    announce: Announce, model: Model, compile_arguments: Mapping[str, Any], html: Path | None, bisect: bool, tolerance: float | None
+    announce: Announce,
+    model: Model,
+    compile_arguments: Mapping[str, Any],
+    html: Path | None,
+    bisect: bool,
+    tolerance: float | None,
 ) -> Outcome:
     announce("Compiling")
     call, tolerance = model.call, tolerance_for(model.call) if tolerance is None else tolerance

@@ -16,7 +16,7 @@ from lampwork.cli.terminal import BadInput, cause_of, quiet, refusing
 from lampwork.compat.tracing import Call
 
 TOKENS, ANSWER_TOKENS, IMAGE_SIDE, AUDIO_SAMPLES = 32, 8, 224, 16000
-VARYING = {name: (0, 1) for name in ("input_ids", "attention_mask", "decoder_input_ids", "input_values")}
+VARYING = dict.fromkeys(("input_ids", "attention_mask", "decoder_input_ids", "input_values"), (0, 1))
 """Of any other input, only the batch varies."""
 
 _INSTEAD = "give it as file.py:function, which returns (model, args)"

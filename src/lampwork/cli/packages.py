@@ -58,7 +58,14 @@ def _described(data: Mapping[str, Any]) -> list[Row]:
     ]
 
 
-def run(announce: Announce, path: Path, inputs: Sequence[str], output: Path | None, scripts: Sequence[Path], threads: int | None) -> Outcome:
+def run(
+    announce: Announce,
+    path: Path,
+    inputs: Sequence[str],
+    output: Path | None,
+    scripts: Sequence[Path],
+    threads: int | None,
+) -> Outcome:
     announce("Loading")
     for script in scripts:
         import_script(script)

@@ -74,7 +74,9 @@ def bisect(
     tolerance = tolerance_for(call) if tolerance is None else tolerance
 
     expected = observe_with_buffers(call, model)
-    if (difference := compare(observe_with_buffers(call, compile(model, **arguments)), expected, tolerance).difference) is None:
+    if (
+        difference := compare(observe_with_buffers(call, compile(model, **arguments)), expected, tolerance).difference
+    ) is None:
         return None
     graphs: list[Steps] = []
     uncompiled: dict[str, Any] = {"backend": _recording(graphs), "quantize": None}
