@@ -115,6 +115,18 @@ def test_a_write_to_a_transposed_argument_is_kept(mode, device):
     assert (x == 4).all()
 
 
+def test_a_cut_from_a_batch_of_one_needs_no_graph_of_its_own(device):
+    class Doubling(nn.Module):
+        def forward(self, x):
+            return x.mul_(2)
+
+    model = lw.compile_repeated_blocks(nn.Sequential(Doubling()), Doubling, recompile_limit=1, **STRICTLY)
+    longer = torch.ones(1, 5, 4, device=device)
+    model(torch.ones(1, 3, 4, device=device))
+    assert model(cut := longer[:, 2:]) is cut
+    assert longer[0, :, 0].tolist() == [1, 1, 2, 2, 2]
+
+
 @slow_with_inductor
 def test_training(device):
     model, x = Stack().to(device), torch.randn(3, 8, device=device)

@@ -1,4 +1,4 @@
-"""Each page's Python examples run, in order, among the names that its prose takes for granted. Links must lead somewhere."""
+"""Each page's Python examples run, in order, among the names that its prose takes for granted."""
 
 import contextlib
 import math
@@ -58,7 +58,7 @@ def for_contributing(monkeypatch):
     x, fast = torch.tensor([-2, 0, 3, math.nan]), lw.compile(lambda x: x.neg().neg().angle(), strict=True)
     torch.testing.assert_close(fast(x), x.angle(), equal_nan=True)
     (program,) = map(Anatomy.unpack, lw.explain(fast).anatomies)
-    assert not any("neg" in statement.text.partition("#")[0] for statement in program.ir)
+    assert not any("primitive=neg" in statement.text for statement in program.ir), [one.text for one in program.ir]
 
 
 def for_distributed(monkeypatch):
@@ -101,7 +101,7 @@ def for_any_page(monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore::lampwork.PerformanceWarning")
-@pytest.mark.parametrize("page", filter(examples, PAGES), ids=lambda page: page.stem)
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.stem)
 def test_the_examples_run(page, monkeypatch):
     setting = globals().get(f"for_{page.stem}", for_any_page)(monkeypatch)
     names = {"torch": torch, "nn": nn, "F": F, "Tensor": torch.Tensor, "lw": lw}

@@ -98,7 +98,9 @@ class Branching(Sound):
 
 
 class Counting(Sound):
-    calls = 0
+    def __init__(self):
+        super().__init__()
+        self.calls = 0
 
     def forward(self, x):
         self.calls += 1

@@ -12,7 +12,7 @@ from rich.text import Text
 import lampwork as lw
 from lampwork.cli.bench import agreement_data, agreement_row, repeatable
 from lampwork.cli.models import Model
-from lampwork.cli.terminal import Announce, Outcome, Row, verdict
+from lampwork.cli.terminal import Announce, Outcome, Row, quiet, verdict
 from lampwork.compat.tracing import Call
 from lampwork.diagnosis import checks
 from lampwork.diagnosis.comparison import compare, observe_with_buffers, tolerance_for
@@ -22,7 +22,8 @@ _BATCH_MULTIPLES = (2, 3)
 
 def check(announce: Announce, model: Model, tolerance: float | None) -> Outcome:
     arguments = model.call.args, model.call.kwargs
-    resized = [one for one in map(model.repeated, _BATCH_MULTIPLES) if _runs(Call(model.call.target, *one))]
+    larger = map(model.repeated, _BATCH_MULTIPLES)
+    resized = [(args, kwargs) for args, kwargs in larger if _runs(Call(model.call.target, args, dict(kwargs)))]
     subject = checks.Subject(
         lambda: model.build().target, [arguments] * 2, resized, recompile_limit=None, tolerance=tolerance
     )
@@ -32,7 +33,8 @@ def check(announce: Announce, model: Model, tolerance: float | None) -> Outcome:
         title = one.__name__.replace("_", " ").capitalize()
         announce(f"Check {number} of {len(checks.ALL)}: {title.lower()}")
         try:
-            checks.run(one, subject)
+            with quiet():
+                checks.run(one, subject)
             status, reason, shown = "passed", "", verdict(True, "passed")
         except checks.NotApplicable as why:
             status, reason, shown = "skipped", str(why), Text(f"skipped: {why}")

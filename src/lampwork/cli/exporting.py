@@ -11,7 +11,7 @@ import lampwork as lw
 from lampwork.cli.bench import agreement_data, agreement_row
 from lampwork.cli.models import Model
 from lampwork.cli.packages import inspect
-from lampwork.cli.terminal import Announce, Outcome, refusing
+from lampwork.cli.terminal import Announce, Outcome, quiet, refusing
 from lampwork.diagnosis.comparison import compare, observe, tolerance_for
 from lampwork.packaging.container import SUFFIX
 from lampwork.store.files import unused_path
@@ -27,7 +27,7 @@ def export(
         arguments = args, dict(kwargs)
         shapes = {name: dict.fromkeys(model.varying.get(name, (0,)), Dim.AUTO) for name in kwargs}
     announce("Exporting")
-    with refusing("the model cannot be exported", besides=(lw.LampworkError, OSError)):
+    with quiet(), refusing("the model cannot be exported", besides=(lw.LampworkError, OSError)):
         lw.export(model.program or call.target, *arguments, path=path, dynamic_shapes=shapes, targets=targets or None)
 
     described = inspect(path)

@@ -42,7 +42,7 @@ def _described(data: Mapping[str, Any]) -> list[Row]:
     def port(one: Mapping[str, Any]) -> str:
         shape = ", ".join("?" if size is None else str(size) for size in one["shape"])
         kind = "a number" if one["is_number"] else f"{one['dtype']}[{shape}]"
-        return f"{one['name']}: {kind}" + ", written" * one["is_written"]
+        return f"{one['name']}: {kind}" + (", written" if one["is_written"] else "")
 
     needs = "no torch"
     if torch := data["torch"]:
@@ -114,4 +114,4 @@ def _in_order(names: Sequence[str], given: Sequence[str]) -> list[Any]:
 
 def _preview(array: Any) -> str:
     first = ", ".join(f"{value:.4g}" for value in array.flat[:_VALUES_SHOWN].tolist())
-    return f"{array.dtype.name}{list(array.shape)}: {first}" + ", ..." * (array.size > _VALUES_SHOWN)
+    return f"{array.dtype.name}{list(array.shape)}: {first}" + (", ..." if array.size > _VALUES_SHOWN else "")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import logging
 import re
@@ -56,18 +57,19 @@ def refusing(what: str, besides: tuple[type[Exception], ...] = ()) -> Iterator[N
     """Around code or data of the user's, whose every exception is bad input."""
     try:
         yield
-    except (BadInput, *besides):
-        raise
     except Exception as error:
+        if isinstance(error, (BadInput, *besides)):
+            raise
         raise BadInput(f"{what} ({cause_of(error)})") from error
 
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Around a library that logs a fault at length before it raises it."""
+    """Around a library that logs or prints a fault at length before it raises it."""
     logging.disable(logging.ERROR)
     try:
-        yield
+        with contextlib.redirect_stderr(io.StringIO()):
+            yield
     finally:
         logging.disable(logging.NOTSET)
 
@@ -104,7 +106,7 @@ def refuse(message: str) -> NoReturn:
 
 
 def _console(stderr: bool = False) -> Console:
-    return Console(stderr=stderr, soft_wrap=True)
+    return Console(file=sys.stderr if stderr else sys.stdout, soft_wrap=True)
 
 
 def _print(console: Console, text: Text) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import types
 import weakref
@@ -62,6 +63,8 @@ class FrameCompiler:
         if None in objections:  # another thread compiled it while this one waited
             return _eagerly_this_time()
         objection = objections[-1] if objections else None
+        if objection and not objection.line:  # Dynamo has none for an argument, so it is where the piece starts
+            objection = dataclasses.replace(objection, line=f"{code.co_filename}:{code.co_firstlineno}")
         if not self._supervisor.admits(code.co_name, len(earlier), objection):
             return ConvertFrameReturn(FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.RUN_ONLY))
 

@@ -126,20 +126,21 @@ class _BlockDispatcher(ClassDispatcher):
 
     @opaque_to_dynamo
     def call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The first block is often given a transposed tensor, and no other is. One copy spares it a graph."""
+        """The first block's tokens are often laid out unlike the others'. One copy or view spares it a graph."""
         if torch.compiler.is_dynamo_compiling():
             return forward(*args, **kwargs)
-        originals = {id(x): x for x in (*args, *kwargs.values()) if type(x) is Tensor and _is_transposed(x)}
+        originals = {id(x): x for x in (*args, *kwargs.values()) if type(x) is Tensor and _is_oddly_laid(x)}
         if not originals or not self.options.enabled:
             return self.dispatch(forward, args, kwargs)
-        copies = {key: x.contiguous() for key, x in originals.items()}
+        copies = {key: x.view(x.shape) if x.is_contiguous() else x.contiguous() for key, x in originals.items()}
         result = self.dispatch(
             forward,
             tuple(copies.get(id(x), x) for x in args),
             {name: copies.get(id(x), x) for name, x in kwargs.items()},
         )
         for key, copy in copies.items():
-            if copy.is_inference() or copy._version:  # it may have been written
+            may_be_written = copy.is_inference() or copy._version
+            if may_be_written and not originals[key].is_contiguous():
                 with torch.inference_mode(copy.is_inference()):
                     (originals[key].data if copy.is_inference() else originals[key]).copy_(copy)
             result = originals[key] if result is copy else result
@@ -149,8 +150,10 @@ class _BlockDispatcher(ClassDispatcher):
         return _BlockDispatcher, (self.base, self.request, self.varying)
 
 
-def _is_transposed(x: Tensor) -> bool:
-    """Images that have their channels last have them so in every block."""
-    if x.layout != torch.strided or x.is_nested or x.dim() != 3 or x.is_contiguous():
+def _is_oddly_laid(x: Tensor) -> bool:
+    """Transposed, or cut from a batch of one. Images that have their channels last have them so in every block."""
+    if x.layout != torch.strided or x.is_nested or x.dim() != 3:
         return False
+    if x.is_contiguous():
+        return x.stride(0) != x.shape[1] * x.shape[2]
     return x.transpose(1, 2).is_contiguous() or x.transpose(0, 1).is_contiguous()
