@@ -11,6 +11,7 @@ import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import lampwork as lw
 from lampwork.driver import walk
@@ -283,3 +284,34 @@ def test_the_thread_count_matters_only_to_code_that_reads_it():
         assert_close(reader(X), X + threads + 1)
     finally:
         torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize(
+    ("first", "second"),
+    [
+        (torch.Tensor.sin, torch.Tensor.cos),
+        (torch.Tensor.sin_, torch.cos),
+        (torch.Tensor.__neg__, torch.Tensor.__abs__),
+        (torch.Tensor.__invert__, torch.Tensor.exp),
+    ],
+)
+@pytest.mark.parametrize("breaks", [False, True])
+def test_a_method_of_tensors_that_is_held_in_a_variable(first, second, breaks):
+    class Applying(nn.Module):
+        def forward(self, x):
+            if breaks:
+                torch._dynamo.graph_break()
+            return self.function(x)
+
+    model, x = Applying(), X > 0 if first is torch.Tensor.__invert__ else X
+    fast = lw.compile(model)
+    for model.function, is_new_process in ((first, False), (second, False), (first, True)):
+        if is_new_process:
+            lw.reset()
+        assert_close(fast(x.clone()), model(x.clone()))
+
+
+def test_a_bound_slot_and_checkpoint_that_are_held_in_variables():
+    fast = lw.compile(lambda x, operate, run: run(torch.sin, x, use_reentrant=False) * operate(3))
+    for operate, run in [((2).__mul__, checkpoint), ((2).__add__, checkpoint), ((2).__add__, lambda f, x, **_: x)]:
+        assert_close(fast(X, operate, run), run(torch.sin, X, use_reentrant=False) * operate(3))

@@ -18,10 +18,11 @@ from torch import fx
 from torch._dynamo import convert_frame, exc
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySource, TypeSource
+from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySource, TypeSource, is_from_skip_guard_source
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._guards import Source
 from torch.fx.experimental import _config
+from torch.utils.checkpoint import checkpoint
 
 from lampwork.compat.aten_repairs import true_bounds
 from lampwork.compat.dynamo_results import taking_plain_integers
@@ -44,6 +45,11 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 # Dynamo reports many of a program's own errors as graph breaks, with such words in their titles.
 _FAULT_OF_THE_PROGRAM = re.compile(
     "exception|error|assert|invalid|undefined|failed to (bind|find)|missing", re.IGNORECASE
+)
+
+_DESCRIPTORS = (
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType),
 )
 
 _SETTINGS = {
@@ -122,6 +128,25 @@ def add_missing_guards(output: OutputGraph) -> None:
             assumed = name == "__call__" and issubclass(kind, torch.nn.Module)  # Dynamo skips to `forward`
             if isinstance(method, types.FunctionType) and (assumed or id(method.__code__) in traced):
                 guard_function(output, AttrSource(TypeSource(source), name), method)
+    _guard_functions_taken_on_trust(output)
+
+
+def _guard_functions_taken_on_trust(output: OutputGraph) -> None:
+    """Dynamo has no guard on a variable that holds such a thing as `Tensor.sin`, `(2).__mul__` or `checkpoint`."""
+    guarded = {guard.originating_source for guard in output.guards}
+    known: dict[Source, Any] = {}
+    for source, variable in list(output.variable_tracker_cache.items()):
+        if source in guarded or not variable.is_realized() or is_from_skip_guard_source(source):
+            continue
+        try:
+            value = _value_at(output, source, known)
+        except Exception:  # the trace itself made it
+            continue
+        if isinstance(value, types.MethodWrapperType):  # it is new at each access, and its object is guarded
+            for part, check in ((source, "TYPE_MATCH"), (AttrSource(source, "__name__"), "EQUALS_MATCH")):
+                output.guards.add(part.make_guard(getattr(GuardBuilder, check)), collect_debug_stack=False)
+        elif isinstance(value, _DESCRIPTORS) or value is checkpoint:
+            output.guards.add(source.make_guard(GuardBuilder.ID_MATCH), collect_debug_stack=False)
 
 
 def _guard_storage_offsets(output: OutputGraph, graph: fx.GraphModule) -> None:
@@ -138,10 +163,13 @@ def _guard_storage_offsets(output: OutputGraph, graph: fx.GraphModule) -> None:
 
 
 def guarded_values(output: OutputGraph, *kinds: Callable[..., Any]) -> list[tuple[Source, Any]]:
-    scope, helpers = {"L": output.local_scope, "G": output.global_scope}, _get_closure_vars()
     known: dict[Source, Any] = {}
     guarded = [guard.originating_source for guard in output.guards if guard.create_fn in kinds]
-    return [(source, source.get_value(scope, helpers, known)) for source in guarded]
+    return [(source, _value_at(output, source, known)) for source in guarded]
+
+
+def _value_at(output: OutputGraph, source: Source, known: dict[Source, Any]) -> Any:
+    return source.get_value({"L": output.local_scope, "G": output.global_scope}, _get_closure_vars(), known)
 
 
 def guard_function(output: OutputGraph, source: Source, function: types.FunctionType) -> None:

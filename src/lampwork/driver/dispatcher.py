@@ -233,6 +233,8 @@ class Dispatcher:
         with dynamo_setup.lock:
             assert memory.sizes is not None
             memory.ledger.broke(cause)
+            if self.options.cache and not memory.pieces:
+                memory.ledger.cache_misses.append(Cause("a call that breaks the graph is not stored", cause.line))
             memory.pieces = memory.pieces or dynamo_frames.FrameCompiler(memory.ledger, memory.sizes)
 
     def _objection(self, memory: Memory, call: Call) -> Cause | None:
