@@ -392,7 +392,7 @@ def test_an_entry_links_to_its_code_loaded_anew_and_not_once_that_is_edited(edit
     assert "torch._dynamo" not in text
 
     model, scope = load("\n" + LIBRARY)
-    assert link(entry, Call(model, (X,), {}), scope, lambda: lambda x: [expected]).walk(model, (X,), {}) is expected
+    assert link(entry, Call(model, (X,), {}), scope, lambda: lambda x: [expected]).walk.run(model, (X,), {}) is expected
 
     model, scope = load(LIBRARY.replace(*EDITS[edit]))
     assert not torch.equal(model(X), expected)

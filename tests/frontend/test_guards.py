@@ -149,7 +149,7 @@ def test_both_walks_agree_while_things_change_and_change_back(inplace):
                 setattr(owner, name, value)
             for _ in range(generator.randrange(6)):
                 call = (nn.Module.__call__.__get__(model) if inplace else model, (X,), {})
-                result = routine.walk(*call)
+                result = routine.walk.run(*call)
                 assert (result is walk.MISS) == (routine.walk.check(*call)[1] is not None)
                 if result is not walk.MISS:
                     hits += 1

@@ -121,6 +121,11 @@ def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -
     return torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
 
 
+allocate_quickly: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
+allocate_quickly = torch._C._dynamo.guards._empty_strided_cpu
+"""As `allocate`, in half the time, since it passes the dispatcher by. It takes only tuples."""
+
+
 def is_lazy(tensor: Tensor) -> bool:
     """Whether its values are not simply what its memory holds."""
     return tensor.is_conj() or tensor.is_neg() or tensor._is_zerotensor()

@@ -129,7 +129,7 @@ class Dispatcher:
         memory = self.memory
         for routine in memory.routines:
             try:
-                if (result := routine.walk(target, args, kwargs)) is not MISS:
+                if (result := routine.walk.run(target, args, kwargs)) is not MISS:
                     return result
             except NeedsTracing:
                 memory.routines, memory.may_load = tuple(one for one in memory.routines if one is not routine), False

@@ -53,7 +53,7 @@ class Walk:
         self.program: object = None
         """What `walk.c` has made of the instructions."""
 
-    def __call__(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if native := helper.module:
             program = self.program or self._load(native)
             return native.walk(program, self._constants, MISS, target, args, kwargs)

@@ -62,7 +62,7 @@ class _Clock:
 
 def _watched(notes: _Notes, clock: _Clock, program: Program) -> Run:
     class WatchedFrame(Frame):
-        def allocate(self, slot: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> None:
+        def allocate(self, slot: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> None:
             super().allocate(slot, shape, strides, dtype)
             storage = self.tensors[slot].untyped_storage()
             notes.tenants[slot] = Tenant(storage.nbytes(), clock.tick())

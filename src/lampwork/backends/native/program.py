@@ -26,6 +26,7 @@ from lampwork.runtime import library
 from lampwork.runtime.library import Entry, Library
 
 _SLOT_BYTES = 8
+_FIRST_ARGUMENT_BYTE = library.FIRST_ARGUMENT_SLOT * _SLOT_BYTES
 _data_ptr = Tensor.data_ptr
 
 
@@ -65,8 +66,9 @@ class Frame:
         for deed in self.requests[request]:
             deed(self)
 
-    def allocate(self, slot: int, shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> None:
-        self.hold(slot, aten.allocate(shape, strides, dtype))
+    def allocate(self, slot: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> None:
+        self.tensors[slot] = tensor = aten.allocate_quickly(shape, strides, dtype)
+        self.slots[slot] = _data_ptr(tensor)
 
     def hold(self, slot: int, tensor: Tensor) -> None:
         self.tensors[slot] = tensor
@@ -116,7 +118,7 @@ class Program:
             self._tensors,
             torch.get_num_threads,
         )
-        address, first = slots.buffer_info()[0], library.FIRST_ARGUMENT_SLOT * _SLOT_BYTES
+        address, first = slots.buffer_info()[0], _FIRST_ARGUMENT_BYTE
 
         def play(*arguments: Any) -> Sequence[Any]:
             if 0 in (filled := [*map(_data_ptr, tensors(arguments))]):
@@ -131,11 +133,12 @@ class Program:
 
     def slots_for(self, arguments: Sequence[Any], prepared: Prepared | None = None) -> array[int]:
         filled = _addresses(self._tensors(arguments))
-        filled += prepared.addresses if prepared else [0] * len(self.script.constants)
+        if self.script.constants:
+            filled += prepared.addresses if prepared else [0] * len(self.script.constants)
         for read in self._symbols:
             filled.append(read(arguments))
         slots = self._blank[:]
-        self._pack(slots, library.FIRST_ARGUMENT_SLOT * _SLOT_BYTES, *filled)
+        self._pack(slots, _FIRST_ARGUMENT_BYTE, *filled)
         return slots
 
     def __call__(self, *arguments: Any, make_frame: Callable[..., Frame] = Frame) -> list[Any]:
@@ -173,7 +176,7 @@ class Program:
 
 
 def _addresses(tensors: Sequence[Tensor]) -> list[int]:
-    if 0 in (addresses := list(map(_data_ptr, tensors))):
+    if 0 in (addresses := [*map(_data_ptr, tensors)]):
         for tensor in tensors:
             aten.require_memory(tensor)
     return addresses
@@ -221,6 +224,8 @@ def _getter(tree: Any) -> Getter:
             return _view(tree)
         case tuple() | list() | dict() if not any(isinstance(leaf, _VARYING) for leaf in leaves(tree)):
             return (lambda _: list(tree)) if isinstance(tree, list) else (lambda _: tree)
+        case list([script.Held(slot)]):
+            return lambda frame: [frame.tensors[slot]]
         case list():
             items = list(map(_getter, tree))
             return lambda frame: [item(frame) for item in items]
@@ -248,8 +253,13 @@ def _deed(action: script.Action) -> Deed:
     slot = action.slot
     if isinstance(action, script.Release):
         return lambda frame: frame.tensors.__delitem__(slot)
-    shape, strides, dtype = _getter(action.shape), _getter(action.strides), action.dtype
-    return lambda frame: frame.allocate(slot, shape(frame), strides(frame), dtype)
+    layout: tuple[Any, Any] = tuple(action.shape), tuple(action.strides)
+    dtype = action.dtype
+    if not any(isinstance(size, _VARYING) for size in leaves(layout)):
+        shape, strides = layout
+        return lambda frame: frame.allocate(slot, shape, strides, dtype)
+    get_shape, get_strides = map(_getter, layout)
+    return lambda frame: frame.allocate(slot, get_shape(frame), get_strides(frame), dtype)
 
 
 def _call(call: script.Call) -> Deed:
