@@ -91,11 +91,9 @@ def test_a_graph_that_needs_gradients_is_not_stored(x):
 
 
 def test_a_graph_that_inductor_does_not_cache_is_not_stored(x):
-    def function(x):
-        with torch.autocast(x.device.type, enabled=False):
-            return x @ x
-
-    assert start(x, function)[-1] == "a graph was not stored, because Inductor did not keep it in its own cache"
+    with torch._functorch.config.patch(enable_autograd_cache=False):
+        last_miss = start(x, lambda x: x @ x)[-1]
+    assert last_miss == "a graph was not stored, because Inductor did not keep it in its own cache"
 
 
 def test_pieces_are_loaded_and_take_what_an_operator_lays_out_otherwise(x):

@@ -205,7 +205,7 @@ SCRIPT = """
     model, x, file = Model(3, 3), torch.ones(2, 3), pathlib.Path(sys.argv[1])
     if file.exists():
         entry = Entry.from_json(json.loads(file.read_text()))
-        walk = link(entry, Call(model, (x,), {}), globals(), lambda: lambda weight, x: [x @ weight]).walk
+        walk = link(entry, Call(model, (x,), {}), globals(), lambda: lambda weight, x: [x @ weight]).walk.run
         assert torch.equal(walk(model, (x,), {}).total, model(x).total)
         assert walk(model, (x[:1],), {}) is MISS
         assert "torch._dynamo" not in sys.modules

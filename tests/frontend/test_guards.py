@@ -1,6 +1,7 @@
 """Whatever a graph was traced from, a change to it takes effect at the next call, and nothing else recompiles."""
 
 import contextlib
+import contextvars
 import enum
 import math
 import random
@@ -315,3 +316,17 @@ def test_a_bound_slot_and_checkpoint_that_are_held_in_variables():
     fast = lw.compile(lambda x, operate, run: run(torch.sin, x, use_reentrant=False) * operate(3))
     for operate, run in [((2).__mul__, checkpoint), ((2).__add__, checkpoint), ((2).__add__, lambda f, x, **_: x)]:
         assert_close(fast(X, operate, run), run(torch.sin, X, use_reentrant=False) * operate(3))
+
+
+@pytest.mark.parametrize("as_a_set", [set, frozenset, lambda table: {"c"}.union(table), lambda table: {*table}])
+def test_the_keys_that_a_set_was_made_of(as_a_set):
+    fast = lw.compile(lambda x, table: x + ("a" in as_a_set(table)))
+    assert [fast(torch.zeros(()), {key: 1}).item() for key in "ab"] == [1, 0]
+
+
+def test_a_context_variable():
+    gain = contextvars.ContextVar("gain")
+    fast = lw.compile(lambda x: x * gain.get(2))
+    assert_close(settled(fast, X), X * 2)
+    gain.set(3)
+    assert_close(fast(X), X * 3)

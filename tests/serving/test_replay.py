@@ -139,8 +139,8 @@ def test_threads_replay_at_once(device):
 def test_playing_allocates_only_the_output(monkeypatch):
     fast, x, allocated = serving(Tower()), torch.randn(4, WIDTH), []
     fast(x), fast(x)
-    allocate = aten.allocate
-    monkeypatch.setattr(aten, "allocate", lambda *layout: allocated.append(layout) or allocate(*layout))
+    allocate = aten.allocate_quickly
+    monkeypatch.setattr(aten, "allocate_quickly", lambda *layout: allocated.append(layout) or allocate(*layout))
     fast(x)
     assert len(allocated) == 1
 

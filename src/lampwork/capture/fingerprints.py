@@ -6,6 +6,7 @@ accepts that very object alone.
 
 from __future__ import annotations
 
+import contextvars
 import enum
 import functools
 import hashlib
@@ -57,6 +58,8 @@ def _lasting_name(value: Any) -> str | None:
         return None if stands_for is None else f"member {_qualified(type(value))}.{value.name} {stands_for}"
     if isinstance(value, _BUILT_IN) and isinstance(getattr(value, "__self__", None), types.ModuleType | type | None):
         return f"built-in {_qualified(value)}"
+    if isinstance(value, contextvars.ContextVar):  # what it holds is guarded apart
+        return f"context variable {value.name}"
     if value is None or type(value) is bool:
         return repr(value)
     return custom_operators.lasting_name(value)

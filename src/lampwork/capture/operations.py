@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import builtins
 import collections
+import contextvars
 import dataclasses
 import importlib
 import itertools
@@ -91,6 +92,7 @@ READS: Operations = {
     "keys": lambda mapping: tuple(mapping.keys()),
     "fields": dataclasses.fields,
     "referent": lambda reference: reference(),
+    "in_context": contextvars.ContextVar.get,
     "size": torch.Tensor.size,
     "stride": torch.Tensor.stride,
     "storage_offset": torch.Tensor.storage_offset,

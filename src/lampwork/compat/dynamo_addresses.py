@@ -7,10 +7,12 @@ table that the call itself makes, and then all that matters is which of the obje
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 from torch._dynamo.variables import BuiltinVariable, ConstantVariable, VariableTracker
+from torch._dynamo.variables.hashable import HashableTracker
 from torch._guards import Source
 
 
@@ -22,9 +24,10 @@ class Addresses:
         self.read: set[int] = set()
         """Those that were used as a number."""
 
-    def watched(self) -> contextlib.AbstractContextManager[Any]:
+    @contextlib.contextmanager
+    def watched(self) -> Iterator[None]:
         """Call this under Dynamo's lock."""
-        call_function = BuiltinVariable.call_function
+        call_function, keys_are_equal = BuiltinVariable.call_function, HashableTracker.__eq__
 
         def call(builtin: BuiltinVariable, tx: Any, args: Any, kwargs: Any) -> VariableTracker:
             if builtin.fn is id and len(args) == 1 and not kwargs:
@@ -34,7 +37,15 @@ class Addresses:
                     return _Address(number, self.read)
             return call_function(builtin, tx, args, kwargs)
 
-        return mock.patch.object(BuiltinVariable, "call_function", call)
+        def equal(key: HashableTracker, other: Any) -> bool:
+            are_addresses = type(key.vt) is _Address and type(getattr(other, "vt", None)) is _Address
+            return key.vt.is_python_equal(other.vt) if are_addresses else keys_are_equal(key, other)
+
+        with (
+            mock.patch.object(BuiltinVariable, "call_function", call),
+            mock.patch.object(HashableTracker, "__eq__", equal),
+        ):
+            yield
 
 
 class _Address(ConstantVariable):

@@ -83,7 +83,7 @@ _OPERATORS = {
 _FUNCTIONS = {
     "max": "max", "min": "min", "abs": "abs", "round": "round", "float": "float", "torch.sym_float": "float",
     "math.floor": "floor", "math.ceil": "ceil", "math.trunc": "trunc", "math.isnan": "isnan",
-    "math.sqrt": "sqrt", "torch._sym_sqrt": "sqrt",
+    "math.sqrt": "sqrt", "torch._sym_sqrt": "sqrt", "torch.sym_max": "max", "torch.sym_min": "min",
 }  # fmt: skip
 
 
@@ -176,6 +176,8 @@ class GuardReader:
                 return Path(_ITEMS[kind], (self.path(source.base), self.path(source.index)))
             index = source.unpack_slice() if getattr(source, "index_is_slice", False) else source.index
             return self.path(source.base).then(_ITEMS[kind], index)
+        if kind.__name__ == "ContextVarGetSource":  # since torch 2.14
+            return self.path(source.base).then("in_context", *[source.default_value] * source.has_default)
         if kind is sources.DefaultsSource:
             return self.path(source.base).then("attr", source.field).then("item", source.idx_key)
         if kind is sources.TensorPropertySource:

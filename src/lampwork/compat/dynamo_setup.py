@@ -26,6 +26,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lampwork.compat.aten_repairs import true_bounds
 from lampwork.compat.dynamo_results import taking_plain_integers
+from lampwork.compat.dynamo_sets import guarding_keys_of_sets
 from lampwork.compat.dynamo_sizes import NeedsSpecialSizes, SizeHistory, checking_sizes, guard_special_sizes
 from lampwork.compat.dynamo_trims import trimmed
 from lampwork.compat.tracing import Cause, Untraceable, user_line
@@ -79,6 +80,7 @@ def settings() -> Iterator[None]:
         true_bounds(),
         checking_sizes(),
         taking_plain_integers(),
+        guarding_keys_of_sets(),
     ):
         yield
 

@@ -21,7 +21,7 @@ enum {
 };
 
 /* Beyond this, a log-sum-exp has lost bits that the weights need. With a mask of -3e38 it has lost them all. */
-#define LARGEST_EXACT_SUM 32.0f
+#define LARGEST_EXACT_SUM 16.0f
 #define LARGEST_EXPONENT 64.0f
 
 typedef struct {
