@@ -111,7 +111,7 @@ _ALLOCATE = ctypes.cast(_CALLBACK, ctypes.c_void_p).value or 0
 
 def torchs_threads() -> int | None:
     """A second pool beside torch's would spin against it."""
-    if "torch" not in sys.modules:
+    if sys.modules.get("torch") is None:
         return None
     from lampwork.compat.aten import parallel_entry
 
