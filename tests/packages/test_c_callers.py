@@ -88,6 +88,14 @@ def assert_agrees(results, model, *inputs):
     torch.testing.assert_close([torch.tensor(one) for one in results], list(eager))
 
 
+def test_weights_are_quantized_when_a_package_is_opened(c, tmp_path):
+    x = torch.randn(3, 64)
+    path = lw.export(nn.Linear(64, 64), (x,), path=tmp_path / "model.lwp", quantize="int8", targets=ONE_TARGET)
+    c.open(path, slot=1)
+    (result,) = c.call(x.numpy().copy(), outputs=1, slot=1)
+    numpy.testing.assert_array_equal(result, lw.load(path)(x.numpy()))
+
+
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_the_example(compiler, model, scorer, tmp_path):
     program = build(EXAMPLE, scorer, tmp_path, COMPILERS[compiler])
