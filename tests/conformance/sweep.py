@@ -5,7 +5,6 @@ import multiprocessing
 import multiprocessing.connection
 import os
 import re
-import tempfile
 from pathlib import Path
 from typing import Annotated
 
@@ -71,12 +70,8 @@ def main(
     tasks = [(name, left) for name in names if (left := [mode for mode in chosen if (name, str(mode)) not in passed])]
 
     failed = False
-    with (
-        tempfile.TemporaryDirectory() as cache,
-        results.open("a" if resume else "w") as log,
-        Progress(auto_refresh=False) as progress,
-    ):
-        os.environ.setdefault("LAMPWORK_CACHE_DIR", cache)
+    os.environ.setdefault("LAMPWORK_CACHE", "0")  # every trial compiles one function, so they would queue for its lock
+    with results.open("a" if resume else "w") as log, Progress(auto_refresh=False) as progress:
         for name, mode in (("add", trials.MODES[1]), ("matmul", trials.Mode("float32", True, "backward"))):
             trials.run(name, mode, 2)  # the children inherit what this imports and builds
         bar = progress.add_task("", total=sum(len(modes) for _, modes in tasks))
