@@ -122,7 +122,7 @@ def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -
 
 
 allocate_quickly: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
-allocate_quickly = torch._C._dynamo.guards._empty_strided_cpu
+allocate_quickly = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
 """As `allocate`, in half the time, since it passes the dispatcher by. It takes only tuples."""
 
 

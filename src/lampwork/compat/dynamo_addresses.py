@@ -37,9 +37,9 @@ class Addresses:
                     return _Address(number, self.read)
             return call_function(builtin, tx, args, kwargs)
 
-        def equal(key: HashableTracker, other: Any) -> bool:
+        def equal(key: Any, other: Any) -> bool:
             are_addresses = type(key.vt) is _Address and type(getattr(other, "vt", None)) is _Address
-            return key.vt.is_python_equal(other.vt) if are_addresses else keys_are_equal(key, other)
+            return bool(key.vt.is_python_equal(other.vt) if are_addresses else keys_are_equal(key, other))
 
         with (
             mock.patch.object(BuiltinVariable, "call_function", call),

@@ -85,7 +85,9 @@ def dissect(plan: Plan, workload: Workload, functions: Sequence[str]) -> Anatomy
         if isinstance(step, Launch):
             name, kind = plan.kernel_names[step], type(step.kernel).__name__
             buffers, written = step.buffers, step.written
-            lines = number(step.origin, *(node.origin for node in _fused_into(step)))
+            # Equal constants are one node, whose line is that of the first.
+            computing = (node for node in _fused_into(step) if any(value.rank for value in node.results))
+            lines = number(step.origin, *(node.origin for node in computing))
             lines_of_kernels[name].update(lines)
             cost = cost_of[step]
         else:
