@@ -7,7 +7,7 @@ VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: test-torches test-install bench-overhead bench-shapes bench-decode profile redis-server aarch64-tools test-neon test-avx512 bench-threads help demo test test-attention test-cuda lint format bench bench-generate bench-attention bench-serving bench-cuda bench-packages bench-offload models scaling conformance fuzz
+.PHONY: test-slow test-torches test-install bench-overhead bench-shapes bench-decode profile redis-server aarch64-tools test-neon test-avx512 bench-threads help demo test test-attention test-cuda lint format bench bench-generate bench-attention bench-serving bench-cuda bench-packages bench-offload models scaling conformance fuzz
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -17,6 +17,9 @@ demo: $(VENV)/.has-lampwork ## Compile a small transformer and compare it with e
 
 test: $(VENV)/.has-extra-test redis-server ## Run the tests
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-slow: $(VENV)/.has-extra-test redis-server aarch64-tools ## Run the tests that `make test` leaves out
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow $(ARGS)
 
 test-torches: ## Run the tests on each declared version of torch
 	for version in $(TESTED_TORCHES); do $(MAKE) test VENV=.venv-$$version TORCH=torch==$$version || exit; done
