@@ -118,7 +118,7 @@ def bench(
     with _subcommand(settings, as_json) as (announce, finish):
         from lampwork.cli.bench import bench
 
-        opened, how = _open(announce, model, threads), {"fullgraph": fullgraph, "dynamic": dynamic or None}
+        opened, how = _open(announce, model, threads), _compile_arguments(fullgraph, dynamic)
         finish(bench(announce, opened.call, opened.eager, how, tolerance=tolerance, inductor=inductor, kernels=kernels))
 
 
@@ -149,8 +149,9 @@ def explain(
     with _subcommand(settings, as_json) as (announce, finish):
         from lampwork.cli.examine import explain
 
-        how = {"fullgraph": fullgraph, "dynamic": dynamic or None}
-        finish(explain(announce, _open(announce, model), how, html, bisect, tolerance))
+        finish(
+            explain(announce, _open(announce, model), _compile_arguments(fullgraph, dynamic), html, bisect, tolerance)
+        )
 
 
 @app.command()
@@ -283,6 +284,11 @@ def _parsed(settings: list[str], runs_code: bool) -> dict[str, str]:
     except (TypeError, ValueError) as error:
         raise BadInput(str(error)) from None
     return chosen
+
+
+def _compile_arguments(fullgraph: bool, dynamic: bool) -> dict[str, bool | None]:
+    """Without `--dynamic` a size may still become dynamic, which False would forbid."""
+    return {"fullgraph": fullgraph, "dynamic": dynamic or None}
 
 
 def _open(announce: Announce, name: str, threads: int | None = None) -> "Model":

@@ -45,7 +45,7 @@ def bench(
     fast = lw.compile(call.target, **compile_arguments)
     actual = observe_with_buffers(call, fast)
     seconds, cc_runs = time.perf_counter() - start, lw.counters.cc_runs - cc_runs
-    comparison = compare(actual, eager, tolerance_for(call) if tolerance is None else tolerance)
+    comparison = compare(actual, eager, tolerance_for(call, tolerance))
     helper.wait()
 
     engines = {"eager": call.target, "compiled": fast}

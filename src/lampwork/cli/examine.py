@@ -63,7 +63,7 @@ def explain(
     tolerance: float | None,
 ) -> Outcome:
     announce("Compiling")
-    call, tolerance = model.call, tolerance_for(model.call) if tolerance is None else tolerance
+    call, tolerance = model.call, tolerance_for(model.call, tolerance)
     fast = lw.compile(call.target, **compile_arguments)
     comparison = compare(observe_with_buffers(call, fast), model.eager, tolerance)
     observe_with_buffers(call, fast)  # some models recompile at every call

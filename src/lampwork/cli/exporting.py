@@ -37,6 +37,6 @@ def export(
     except lw.PackageError as error:  # as when it was built for other CPUs
         return Outcome({**described.data, "agrees": None}, [*described.rows, ("Result", f"not compared: {error}")])
     eager = {name: part for name, part in model.eager.items() if name != "buffers"}
-    comparison = compare(observe(call, package), eager, tolerance_for(call) if tolerance is None else tolerance)
+    comparison = compare(observe(call, package), eager, tolerance_for(call, tolerance))
     rows = [*described.rows, agreement_row(comparison)]
     return Outcome({**described.data, **agreement_data(comparison)}, rows, passed=comparison.difference is None)

@@ -71,7 +71,7 @@ def bisect(
         raise ValueError(f"path must be a .py file in a folder that exists, not {os.fspath(path)!r}")
     arguments = compile_arguments | _AFRESH | {"inplace": False}
     request, call = make_request(**arguments), Call(model, tuple(args), dict(kwargs or {}))
-    tolerance = tolerance_for(call) if tolerance is None else tolerance
+    tolerance = tolerance_for(call, tolerance)
 
     expected = observe_with_buffers(call, model)
     if (

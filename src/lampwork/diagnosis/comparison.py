@@ -60,8 +60,10 @@ def owner_of(target: Any) -> nn.Module:
     return owner if isinstance(owner, nn.Module) else nn.Module()
 
 
-def tolerance_for(call: Call) -> float:
-    """That of the coarsest dtype among the weights and arguments."""
+def tolerance_for(call: Call, chosen: float | None = None) -> float:
+    """Unless one was chosen, that of the coarsest dtype among the weights and arguments."""
+    if chosen is not None:
+        return chosen
     given = (leaf for _, leaf in named_leaves((call.args, call.kwargs)) if isinstance(leaf, Tensor))
     dtypes = {tensor.dtype for tensor in (*given, *owner_of(call.target).parameters())}
     if torch.is_autocast_enabled("cpu"):

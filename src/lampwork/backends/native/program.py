@@ -118,12 +118,12 @@ class Program:
             self._tensors,
             torch.get_num_threads,
         )
-        address, first = slots.buffer_info()[0], _FIRST_ARGUMENT_BYTE
+        address = slots.buffer_info()[0]
 
         def play(*arguments: Any) -> Sequence[Any]:
             if 0 in (filled := [*map(_data_ptr, tensors(arguments))]):
                 return self(*arguments)
-            pack(slots, first, *filled)
+            pack(slots, _FIRST_ARGUMENT_BYTE, *filled)
             if status := enter(None, address, threads()):
                 failure, slots[0] = _failure(self.script, status, Frame(arguments, slots, [])), library.DONE
                 raise failure
