@@ -38,8 +38,9 @@ def convolve(image, weight, stride=1, padding=0, dilation=1, groups=1):
     return getattr(F, f"conv{axes}d")(F.pad(image.double(), sides), weight.double(), None, stride, 0, dilation, groups)
 
 
-def check_convolution(kernels, image, weight, **settings):
-    expected = convolve(image, weight, **settings)
+def check_convolution(kernels, image, weight, channels_last=False, **settings):
+    expected = convolve(image, weight, **settings).movedim(1, -1 if channels_last else 1)
+    settings["channels_last"] = channels_last
     check_tiled(kernels, kernels.describe_convolution, (image, weight), expected, **settings)
 
 

@@ -70,6 +70,7 @@ class Convolution(Structure):
         *_sizes("in_size out_size window stride padding dilation", c_int64 * 3),
         *_sizes("input weight", Operand),
         ("epilogue", Epilogue),
+        ("channels_last", c_bool),
     ]
 
 
@@ -141,7 +142,12 @@ class Kernels:
         problem = Matmul(outer, inner, rows, right.shape[3], depth, operand(left), operand(right))
         return self._with_epilogue(problem, output, deliveries, rows, right.shape[3])
 
-    def describe_convolution(self, image, weight, output, deliveries=None, stride=1, padding=0, dilation=1, groups=1):
+    def describe_convolution(
+        self, image, weight, output, deliveries=None, stride=1, padding=0, dilation=1, groups=1, channels_last=False
+    ):
+        """With `channels_last`, the output's last dimension is its channels."""
+        output = output.movedim(-1, 1) if channels_last else output
+
         def each_axis(value, fill):
             return _spatial([value] * (image.dim() - 2) if isinstance(value, int) else value, fill)
 
@@ -155,8 +161,11 @@ class Kernels:
             each_axis(dilation, 1),
             operand(_five_axes(image)),
             operand(_five_axes(weight)),
+            channels_last=channels_last,
         )
-        return self._with_epilogue(problem, output, deliveries, output.shape[1], math.prod(output.shape[2:]))
+        channels, positions = output.shape[1], math.prod(output.shape[2:])
+        tiled = (len(output) * positions, channels) if channels_last else (channels, positions)
+        return self._with_epilogue(problem, output, deliveries, *tiled)
 
 
 kernels_for = functools.cache(Kernels)

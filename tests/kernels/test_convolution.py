@@ -58,6 +58,33 @@ def test_channels_last(kernels, name):
     check_convolution(kernels, channels_last(torch.randn(image)), channels_last(torch.randn(weight)), **settings)
 
 
+@pytest.mark.parametrize("name", ["pointwise", "stem", "grouped", "depthwise 3-d", "winograd on wide rows"])
+def test_a_result_with_its_channels_last(kernels, name):
+    image, weight, settings = CASES[name]
+    check_convolution(kernels, torch.randn(image), torch.randn(weight), channels_last=True, **settings)
+
+
+@pytest.mark.parametrize(
+    "name", ["pointwise", "pointwise on one pixel", "pointwise with a stride", "pointwise with padding", "winograd"]
+)
+def test_channels_last_on_both_sides(kernels, name):
+    image, weight, settings = CASES[name]
+    check_convolution(kernels, channels_last(torch.randn(image)), torch.randn(weight), channels_last=True, **settings)
+
+
+def test_depthwise_with_channels_last_on_both_sides(kernels):
+    generator = random.Random(0)
+    for channels in [3, 16, 17, 40, 150, 515] * 5:
+        axes = generator.randint(1, 3)
+        window, stride, dilation = ([generator.randint(1, most) for _ in range(axes)] for most in (9 - 2 * axes, 3, 2))
+        padding = [generator.randint(-1, 3) for _ in range(axes)]
+        size = [(w - 1) * d + 2 + generator.randint(1, 40 // axes**2) for w, d in zip(window, dilation, strict=True)]
+        image = channels_last(torch.randn(generator.randint(1, 3), channels, *size))
+        weight = scrambled([channels, 1, *window], generator, generator.choice(FLOATS))
+        settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": channels}
+        check_convolution(kernels, image, weight, channels_last=True, **settings)
+
+
 @pytest.mark.parametrize("dtype", FLOATS[1:])
 @pytest.mark.parametrize("name", ["pointwise", "stem", "depthwise with a stride", "winograd on odd sizes"])
 def test_half_types(kernels, name, dtype):

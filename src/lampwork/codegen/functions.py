@@ -238,6 +238,7 @@ def _convolution(body: kernel.Convolution, epilogue: str) -> dict[str, str]:
         **{name: _array(sizes) for name, sizes in geometry.items()},
         **_operands(input=body.image, weight=body.weight),
         "epilogue": _epilogue(epilogue, body.epilogue),
+        "channels_last": str(body.channels_last).lower(),
     }
 
 

@@ -116,7 +116,7 @@ def _agrees_without_recompiling(subject: Subject, fast: Any, twin: Any, calls: S
         expected = observe(call)
         with _failing(f"{what} fails at call {number}"), no_recompile() if number > 1 else contextlib.nullcontext():
             actual = observe(call, fast)
-        if difference := compare(actual, expected, subject.tolerance or tolerance_for(call)).difference:
+        if difference := compare(actual, expected, tolerance_for(call, subject.tolerance)).difference:
             raise CheckFailed(f"{what} differs from eager at call {number}: {difference}")
 
 

@@ -1,7 +1,7 @@
 """The grammar of the IR.
 
-A graph is a list of nodes in program order. A value is a typed array with no layout, until someone outside the graph
-can see it and it is *pinned* to strides. Nothing broadcasts or promotes by itself.
+A graph is a list of nodes in program order. A value is a typed array, whose layout is the passes' to choose until someone
+outside the graph can see it and it is *pinned* to strides. Nothing broadcasts or promotes by itself.
 
 Memory is written in two places only: `Scatter` and `HostCall` *overwrite* an operand and return its next version.
 No later node may use the old one, so a pass cannot move a read past a write and leave a graph that verifies.
@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import torch
 
 from lampwork.ir.attention import Pattern
-from lampwork.ir.indexing import Index, dense_strides
+from lampwork.ir.indexing import Index, dense_strides, memory_order
 from lampwork.ir.quantization import GROUP
 from lampwork.ir.sizes import Shape, Size, Symbol, product
 
@@ -40,6 +40,8 @@ class Value:
     dtype: torch.dtype
     shape: Shape
     pinned: Shape | None = None
+    innermost: int | None = None
+    """A dimension to lay out last, if it is not pinned."""
     node: Node = field(init=False, repr=False)
 
     @property
@@ -58,7 +60,16 @@ class Value:
     @property
     def strides(self) -> Shape:
         """Its layout, should it be stored."""
-        return dense_strides(self.shape) if self.pinned is None else self.pinned
+        if self.pinned is not None:
+            return self.pinned
+        return dense_strides(self.shape) if self.innermost is None else dense_strides(self.shape, self.order)
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """Its dimensions in memory, outermost first."""
+        if self.pinned is not None:
+            return memory_order(self.pinned)
+        return tuple(sorted(range(self.rank), key=lambda dimension: dimension == self.innermost))
 
 
 @dataclass(eq=False)
@@ -194,6 +205,10 @@ class Convolution(Node):
     padding: Shape
     dilation: Shape
     groups: Size
+
+    @property
+    def has_channels_last(self) -> bool:
+        return self.result.innermost == 1
 
 
 @dataclass(eq=False)

@@ -19,6 +19,8 @@ def attributes(node: Node) -> Iterator[tuple[str, Any]]:
 
 def format_type(value: Value) -> str:
     text = f"{str(value.dtype).removeprefix('torch.')}[{', '.join(map(str, value.shape))}]"
+    if value.innermost not in (None, value.rank - 1):
+        return f"{text} innermost {value.innermost}"
     return text if value.pinned is None else f"{text} strides {list(value.pinned)}"
 
 

@@ -36,7 +36,7 @@ def _dataflow_fault(node: Node, usable: set[Value], symbols: set[Symbol]) -> str
     if any(result.node is not node or result in usable for result in node.results):
         return "a result belongs to another node"
     for old, new in node.overwrites:
-        if (old.dtype, old.shape, old.pinned) != (new.dtype, new.shape, new.pinned):
+        if (old.dtype, old.shape, old.pinned, old.innermost) != (new.dtype, new.shape, new.pinned, new.innermost):
             return "a write changes its target's type"
         usable.discard(old)
     usable.update(node.results)

@@ -52,10 +52,8 @@ def _grow(
     writes: Writes,
 ) -> Epilogue:
     """Follows the anchor's users for as long as it can, and keeps the longest run that one value alone leaves."""
-    shape = anchor.result.shape
-    cut = 2 if isinstance(anchor, nodes.Matmul) else 1
-    tile_shape = (product(shape[:cut]), shape[cut], product(shape[cut + 1 :]))
-    indices = {anchor.result: unflatten(flatten(coordinates(tile_shape), tile_shape), shape)}
+    tile_shape, order = _tiling(anchor)
+    indices = {anchor.result: unflatten(flatten(coordinates(tile_shape), tile_shape), anchor.result.shape, order)}
     best = Epilogue(anchor, tile_shape, [anchor.result], indices[anchor.result])
     deadline = min(writes.next_write(nodes.source_of(operand), anchor) for operand in anchor.operands)
     deadline = min(deadline, writes.deadline(anchor))
@@ -84,6 +82,16 @@ def _grow(
         for user in users[value]:
             heapq.heappush(waiting, writes.position[user])
     return best
+
+
+def _tiling(anchor: nodes.Matmul | nodes.Convolution) -> tuple[Shape, tuple[int, ...] | None]:
+    """The shape that tiles are cut from, and the order in which that has the result's dimensions."""
+    shape = anchor.result.shape
+    if isinstance(anchor, nodes.Matmul):
+        return (product(shape[:2]), *shape[2:]), None
+    if anchor.has_channels_last:
+        return (1, shape[0] * product(shape[2:]), shape[1]), anchor.result.order
+    return (*shape[:2], product(shape[2:])), None
 
 
 def _index_of_result(node: Node, indices: dict[Value, Index]) -> Index | None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 
 from lampwork.ir import nodes
-from lampwork.ir.indexing import LONGEST_INDEX, Index, as_strides, axes, compose, memory_order
+from lampwork.ir.indexing import LONGEST_INDEX, Index, as_strides, axes, compose
 from lampwork.ir.nodes import Graph, Node, Value
 from lampwork.ir.primitives import PRIMITIVES
 from lampwork.ir.sizes import Size, complexity, dot, estimate, product
@@ -192,7 +192,7 @@ class _Fusion:
         draft = self.start(node)
         walked = node.operands[0] if isinstance(node, nodes.Check) else node.result
         is_scan = isinstance(node, nodes.Scan)
-        order = memory_order(walked.strides) if walked.pinned and not is_scan else range(walked.rank)
+        order = range(walked.rank) if is_scan else walked.order
         draft.axes, permuted = draft.nest(tuple(walked.shape[dimension] for dimension in order), keep_all=is_scan)
         index = tuple(permuted[list(order).index(dimension)] for dimension in range(walked.rank))
         draft.ordered = frozenset(draft.axes[-1:] if is_scan else ())
@@ -266,8 +266,10 @@ class _Fusion:
 def _is_transposed(view: nodes.View) -> bool:
     source, shape = view.operands[0], view.result.shape
     strided = as_strides(dot(view.index, source.strides), axes(shape))
-    is_whole = source.elements == view.result.elements
-    return bool(strided and is_whole and shape and shape[-1] != 1 and strided[0][-1] not in (0, 1, 2))
+    if not (strided and shape and source.elements == view.result.elements):
+        return False
+    last = view.result.order[-1]
+    return shape[last] != 1 and strided[0][last] not in (0, 1, 2)
 
 
 def _is_free(node: nodes.Elementwise) -> bool:

@@ -137,6 +137,7 @@ class Convolution:
     padding: Shape
     dilation: Shape
     groups: Size
+    channels_last: bool
     epilogue: Loops
 
 

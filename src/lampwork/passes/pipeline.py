@@ -6,6 +6,7 @@ from collections.abc import Iterator
 
 from lampwork.ir.nodes import Graph
 from lampwork.ir.verifier import verify
+from lampwork.passes.channels import put_channels_last
 from lampwork.passes.density import copy_dense_operands
 from lampwork.passes.freezing import Freezing, find_constants
 from lampwork.passes.fusion import fuse
@@ -23,6 +24,7 @@ REWRITES = (
     share_repeated_heads,
     absorb_padding,
     remove_dead_nodes,
+    put_channels_last,
     orient_factors,
     copy_dense_operands,
     split_reductions,

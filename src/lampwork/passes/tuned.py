@@ -53,7 +53,7 @@ def with_epilogue(
     """The kernel, and the work of its products."""
     if isinstance(node, nodes.Matmul):
         return kernel.Matmul(first, second, epilogue), node.result.elements * first.shape[3] * _WORK_OF_A_PRODUCT
-    geometry = (node.result.shape[2:], node.stride, node.padding, node.dilation, node.groups)
+    geometry = (node.result.shape[2:], node.stride, node.padding, node.dilation, node.groups, node.has_channels_last)
     work = node.result.elements * product(second.shape[1:]) * _WORK_OF_A_PRODUCT
     return kernel.Convolution(first, second, *geometry, epilogue), work
 

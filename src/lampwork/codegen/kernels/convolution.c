@@ -21,5 +21,6 @@ void lw_convolution(lw_thread *thread, const lw_convolution_problem *problem) {
     if (problem->batch == 0 || problem->out_channels == 0 || lw_volume(problem->out_size) == 0) return;
     lw_convolution_problem c = *problem;
     merge_pointwise_axes(&c);
-    if (!lw_try_depthwise(thread, &c) && !lw_try_winograd(thread, &c)) lw_convolve_patches(thread, &c);
+    if (lw_try_channels_last(thread, &c) || lw_try_depthwise(thread, &c) || lw_try_winograd(thread, &c)) return;
+    lw_convolve_patches(thread, &c);
 }

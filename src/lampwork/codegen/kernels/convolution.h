@@ -15,7 +15,16 @@ LW_INLINE bool lw_filters_are_contiguous(const lw_convolution_problem *c) {
     return c->in_channels == c->groups || c->weight.strides[1] == elements;
 }
 
+/* Whether each output reads just the input at its own position, once the axes are merged. */
+LW_INLINE bool lw_reads_own_pixels(const lw_convolution_problem *c) {
+    const int64_t positions = lw_volume(c->out_size);
+    return lw_volume(c->window) == 1 && c->stride[LW_X] == 1 && c->out_size[LW_X] == positions &&
+           c->in_size[LW_X] == positions && lw_volume(c->in_size) == positions &&
+           !(c->padding[LW_Z] | c->padding[LW_Y] | c->padding[LW_X]);
+}
+
 /* Each form but the last takes the problems that suit it, and says whether it did. */
+bool lw_try_channels_last(lw_thread *thread, const lw_convolution_problem *problem);
 bool lw_try_depthwise(lw_thread *thread, const lw_convolution_problem *problem);
 bool lw_try_winograd(lw_thread *thread, const lw_convolution_problem *problem);
 void lw_convolve_patches(lw_thread *thread, const lw_convolution_problem *problem);

@@ -201,9 +201,7 @@ static int64_t list_segments(const patches *s, int64_t group, lw_range columns, 
 static lw_matrix planes_of(const patches *s, int64_t group, lw_range columns) {
     const lw_convolution_problem *c = s->problem;
     const int64_t position = columns.first % s->positions, *strides = c->input.strides;
-    const bool is_pointwise = s->taps == 1 && c->stride[LW_X] == 1 && c->out_size[LW_X] == s->positions &&
-                              c->in_size[LW_X] == s->positions && !(c->padding[LW_Z] | c->padding[LW_Y]);
-    if (!is_pointwise || position + columns.count > s->positions) return (lw_matrix){0};
+    if (!lw_reads_own_pixels(c) || position + columns.count > s->positions) return (lw_matrix){0};
     const void *image = lw_advance(c->input.data, c->input.type, columns.first / s->positions * strides[0]);
     return lw_from((lw_matrix){image, c->input.type, strides[1], strides[4]}, group * s->channels, position);
 }
@@ -272,6 +270,23 @@ static void deliver_by_image(const lw_product *p, const lw_tile *sums, float *sp
     }
 }
 
+/* With the channels last, the result is the product's transpose, and its groups lie side by side. */
+static lw_tile side_by_side(const lw_product *p, lw_tile sums) {
+    sums.row += sums.batch * p->rows, sums.batch = 0;
+    return sums;
+}
+
+static lw_region turned_target(const lw_product *p, const lw_tile *sums, int which) {
+    const patches *s = p->problem;
+    const lw_tile tile = lw_turn(side_by_side(p, *sums));
+    return lw_touched(&s->problem->epilogue, which, &tile);
+}
+
+static void deliver_turned(const lw_product *p, const lw_tile *sums, float *spare) {
+    const patches *s = p->problem;
+    lw_deliver_turned(&s->problem->epilogue, side_by_side(p, *sums), spare);
+}
+
 void lw_convolve_patches(lw_thread *thread, const lw_convolution_problem *c) {
     patches s = {c, c->in_channels / c->groups, lw_volume(c->window), lw_volume(c->out_size), .tap_step = 1};
     s.channel_step = s.taps;
@@ -287,6 +302,7 @@ void lw_convolve_patches(lw_thread *thread, const lw_convolution_problem *c) {
 
     lw_run_product(thread, &(lw_product){
         c->groups, c->out_channels / c->groups, c->batch * s.positions, s.channels * s.taps, &s,
-        weights_of, gather_weights, lw_no_matrix, copy_patches, source, target, .deliver = deliver_by_image,
+        weights_of, gather_weights, lw_no_matrix, copy_patches, source, c->channels_last ? turned_target : target,
+        .deliver = c->channels_last ? deliver_turned : deliver_by_image,
     });
 }

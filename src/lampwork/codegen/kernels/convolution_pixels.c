@@ -32,15 +32,20 @@ void lw_read_pixels(const lw_convolution_problem *c, lw_patch patch, lw_vf *pixe
 }
 
 void lw_deliver_pixels(const lw_convolution_problem *c, lw_patch patch, const lw_vf *pixels, lw_vf *spare) {
-    int64_t count = patch.rows.count * patch.columns.count, width = c->out_size[LW_X];
-    lw_block planes = lw_row_major((float *)spare, lw_round_up(count, LW_LANES));
-    lw_copy(planes, lw_transposed(lw_floats((const float *)pixels, LW_LANES)), LW_LANES, count);
+    const int64_t count = patch.rows.count * patch.columns.count, width = c->out_size[LW_X];
+    const int64_t first = (patch.z * c->out_size[LW_Y] + patch.rows.first) * width + patch.columns.first;
+    const int64_t run = patch.columns.count == width ? count : patch.columns.count;
+    const lw_block planes = lw_row_major((float *)spare, lw_round_up(count, LW_LANES));
+    if (!c->channels_last) lw_copy(planes, lw_transposed(lw_floats((const float *)pixels, LW_LANES)), LW_LANES, count);
 
-    lw_tile tile = {planes.data, planes.row_stride, patch.image, patch.channels.first, patch.channels.count,
-                    (patch.z * c->out_size[LW_Y] + patch.rows.first) * width + patch.columns.first,
-                    patch.columns.count == width ? count : patch.columns.count};
-    for (; count > 0; count -= tile.columns, tile.data += tile.columns, tile.column += width)
+    for (int64_t done = 0, position = first; done < count; done += run, position += width) {
+        const lw_range channels = patch.channels;
+        lw_tile tile = {planes.data + done, planes.row_stride, patch.image, channels.first, channels.count, position, run};
+        if (c->channels_last)
+            tile = (lw_tile){(const float *)(pixels + done), LW_LANES, 0, patch.image * lw_volume(c->out_size) + position,
+                             run, channels.first, channels.count};
         c->epilogue.apply(c->epilogue.context, &tile);
+    }
 }
 
 void lw_read_filters(const lw_convolution_problem *c, lw_range outputs, lw_range inputs, lw_vf *taps) {

@@ -43,12 +43,14 @@ typedef struct {
 
 /* input[batch][in_channels][z][y][x] with weight[out_channels][in_channels / groups][z][y][x]. Unused leading axes have
  * size 1. `padding` comes before the input, and zeros follow it for as far as `out_size` needs. A tile's rows are output
- * channels, and its columns are output positions in row-major order. */
+ * channels, and its columns are output positions in row-major order. With `channels_last` its rows are the positions of
+ * the whole batch, and its columns the channels. */
 typedef struct {
     int64_t batch, in_channels, out_channels, groups;
     int64_t in_size[3], out_size[3], window[3], stride[3], padding[3], dilation[3];
     lw_operand input, weight;
     lw_epilogue epilogue;
+    bool channels_last;
 } lw_convolution_problem;
 
 /* A constant weight, to be put once in a form of its kernel's own. `Pack` in ir/nodes.py says how large that is. */

@@ -46,26 +46,14 @@ static void deliver(const lw_product *p, const lw_tile *tile, float *spare) {
 static lw_matrix turned_left_of(const lw_product *p, int64_t batch) { return lw_transposed(right_of(p, batch)); }
 static lw_matrix turned_right_of(const lw_product *p, int64_t batch) { return lw_transposed(left_of(p, batch)); }
 
-static lw_tile turn(const lw_tile *t) {
-    return (lw_tile){.batch = t->batch, .row = t->column, .rows = t->columns, .column = t->row, .columns = t->rows};
-}
-
 static lw_region turned_target(const lw_product *p, const lw_tile *turned, int which) {
-    lw_tile tile = turn(turned);
+    const lw_tile tile = lw_turn(*turned);
     return target(p, &tile, which);
 }
 
 static void deliver_turned(const lw_product *p, const lw_tile *turned, float *spare) {
-    lw_tile tile = turn(turned);
-    tile.data = spare, tile.stride = lw_round_up(tile.columns, LW_LANES);
-    int64_t most = (LW_SPARE_FLOATS - LW_LANES) / tile.stride / LW_LANES * LW_LANES;
-    for (int64_t r = 0; r < turned->columns; r += most) {
-        tile.row = turned->column + r;
-        tile.rows = lw_lesser(turned->columns - r, most);
-        lw_copy(lw_row_major(spare, tile.stride), lw_transposed(lw_floats(turned->data + r, turned->stride)), tile.rows,
-                tile.columns);
-        deliver(p, &tile, NULL);
-    }
+    const lw_matmul_problem *m = p->problem;
+    lw_deliver_turned(&m->epilogue, *turned, spare);
 }
 
 /* ---- A few rows times a factor that is contiguous along its rows, which is then not worth packing ---- */
@@ -107,7 +95,7 @@ void lw_matmul_panels(lw_thread *thread, const lw_matmul_problem *m) {
     if (m->outer * m->inner * m->rows == 0) return;
     lw_run_product(thread, &(lw_product){m->outer * m->inner, m->rows, m->columns, m->depth, m, .left = left_of,
                                          .right = lw_no_matrix, .source = panels_of, .target = target, .deliver = deliver,
-                                         .panels = lw_panels((float *)m->right.data, m->depth)});
+                                         .rows_are_tokens = true, .panels = lw_panels((float *)m->right.data, m->depth)});
 }
 
 /* ---- The choice ---- */
@@ -129,7 +117,7 @@ void lw_matmul(lw_thread *thread, const lw_matmul_problem *m) {
     int64_t batches = m->outer * m->inner;
     if (batches == 0 || m->rows == 0 || m->columns == 0) return;
     const lw_product plain = {batches, m->rows, m->columns, m->depth, m, .left = left_of, .right = right_of,
-                              .source = source, .target = target, .deliver = deliver};
+                              .source = source, .target = target, .deliver = deliver, .rows_are_tokens = true};
     if (m->rows <= FEW_ROWS && m->right.strides[3] == 1 && m->columns >= LW_LANES)
         return multiply_few_rows(thread, &plain);
 

@@ -227,6 +227,7 @@ struct lw_product {
     /* Takes finished sums. `spare` has room for LW_SPARE_FLOATS. */
     void (*deliver)(const lw_product *, const lw_tile *tile, float *spare);
 
+    bool rows_are_tokens; /* then a thread that keeps to some rows finds them in its cache from kernel to kernel */
     lw_block panels; /* the whole of the right factor, if it is packed already */
 };
 
@@ -236,6 +237,14 @@ static inline lw_matrix lw_no_matrix(const lw_product *product, int64_t batch) {
 }
 
 enum { LW_SPARE_FLOATS = 8 << 10, LW_MOST_PACKED_COLUMNS = 192 + LW_LANES };
+
+/* Where the transpose of a tile lies. It has no data. */
+LW_INLINE lw_tile lw_turn(lw_tile t) {
+    return (lw_tile){.batch = t.batch, .row = t.column, .rows = t.columns, .column = t.row, .columns = t.rows};
+}
+
+/* For a product that computes the transpose of what its epilogue wants. */
+void lw_deliver_turned(const lw_epilogue *epilogue, lw_tile sums, float *spare);
 
 /* The product must not be empty, though its depth may be zero. */
 void lw_run_product(lw_thread *thread, const lw_product *product);

@@ -72,3 +72,16 @@ void lw_copy(lw_block to, lw_matrix from, int64_t rows, int64_t columns) {
     if (from.column_stride != 1 && from.row_stride == 1 && rows > 1) copy_by_columns(to, from, rows, columns);
     else copy_by_rows(to, from, rows, columns);
 }
+
+void lw_deliver_turned(const lw_epilogue *epilogue, lw_tile sums, float *spare) {
+    lw_tile tile = lw_turn(sums);
+    tile.data = spare, tile.stride = lw_round_up(tile.columns, LW_LANES);
+    const int64_t most = (LW_SPARE_FLOATS - LW_LANES) / tile.stride / LW_LANES * LW_LANES;
+    for (int64_t r = 0; r < sums.columns; r += most) {
+        tile.row = sums.column + r;
+        tile.rows = lw_lesser(sums.columns - r, most);
+        lw_copy(lw_row_major(spare, tile.stride), lw_transposed(lw_floats(sums.data + r, sums.stride)), tile.rows,
+                tile.columns);
+        epilogue->apply(epilogue->context, &tile);
+    }
+}

@@ -15,6 +15,7 @@ enum {
     MOST_DEPTH = 4096,
     MOST_GROUP_DEPTH = 1024, /* where a whole group of the left factor is copied */
     FEW_ROWS = 128,
+    ROWS_TO_REPAY_PACKING = 192,
     SHALLOW_DEPTH = 128,
     MOST_COLUMNS = LW_MOST_PACKED_COLUMNS - LW_LANES,
     LEAST_COLUMNS = 48, /* with fewer, the left factor cannot arrive from memory as fast as it is used */
@@ -65,6 +66,7 @@ typedef struct {
     int64_t row_blocks, column_blocks, depth_blocks, row_quantum, column_quantum;
     int64_t stragglers;    /* the last columns, if they are too few to be worth a vector */
     int64_t group_rows;
+    int64_t bands;         /* of row blocks. The tasks of one go through every block before those of the next */
     int64_t shared_floats; /* of each block's sums, if they are the team's */
 } plan;
 
@@ -75,11 +77,16 @@ static feed choose_feed(lw_matrix left, int64_t vectors) {
     return COPIED_STRIPS;
 }
 
+/* Whether each thread takes its own rows through every block, which it then has to pack for itself. */
+static bool keeps_rows(const lw_product *p, int threads) {
+    return p->rows_are_tokens && p->batches == 1 && p->rows >= ROWS_TO_REPAY_PACKING * threads;
+}
+
 /* Returns the vectors in the widest block. */
 static int64_t plan_columns(plan *plan, const lw_product *p, int64_t vectors, int64_t most, int threads) {
     int64_t blocks = lw_parts(vectors, most);
     /* Threads that share a block each pack it, so give them their own where blocks stay wide enough. */
-    for (int64_t more = blocks; more * LEAST_COLUMNS <= vectors * LW_LANES; more++) {
+    for (int64_t more = blocks; !keeps_rows(p, threads) && more * LEAST_COLUMNS <= vectors * LW_LANES; more++) {
         if (p->batches * more % threads) continue;
         blocks = more;
         break;
@@ -140,6 +147,8 @@ static plan make_plan(const lw_product *p, int threads) {
         plan.row_blocks = threads == 1 ? 1 : lw_lesser(lw_parts(TASKS_PER_THREAD * threads, blocks), worthwhile);
     }
     plan.row_blocks = lw_greater(lw_lesser(plan.row_blocks, quanta), 1);
+    plan.bands = keeps_rows(p, threads) && lw_round_up(plan.row_blocks, threads) <= quanta ? threads : 1;
+    plan.row_blocks = lw_round_up(plan.row_blocks, plan.bands);
     return plan;
 }
 
@@ -288,9 +297,11 @@ static void have_packed(lw_thread *thread, const lw_product *p, packing b) {
 
 static void run_cuts(lw_thread *thread, const lw_product *p, const plan *plan, lw_range cuts) {
     workspace *w = thread->scratch;
-    LW_FOR_TASKS(task, thread, p->batches * plan->column_blocks * plan->row_blocks) {
-        const int64_t block = task / plan->row_blocks;
-        const lw_range rows = lw_share(p->rows, plan->row_quantum, task % plan->row_blocks, plan->row_blocks);
+    const int64_t blocks = p->batches * plan->column_blocks, band = plan->row_blocks / plan->bands;
+    LW_FOR_TASKS(task, thread, blocks * plan->row_blocks) {
+        int64_t digits = task;
+        const int64_t within = lw_take_digit(&digits, band), block = lw_take_digit(&digits, blocks);
+        const lw_range rows = lw_share(p->rows, plan->row_quantum, digits * band + within, plan->row_blocks);
         for (int64_t cut = cuts.first; cut < cuts.first + cuts.count; cut++) {
             have_packed(thread, p, describe_block(p, plan, block, cut));
             const int64_t stride = lw_round_up(w->packing.columns.count, LW_LANES);
