@@ -49,11 +49,15 @@ static double now(void) {
     return t.tv_sec + t.tv_nsec * 1e-9;
 }
 
+static void multiply(lw_thread *thread, const lw_matmul_problem *m) {
+    (m->left.type == LW_BFLOAT16 && m->right.type == LW_BFLOAT16 ? lw_matmul_bfloat16 : lw_matmul)(thread, m);
+}
+
 static void *work(void *argument) {
     job j = *(job *)argument;
     for (int64_t i = 0; i < j.count; i++) {
         double start = now();
-        if (j.kernel == MATMUL) lw_matmul(&j.thread, j.problems[i]);
+        if (j.kernel == MATMUL) multiply(&j.thread, j.problems[i]);
         if (j.kernel == CONVOLUTION) lw_convolution(&j.thread, j.problems[i]);
         if (j.kernel == ATTENTION) lw_attention(&j.thread, j.problems[i]);
         if (j.kernel == ATTENTION_BACKWARD) lw_attention_backward(&j.thread, j.problems[i]);

@@ -20,7 +20,7 @@ STRICT = ("-Wall", "-Wextra", "-Werror")
 TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.bool: 3}
 SOURCES = [
     path
-    for prefix in ("team", "tile", "matmul", "convolution", "attention", "backward")
+    for prefix in ("team", "tile", "matmul", "bfloat16", "convolution", "attention", "backward")
     for path in KERNELS.glob(f"{prefix}*.c")
 ]
 

@@ -48,7 +48,7 @@ def write_kernel(name: str, body: Kernel, symbol_slots: Mapping[Symbol, int], la
             case Loops():
                 function.loops(body)
             case kernel.Matmul():
-                function.call("matmul", _matmul(body, f"{name}_tile"), body.right.form)
+                function.call("matmul", _matmul(body, f"{name}_tile"), body.form)
             case kernel.Convolution():
                 function.call("convolution", _convolution(body, f"{name}_tile"))
             case kernel.AttentionBackward():

@@ -30,6 +30,7 @@ _LINKED_FOR = {
 }
 _LINKED_FOR_FORM = {
     "panels": ("matmul", "tile"),
+    "bfloat16": ("bfloat16",),
     "int8": ("quantized", "tile"),
 }
 _CHARACTERS_WORTH_A_PROCESS = 6000

@@ -1,4 +1,4 @@
-"""Gives a hand-written kernel a dense copy of an operand that torch has pinned to another layout.
+"""Gives a hand-written kernel a dense copy of an operand that is laid out another way.
 
 y: strides [1, 4] = exp(x); sort(y)   ->   y: strides [1, 4] = exp(x); z = copy(y); sort(z)
 """
@@ -8,16 +8,31 @@ from __future__ import annotations
 from lampwork.ir import nodes
 from lampwork.ir.indexing import dense_strides
 from lampwork.ir.nodes import Graph, Node, Value
+from lampwork.ir.sizes import estimate, product
+from lampwork.passes.tuned import strides_in_place
+
+_READS_WORTH_A_COPY = 2
 
 
 def copy_dense_operands(graph: Graph) -> None:
     rewritten: list[Node] = []
     for node in graph.nodes:
-        for operand in node.reads_densely:
-            if operand.strides != dense_strides(operand.shape):
-                copy = Value(operand.dtype, operand.shape)
-                copy.node = nodes.Elementwise("copy", operands=(operand,), results=(copy,), origin=node.origin)
-                node.operands = tuple(copy if other is operand else other for other in node.operands)
-                rewritten.append(copy.node)
+        wanted = [operand for operand in node.reads_densely if operand.strides != dense_strides(operand.shape)]
+        if isinstance(node, nodes.Convolution) and _gathers_pixels_repeatedly(node):
+            wanted.append(node.operands[0])
+        for operand in wanted:
+            copy = Value(operand.dtype, operand.shape)
+            copy.node = nodes.Elementwise("copy", operands=(operand,), results=(copy,), origin=node.origin)
+            node.operands = tuple(copy if other is operand else other for other in node.operands)
+            rewritten.append(copy.node)
         rewritten.append(node)
     graph.nodes = rewritten
+
+
+def _gathers_pixels_repeatedly(node: nodes.Convolution) -> bool:
+    """Overlapping patches are packed from rows of the image. The depthwise and Winograd forms read a pixel once."""
+    image, weight = node.operands
+    is_winograd = weight.shape[2:] == (1, 3, 3) and node.stride == node.dilation == (1, 1, 1)
+    if is_winograd or weight.shape[1] == 1 or image.shape[-1] == 1 or strides_in_place(image)[-1] == 1:
+        return False
+    return estimate(product(weight.shape[2:])) >= _READS_WORTH_A_COPY * estimate(product(node.stride))

@@ -51,7 +51,7 @@ class _Fusion:
         self.graph, self.writes = graph, Writes(graph)
         self.demands: dict[Value, dict[Demand, int]] = defaultdict(dict)
         self.drafts: dict[Node, Draft] = {}
-        self.stored = worth_keeping(graph)
+        self.stored = worth_keeping(graph) | _partial_results(graph)
         self.in_place: dict[Value, Value] = {}
         """For an operand of a tuned kernel, the stored value that it is read from."""
         epilogues = find_epilogues(graph, self.writes)
@@ -261,6 +261,12 @@ class _Fusion:
         loops, buffers = draft.finish()
         check = node if isinstance(node, nodes.Check) else None
         return Launch(reshape_nests(loops), tuple(buffers), written, work, node.origin, check)
+
+
+def _partial_results(graph: Graph) -> set[Value]:
+    """Inlining these would undo `split_reductions`."""
+    reduced = (node.operands[0] for node in graph.nodes if isinstance(node, nodes.Reduce))
+    return {value for value in reduced if isinstance(value.node, nodes.Reduce)}
 
 
 def _is_transposed(view: nodes.View) -> bool:

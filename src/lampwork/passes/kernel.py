@@ -127,6 +127,11 @@ class Matmul:
     epilogue: Loops
     """Its axes are the batch, the row and the column."""
 
+    @property
+    def form(self) -> str | None:
+        """Which variant of the tuned kernel it takes, if not the plain one."""
+        return self.right.form or ("bfloat16" if self.left.dtype == self.right.dtype == torch.bfloat16 else None)
+
 
 @dataclass(frozen=True)
 class Convolution:

@@ -22,6 +22,12 @@ def can_read_through(view: Value) -> bool:
     return layout is not None and (1 in layout[0] or not any(stride != 0 for stride in layout[0][-2:]))
 
 
+def strides_in_place(operand: Value) -> Shape:
+    """Those that a kernel would read it by."""
+    layout = _layout_of_view(operand) if isinstance(operand.node, nodes.View) and can_read_through(operand) else None
+    return layout[0] if layout else operand.strides
+
+
 def _layout_of_view(view: Value) -> tuple[Shape, Size] | None:
     assert isinstance(view.node, nodes.View)
     return as_strides(dot(view.node.index, view.node.operands[0].strides), axes(view.shape))

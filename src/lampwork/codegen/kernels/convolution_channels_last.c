@@ -73,26 +73,40 @@ LW_INLINE void slide(const int outputs, const int window, const int step, lw_vf 
     }
 }
 
-LW_INLINE void convolve_group(const int outputs, const lw_convolution_problem *c, const workspace *w, int64_t channels,
-                              float *sums) {
-    const int64_t window = c->window[LW_X], step = c->stride[LW_X], gap = c->dilation[LW_X];
+/* A `window` of 0 stands for any geometry. */
+LW_INLINE void convolve_group(const int outputs, const int window, const int step, const lw_convolution_problem *c,
+                              const workspace *w, int64_t channels, float *sums) {
+    const int64_t any_window = c->window[LW_X], any_step = c->stride[LW_X], gap = c->dilation[LW_X];
     const int64_t rows = c->window[LW_Z] * c->window[LW_Y], pitch = reach(c, outputs);
-    const int64_t stride = lw_round_up(channels, LW_LANES), threes = gap == 1 && step <= 2 ? window / 3 * 3 : 0;
+    const int64_t stride = lw_round_up(channels, LW_LANES);
     const lw_vf *taps = w->taps;
     for (int64_t v = 0; v < lw_vectors(channels); v++) {
         const int64_t channel = start_of(v, channels);
         lw_vf group[WIDE];
         LW_UNROLL for (int p = 0; p < outputs; p++) group[p] = lw_fresh_zero();
-        for (const float *const *row = w->sources; row < w->sources + rows * pitch; row += pitch, taps += window) {
-            for (int64_t i = 0; i < threes; i += 3)
-                if (step == 1) slide(outputs, 3, 1, group, taps + i, row + i, channel);
-                else slide(outputs, 3, 2, group, taps + i, row + i, channel);
-            for (int64_t i = threes; i < window; i++)
-                LW_UNROLL for (int p = 0; p < outputs; p++)
-                    group[p] = lw_accumulate(group[p], taps[i], lw_load_f32(row[p * step + i * gap] + channel, LW_LANES));
+        for (const float *const *row = w->sources; row < w->sources + rows * pitch; row += pitch, taps += any_window) {
+            if (window) slide(outputs, window, step, group, taps, row, channel);
+            for (int64_t i = 0; !window && i < any_window; i++)
+                LW_UNROLL for (int p = 0; p < outputs; p++) {
+                    const lw_vf pixel = lw_load_f32(row[p * any_step + i * gap] + channel, LW_LANES);
+                    group[p] = lw_accumulate(group[p], taps[i], pixel);
+                }
         }
         LW_UNROLL for (int p = 0; p < outputs; p++) lw_store_f32(sums + p * stride + channel, group[p], LW_LANES);
     }
+}
+
+LW_INLINE void convolve_any_group(const int outputs, const lw_convolution_problem *c, const workspace *w,
+                                  int64_t channels, float *sums) {
+#define USUAL(width, step)                                                            \
+    if (c->window[LW_X] == width && c->stride[LW_X] == step && c->dilation[LW_X] == 1) \
+        return convolve_group(outputs, width, step, c, w, channels, sums)
+    USUAL(3, 1);
+    USUAL(3, 2);
+    USUAL(5, 1);
+    USUAL(7, 1);
+#undef USUAL
+    convolve_group(outputs, 0, 0, c, w, channels, sums);
 }
 
 static void convolve_lines(const lw_convolution_problem *c, workspace *w, lw_range channels, lw_range lines) {
@@ -104,8 +118,8 @@ static void convolve_lines(const lw_convolution_problem *c, workspace *w, lw_ran
             const int64_t count = lw_lesser(width - x, WIDE);
             float *sums = w->sums + tile.rows * tile.stride;
             find_sources(c, w, channels.first, line, x, count > NARROW ? WIDE : NARROW);
-            if (count > NARROW) convolve_group(WIDE, c, w, channels.count, sums);
-            else convolve_group(NARROW, c, w, channels.count, sums);
+            if (count > NARROW) convolve_any_group(WIDE, c, w, channels.count, sums);
+            else convolve_any_group(NARROW, c, w, channels.count, sums);
             tile.rows += count;
             if ((tile.rows + WIDE) * tile.stride > SUM_FLOATS || tile.row + tile.rows == end * width) {
                 c->epilogue.apply(c->epilogue.context, &tile);

@@ -100,6 +100,7 @@ typedef struct {
 } lw_attention_backward_problem;
 
 void lw_matmul(lw_thread *thread, const lw_matmul_problem *problem);
+void lw_matmul_bfloat16(lw_thread *thread, const lw_matmul_problem *problem); /* both factors are */
 void lw_convolution(lw_thread *thread, const lw_convolution_problem *problem);
 void lw_attention(lw_thread *thread, const lw_attention_problem *problem);
 void lw_attention_backward(lw_thread *thread, const lw_attention_backward_problem *problem);

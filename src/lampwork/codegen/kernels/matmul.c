@@ -113,16 +113,19 @@ static double overhead(const lw_product *p, bool turned) {
     return turned ? cycles + rows * columns * turning : cycles;
 }
 
-void lw_matmul(lw_thread *thread, const lw_matmul_problem *m) {
+void lw_matmul_with(lw_thread *thread, const lw_matmul_problem *m, const lw_arithmetic *arithmetic) {
     int64_t batches = m->outer * m->inner;
     if (batches == 0 || m->rows == 0 || m->columns == 0) return;
     const lw_product plain = {batches, m->rows, m->columns, m->depth, m, .left = left_of, .right = right_of,
-                              .source = source, .target = target, .deliver = deliver, .rows_are_tokens = true};
-    if (m->rows <= FEW_ROWS && m->right.strides[3] == 1 && m->columns >= LW_LANES)
+                              .source = source, .target = target, .deliver = deliver, .arithmetic = arithmetic,
+                              .rows_are_tokens = true};
+    if (!arithmetic && m->rows <= FEW_ROWS && m->right.strides[3] == 1 && m->columns >= LW_LANES)
         return multiply_few_rows(thread, &plain);
 
     const lw_product turned = {batches, m->columns, m->rows, m->depth, m, .left = turned_left_of,
                                .right = turned_right_of, .source = source, .target = turned_target,
-                               .deliver = deliver_turned};
+                               .deliver = deliver_turned, .arithmetic = arithmetic};
     lw_run_product(thread, overhead(&turned, true) < overhead(&plain, false) ? &turned : &plain);
 }
+
+void lw_matmul(lw_thread *thread, const lw_matmul_problem *m) { lw_matmul_with(thread, m, NULL); }

@@ -209,6 +209,14 @@ LW_INLINE lw_region lw_touched(const lw_epilogue *epilogue, int which, const lw_
 
 /* ---- A whole product, blocked for the caches and shared among a team ---- */
 
+/* `lw_multiply` and `lw_multiply_few_columns`, or their like for other elements of 32 bits. */
+typedef struct {
+    __typeof__(lw_multiply) *multiply;
+    __typeof__(lw_multiply_few_columns) *multiply_few_columns;
+} lw_arithmetic;
+
+void lw_matmul_with(lw_thread *thread, const lw_matmul_problem *problem, const lw_arithmetic *arithmetic);
+
 typedef struct lw_product lw_product;
 struct lw_product {
     int64_t batches, rows, columns, depth;
@@ -227,6 +235,7 @@ struct lw_product {
     /* Takes finished sums. `spare` has room for LW_SPARE_FLOATS. */
     void (*deliver)(const lw_product *, const lw_tile *tile, float *spare);
 
+    const lw_arithmetic *arithmetic; /* or NULL, for that of float32 */
     bool rows_are_tokens; /* then a thread that keeps to some rows finds them in its cache from kernel to kernel */
     lw_block panels; /* the whole of the right factor, if it is packed already */
 };

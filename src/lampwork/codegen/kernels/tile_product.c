@@ -39,7 +39,10 @@ typedef struct {
     int64_t paneled, stragglers;
     lw_block panels, straggler_rows;
     lw_matrix source;
+    const lw_arithmetic *arithmetic;
 } packing;
+
+static const lw_arithmetic OF_FLOAT32 = {lw_multiply, lw_multiply_few_columns};
 
 typedef struct {
     float packed[PACKED_FLOATS + (MOST_DEPTH + MOST_COLUMNS) * LW_LANES];
@@ -177,10 +180,10 @@ static void pack(const lw_product *p, workspace *w, packing *b) {
 
 static void multiply(const packing *b, lw_matrix left, int64_t rows, lw_block sums, lw_lookahead *ahead) {
     lw_step step = {rows, b->paneled, b->depth.count, .accumulate = b->depth.first > 0};
-    if (b->paneled) lw_multiply(sums, left, b->panels, step, ahead);
+    if (b->paneled) b->arithmetic->multiply(sums, left, b->panels, step, ahead);
     step.columns = b->stragglers;
     if (b->stragglers)
-        lw_multiply_few_columns(sums.data + b->paneled, sums.row_stride, 1, left, b->straggler_rows, step);
+        b->arithmetic->multiply_few_columns(sums.data + b->paneled, sums.row_stride, 1, left, b->straggler_rows, step);
 }
 
 /* The hardware prefetches long streams better than instructions can. So a strip takes rows that are far apart, and the
@@ -273,12 +276,14 @@ static packing describe_block(const lw_product *p, const plan *plan, int64_t blo
     b.stragglers = column_block == plan->column_blocks - 1 ? plan->stragglers : 0;
     b.columns.count += b.stragglers;
     b.source = p->right(p, b.batch);
+    b.arithmetic = p->arithmetic ? p->arithmetic : &OF_FLOAT32;
     return b;
 }
 
 static bool is_same_block(const packing *a, const packing *b) {
     const lw_matrix x = a->source, y = b->source;
-    return x.data == y.data && x.type == y.type && x.row_stride == y.row_stride && x.column_stride == y.column_stride &&
+    return a->arithmetic == b->arithmetic &&
+           x.data == y.data && x.type == y.type && x.row_stride == y.row_stride && x.column_stride == y.column_stride &&
            a->batch == b->batch && a->depth.first == b->depth.first && a->depth.count == b->depth.count &&
            a->columns.first == b->columns.first && a->columns.count == b->columns.count && a->paneled == b->paneled;
 }
