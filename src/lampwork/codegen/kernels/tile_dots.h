@@ -1,7 +1,7 @@
 /* A product with a few columns, as dot products. The file that includes this defines `add_product(sum, a, b)`. */
 #include "tile.h"
 
-enum { DOT_ROWS = 4, DOT_COLUMNS = LW_TILE_ROWS * LW_TILE_VECTORS >= 16 ? 4 : 2 };
+enum { DOT_ROWS = 4, DOT_COLUMNS = LW_TILE_ROWS * LW_TILE_VECTORS >= 16 ? 4 : 2, DOT_LEAD_BYTES = 1024 };
 
 typedef struct {
     lw_matrix left;
@@ -34,8 +34,11 @@ LW_INLINE void dot_tile(lw_type type, const int columns, const dots *d, lw_vf to
     }
 
     for (int64_t k = 0; k < whole; k++) {
-        LW_UNROLL for (int r = 0; r < DOT_ROWS; r++)
-            down[r] = lw_load(lw_advance(rows[r], type, k * LW_LANES), type, LW_LANES);
+        LW_UNROLL for (int r = 0; r < DOT_ROWS; r++) {
+            const char *next = lw_advance(rows[r], type, k * LW_LANES);
+            __builtin_prefetch(next + DOT_LEAD_BYTES);
+            down[r] = lw_load(next, type, LW_LANES);
+        }
         LW_UNROLL for (int c = 0; c < columns; c++) {
             lw_vf column = lw_at(across, c, 0)[k];
             LW_UNROLL for (int r = 0; r < DOT_ROWS; r++) sums[c][r] = add_product(sums[c][r], down[r], column);

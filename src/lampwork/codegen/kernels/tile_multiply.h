@@ -17,7 +17,7 @@ enum {
     EDGE_ROWS = 4, /* of the tallest tile for rows that are left over, or for odd strides */
     INTO_L2 = 2,
     LINE_FLOATS = LW_CACHE_LINE / sizeof(float),
-    ROW_LEAD = 8 * LINE_FLOATS, /* the hardware does not bring so many slow streams as far as L1 */
+    ROW_LEAD = 8 * LINE_FLOATS, /* a tile with nothing else to fetch brings its own rows the last way into L1 */
 };
 
 /* Which of the left factor's strides is known to be 1. Its elements are then at constant distances from a few
@@ -103,7 +103,7 @@ LW_INLINE void multiply_tile(const int rows, const int vectors, const layout lay
         if (vectors >= LW_TILE_VECTORS) /* a narrower tile has no load to spare */
             __builtin_prefetch(ahead + second_line, 0, INTO_L2);
         ADVANCE(ahead, step);
-        if (layout == ALONG_DEPTH && (depth & (LINE_FLOATS - 1)) < UNROLLED)
+        if (layout == ALONG_DEPTH && step == 0 && (depth & (LINE_FLOATS - 1)) < UNROLLED)
             EACH(r, rows) __builtin_prefetch(s.left[r] + ROW_LEAD);
         if (paired) multiply_in_pairs(&s);
         else multiply_singly(rows, vectors, layout, UNROLLED, &s);
