@@ -62,11 +62,24 @@ def small_convnext() -> Workload:
     return vision(transformers.ConvNextModel(config), 3, 131, 97)
 
 
-def small_mobilenet() -> Workload:
-    model = transformers.MobileNetV2Model(transformers.MobileNetV2Config(depth_multiplier=0.75))
+def with_batch_norms(model: transformers.PreTrainedModel, batch: int, height: int, width: int) -> Workload:
     # Under untrained statistics the activations would vanish on their way through.
-    torch.optim.swa_utils.update_bn([torch.randn(8, 3, 131, 97)], model)
-    return vision(model, 3, 131, 97)
+    torch.optim.swa_utils.update_bn([torch.randn(8, 3, height, width)], model)
+    return vision(model, batch, height, width)
+
+
+def small_mobilenet() -> Workload:
+    config = transformers.MobileNetV2Config(depth_multiplier=0.75)
+    return with_batch_norms(transformers.MobileNetV2Model(config), 3, 131, 97)
+
+
+def small_efficientnet() -> Workload:
+    config = transformers.EfficientNetConfig(width_coefficient=1.0, depth_coefficient=1.0, hidden_dim=1280)
+    return with_batch_norms(transformers.EfficientNetModel(config), 1, 224, 192)
+
+
+def small_swin() -> Workload:
+    return vision(transformers.SwinModel(transformers.SwinConfig(depths=[2, 2, 2, 2])), 1, 224, 224)
 
 
 MODELS: dict[str, Callable[[], Workload]] = {
@@ -83,6 +96,9 @@ MODELS: dict[str, Callable[[], Workload]] = {
     "wav2vec2": wav2vec2,
     "convnext": small_convnext,
     "mobilenet": small_mobilenet,
+    "efficientnet": small_efficientnet,
+    "segformer": lambda: vision(transformers.SegformerModel(transformers.SegformerConfig()), 1, 288, 224),
+    "swin": small_swin,
 }
 
 

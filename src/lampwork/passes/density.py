@@ -11,7 +11,7 @@ from lampwork.ir.nodes import Graph, Node, Value
 from lampwork.ir.sizes import estimate, product
 from lampwork.passes.tuned import strides_in_place
 
-_READS_WORTH_A_COPY = 2
+_READS_WORTH_A_COPY = 10
 
 
 def copy_dense_operands(graph: Graph) -> None:
@@ -30,9 +30,8 @@ def copy_dense_operands(graph: Graph) -> None:
 
 
 def _gathers_pixels_repeatedly(node: nodes.Convolution) -> bool:
-    """Overlapping patches are packed from rows of the image. The depthwise and Winograd forms read a pixel once."""
+    """Patches are packed from rows of the image, once for each window that they are in. Depthwise has no patches."""
     image, weight = node.operands
-    is_winograd = weight.shape[2:] == (1, 3, 3) and node.stride == node.dilation == (1, 1, 1)
-    if is_winograd or weight.shape[1] == 1 or image.shape[-1] == 1 or strides_in_place(image)[-1] == 1:
+    if weight.shape[1] == 1 or image.shape[-1] == 1 or strides_in_place(image)[-1] == 1:
         return False
     return estimate(product(weight.shape[2:])) >= _READS_WORTH_A_COPY * estimate(product(node.stride))

@@ -197,6 +197,57 @@ static int64_t list_segments(const patches *s, int64_t group, lw_range columns, 
     return count;
 }
 
+/* ---- Patches of an input with its channels last: each vector of columns is a transpose of pixels from anywhere ---- */
+
+static void transpose_pixels(const patches *s, const void *const pixels[LW_LANES], lw_range channels, lw_vf *to) {
+    const lw_type type = s->problem->input.type;
+    for (int64_t done = 0; done < channels.count; done += LW_LANES) {
+        const int64_t n = lw_lesser(channels.count - done, LW_LANES);
+        lw_vf square[LW_LANES] = {0};
+        LW_UNROLL for (int i = 0; i < LW_LANES; i++) {
+            if (!pixels[i]) continue;
+            const void *from = lw_advance(pixels[i], type, channels.first + done);
+            square[i] = type == LW_FLOAT32 ? lw_load_f32(from, n) : lw_load_any(from, type, 1, n);
+        }
+        lw_transpose(square);
+        LW_UNROLL for (int i = 0; i < LW_LANES; i++)
+            if (i < n) to[(done + i) * s->channel_step] = square[i];
+    }
+}
+
+/* Of one tap of one column of a segment. NULL in the padding. */
+LW_INLINE const void *pixel_of(const lw_convolution_problem *c, const segment *g, int64_t column, const int64_t tap[3]) {
+    int64_t offset = g->image_offset;
+    LW_UNROLL for (int axis = LW_Z; axis <= LW_X; axis++) {
+        const int64_t along = axis == LW_X ? (column - g->columns.first) * c->stride[LW_X] : 0;
+        const int64_t at = g->corner[axis] + along + tap[axis] * c->dilation[axis];
+        if (at < 0 || at >= c->in_size[axis]) return NULL;
+        offset += at * c->input.strides[2 + axis];
+    }
+    return lw_advance(c->input.data, c->input.type, offset);
+}
+
+static void copy_pixels(const patches *s, const segment *segments, int64_t columns, const depth_block *d, lw_block to) {
+    const lw_convolution_problem *c = s->problem;
+    for (int64_t tap = 0; tap < s->taps; tap++) {
+        const lw_range channels = channels_of_tap(s, d, tap, (lw_range){0, s->channels});
+        const int64_t row = channels.first * s->channel_step + tap * s->tap_step - d->depth.first;
+        int64_t digits = tap, place[3];
+        for (int axis = LW_X; axis >= LW_Z; axis--) place[axis] = lw_take_digit(&digits, c->window[axis]);
+        const segment *g = segments;
+        for (int64_t first = 0; first < columns && channels.count > 0; first += LW_LANES) {
+            const void *pixels[LW_LANES] = {0};
+            for (int64_t column = first; column < lw_lesser(first + LW_LANES, columns); column++) {
+                g += column == g->columns.first + g->columns.count;
+                pixels[column - first] = pixel_of(c, g, column, place);
+            }
+            transpose_pixels(s, pixels, channels, lw_at(to, row, first / LW_LANES));
+        }
+    }
+}
+
+/* ---- A block of patches ---- */
+
 /* The input from the first of some columns on, if those are its own pixels and in one image. */
 static lw_matrix planes_of(const patches *s, int64_t group, lw_range columns) {
     const lw_convolution_problem *c = s->problem;
@@ -215,6 +266,8 @@ static void copy_patches(const lw_product *p, int64_t group, lw_range depth, lw_
     segment segments[LW_MOST_PACKED_COLUMNS];
     int64_t count = list_segments(s, group, columns, segments), end = depth.first + depth.count;
     depth_block d = {depth, depth.first / s->taps, depth.first % s->taps, end / s->taps, end % s->taps};
+    if (s->problem->input.strides[1] == 1 && s->channels >= LW_LANES / 2)
+        return copy_pixels(s, segments, columns.count, &d, to);
     int64_t first = d.first_channel, last = lw_parts(end, s->taps);
     if (s->tap_step > 1) first = 0, last = s->channels;
     for (; first < last; first += CHANNELS_AT_ONCE)
