@@ -38,6 +38,8 @@ CASES = {
     "winograd on odd sizes": ((3, 37, 13, 22), (43, 37, 3, 3), {"padding": (0, 2)}),
     "winograd on wide rows": ((1, 32, 9, 301), (32, 32, 3, 3), {"padding": (1, -1)}),
     "winograd on many channels": ((1, 530, 14, 14), (70, 530, 3, 3), {"padding": 1}),
+    "winograd on few tiles": ((1, 150, 7, 8), (75, 150, 3, 3), {"padding": 1}),
+    "winograd on three tiles": ((3, 128, 4, 4), (128, 128, 3, 3), {"padding": 1}),
     "winograd in groups": ((2, 64, 16, 16), (64, 32, 3, 3), {"padding": 1, "groups": 2}),
 }
 

@@ -55,6 +55,19 @@ def test_half_types_are_summed_in_float32(kernels, dtype, transposed):
         check_matmul(kernels, matrix(rows, 128, False), matrix(128, 64, transposed, dtype))
 
 
+@pytest.mark.parametrize(
+    ("rows", "depth", "columns"), [(1, 130, 70), (3, 2, 40), (16, 64, 33), (49, 334, 70), (500, 96, 20)]
+)
+def test_bfloat16_factors_that_pair_up_along_the_depth(kernels, rows, depth, columns):
+    left, right = matrix(rows, depth, False, torch.bfloat16), matrix(depth, columns, True, torch.bfloat16)
+    check_matmul(kernels, left, right)
+    check_matmul(kernels, torch.randn(2, rows, depth + 1).bfloat16()[..., 1:], right)
+
+
+def test_a_tall_product_whose_threads_keep_their_rows(kernels):
+    check_matmul(kernels, matrix(1201, 70, False), matrix(70, 430, False))
+
+
 def test_any_sizes_strides_and_types(kernels):
     generator = random.Random(0)
     for _ in range(60):

@@ -57,6 +57,18 @@ def test_a_long_reduction_is_cut_in_two(reduce):
     assert lw.explain(assert_agrees(reduce, (x,))).kernels == 2
 
 
+@pytest.mark.parametrize("reduce", [lambda x: x.sum((0, 1)), lambda x: x.amax((0, 1)), lambda x: x.norm(dim=(0, 1))])
+def test_the_columns_of_a_large_matrix_are_reduced_in_bands(reduce):
+    x = torch.randint(-9, 9, (330, 3, 301)).float()
+    assert lw.explain(assert_agrees(reduce, (x,))).kernels == 2
+
+
+def test_a_long_window_over_a_transposed_image_reads_a_copy():
+    x, w = torch.randn(2, 50, 16), torch.randn(8, 16, 12) / 14
+    compiled = assert_agrees(lambda x, w: F.conv1d(x.mT, w).sum(1), (x, w), rtol=1e-4, atol=1e-4)
+    assert lw.explain(compiled).kernels == 3
+
+
 def repeated(x):
     return x[:, :, None].expand(-1, -1, 3, -1, -1).flatten(1, 2)
 

@@ -182,6 +182,13 @@ def test_a_missing_feature_is_skipped_with_a_reason(kit, test, reason):
         getattr(kit, test)()
 
 
+def test_a_tolerance_of_zero_is_not_the_default(monkeypatch):
+    monkeypatch.setattr(Block, "forward", lambda self, x: x + 1e-6 * torch.compiler.is_compiling())
+    kit_for(Block).test_compiles_to_one_graph()
+    with pytest.raises(AssertionError, match="differs from eager"):
+        kit_for(Block, tolerance=0).test_compiles_to_one_graph()
+
+
 def test_there_are_five_and_each_is_marked():
     tests = [test for name, test in vars(CompileTests).items() if name.startswith("test_")]
     assert [[mark.name for mark in test.pytestmark] for test in tests] == [["compile"]] * 5

@@ -9,7 +9,7 @@ from typing import Any
 from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, _prims_common
 from torch._C import DispatchKey
 from torch._decomp.decompositions import upsample_compute_output_size
 from torch._prims_common import (
@@ -36,7 +36,7 @@ _CONTIGUOUS = (
 _CONTIGUOUS_OR_CHANNELS_LAST = (
     *(_aten.native_batch_norm, _aten._native_batch_norm_legit, _aten._native_batch_norm_legit_functional),
     *(_aten._native_batch_norm_legit_no_training, _aten._batch_norm_with_update, _aten.max_unpool2d),
-    *(_aten.channel_shuffle, _aten.roll),
+    *(_aten.channel_shuffle, _aten.roll, _aten.native_group_norm, _aten.reflection_pad2d, _aten.replication_pad2d),
 )
 _RESIZES = {
     **{f"upsample_nearest{rank}d": rank for rank in (1, 2, 3)},
@@ -92,15 +92,28 @@ def as_eager_lays_out(operator: Operator, arguments: Sequence[Any], result: Any)
 
 def _typical(tensor: Tensor) -> Tensor:
     """With numbers for its symbols, since torch takes strides that it cannot compare to be in order already."""
+    return torch.empty_strided(*_typical_layout(tensor.shape, tensor.stride()))
 
+
+def _typical_layout(shape: Sequence[Any], strides: Sequence[Any]) -> tuple[list[int], list[int]]:
     def number(size: Any) -> int:
         if not isinstance(size, torch.SymInt):
             return int(size)
         hints = size.node.shape_env.backed_var_to_val
         return int(size.node.expr.xreplace({s: max(hints.get(s, 0), 2) for s in size.node.expr.free_symbols}))
 
-    shape = [max(number(size), 2) if isinstance(size, torch.SymInt) else size for size in tensor.shape]
-    return torch.empty_strided(shape, [max(number(stride), 0) for stride in tensor.stride()])
+    sizes = [max(number(size), 2) if isinstance(size, torch.SymInt) else size for size in shape]
+    return sizes, [max(number(stride), 0) for stride in strides]
+
+
+def typical_memory_formats() -> contextlib.AbstractContextManager[Any]:
+    """Torch takes no tensor for channels last whose sizes might be zero, as those of a slice might."""
+    is_channels_last = _prims_common.are_strides_like_channels_last_or_false
+    return mock.patch.object(
+        _prims_common,
+        "are_strides_like_channels_last_or_false",
+        lambda *layout: is_channels_last(*_typical_layout(*layout)),
+    )
 
 
 @contextlib.contextmanager

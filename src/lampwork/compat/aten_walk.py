@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import ShapeEnv, rebind_unbacked
 from lampwork.compat import aten_control
 from lampwork.compat.aten_calls import Expansion, Ref, Unlowerable
 from lampwork.compat.aten_recorder import Recorder, Rules, Snapshot, require_plain, snapshot
-from lampwork.compat.aten_repairs import eager_composites
+from lampwork.compat.aten_repairs import eager_composites, typical_memory_formats
 from lampwork.compat.symbolic import SYMBOLIC, Numbers
 from lampwork.ir.nodes import SourceLine, SymbolSource, leaves
 from lampwork.ir.sizes import Symbol, as_atom
@@ -100,6 +100,7 @@ class Walk:
             if self.is_symbolic:
                 stack.enter_context(enable_python_dispatcher())
                 stack.enter_context(eager_composites())
+                stack.enter_context(typical_memory_formats())
             stack.enter_context(self.fake_mode)
             yield
             if autocast_dtype() != autocast:

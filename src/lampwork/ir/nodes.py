@@ -1,6 +1,6 @@
 """The grammar of the IR.
 
-A graph is a list of nodes in program order. A value is a typed array, whose layout is the passes' to choose until someone
+A graph is a list of nodes in program order. A value is a typed array, whose layout the passes choose, until someone
 outside the graph can see it and it is *pinned* to strides. Nothing broadcasts or promotes by itself.
 
 Memory is written in two places only: `Scatter` and `HostCall` *overwrite* an operand and return its next version.

@@ -88,6 +88,8 @@ def _explore(start: Value, users: dict[Value, list[Node]], regions: dict[Value, 
         value, dimension = waiting.pop()
         if dimension is None or region.dimensions.get(value, dimension) != dimension:
             region.is_held = True
+        elif value is not start and _is_broadcast(value, dimension):
+            continue
         elif regions.setdefault(value, region) is not region:
             region.is_held = regions[value].is_held = True
         elif value not in region.dimensions:
@@ -102,7 +104,7 @@ def _explore(start: Value, users: dict[Value, list[Node]], regions: dict[Value, 
 def _has_channels_last(value: Value, dimension: int) -> bool | None:
     """None where that is still open, or makes no difference."""
     if isinstance(view := value.node, nodes.View) and isinstance(view.operands[0].node, nodes.Input):
-        if not _varies_by_pixel(view, dimension):
+        if _is_broadcast(value, dimension):
             return None
         return stride_along(view.index[0], axes(value.shape)[dimension]) == 1
     if not _is_fixed(value) or all(size == 1 for size in value.shape[1:dimension] + value.shape[dimension + 1 :]):
@@ -110,10 +112,12 @@ def _has_channels_last(value: Value, dimension: int) -> bool | None:
     return value.strides[dimension] == 1
 
 
-def _varies_by_pixel(view: nodes.View | nodes.Gather, dimension: int) -> bool:
-    """Unlike a bias, or a scale for each channel of each image."""
-    used = {axis.number for size in view.index for axis in axes_of(size)}
-    return dimension in used and not used <= {0, dimension}
+def _is_broadcast(value: Value, dimension: int) -> bool:
+    """Over the channels, or over the pixels as a bias is. It then suits either layout."""
+    if not isinstance(value.node, nodes.View):
+        return False
+    used = {axis.number for size in value.node.index for axis in axes_of(size)}
+    return dimension not in used or used <= {0, dimension}
 
 
 def _links(node: Node, value: Value, dimension: int) -> Iterator[_Link]:
@@ -124,7 +128,7 @@ def _links(node: Node, value: Value, dimension: int) -> Iterator[_Link]:
         case nodes.Reduce() if dimension < node.result.rank:
             yield from ((other, dimension) for other in (node.result, *node.operands))
         case nodes.View() | nodes.Gather() if value is node.result:
-            if _varies_by_pixel(node, dimension) and not isinstance(node.operands[0].node, nodes.Input):
+            if not (_is_broadcast(value, dimension) or isinstance(node.operands[0].node, nodes.Input)):
                 yield node.operands[0], _indexed_by(node, value, dimension)
         case nodes.View() | nodes.Gather() if value is node.operands[0]:
             yield from _walker_of(node, node.result, dimension)
@@ -146,9 +150,7 @@ def _indexed_by(node: nodes.View | nodes.Gather | nodes.Scatter, walked: Value, 
     return found[0] if len(found) == 1 and stride_along(node.index[found[0]], axis) == 1 else None
 
 
-def _walker_of(
-    node: nodes.View | nodes.Gather | nodes.Scatter, walked: Value, dimension: int
-) -> Iterator[_Link]:
+def _walker_of(node: nodes.View | nodes.Gather | nodes.Scatter, walked: Value, dimension: int) -> Iterator[_Link]:
     """The reverse of `_indexed_by`. What takes a single channel is tied to nothing."""
     if moving := [axis.number for axis in axes_of(node.index[dimension])]:
         is_whole = len(moving) == 1 and moving[0] < walked.rank and _indexed_by(node, walked, moving[0]) == dimension

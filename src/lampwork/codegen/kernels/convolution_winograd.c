@@ -14,11 +14,14 @@ enum {
     SPAN = 6,
     POINTS = SPAN * SPAN,
     TAPS = 9,
-    CHANNELS_AT_ONCE = 32,
+    CHANNELS_AT_ONCE = LW_L2_BYTES >> 14,
     LEAST_CHANNELS = 16,
     FILTER_PITCH = LW_WIDE_VECTORS * (CHANNELS_AT_ONCE + 1) | 1,
     MOST_TILES = 64,
     MOST_VECTORS = 16,
+    FEW_TILES = 4, /* their sums for a row of points fit in 32 registers */
+    FEW_TILES_CHANNELS = 32,
+    FEW_TILES_PITCH = FEW_TILES * CHANNELS_AT_ONCE / LW_LANES | 1,
     SUM_VECTORS = LW_L2_BYTES / 16 * 7 / sizeof(lw_vf) / POINTS, /* for each point */
 };
 
@@ -156,6 +159,50 @@ static void multiply(const task *t, lw_range inputs) {
     }
 }
 
+/* ---- With few tiles, a transformed filter is used too little to be worth storing, and stays in registers ---- */
+
+static bool are_few(int64_t tiles) { return tiles <= FEW_TILES && SPAN * FEW_TILES <= LW_TILE_ROWS * LW_TILE_VECTORS; }
+
+/* Adds to one row of points, from the filters in `pixels`. Meanwhile it prefetches that row's share of the next ones. */
+LW_INLINE void add_row_of_points(const int row, const task *t, lw_range channels, lw_vf *sums, bool accumulate,
+                                 const char *next, int64_t next_stride) {
+    enum { PITCH = FEW_TILES_PITCH * LW_LANES, FETCHED = TAPS * LW_LANES * sizeof(float) / SPAN };
+    const float *inputs = (const float *)t->w->inputs + row * SPAN * PITCH + channels.first;
+    const lw_vf *taps = t->w->pixels;
+    lw_vf held[SPAN][FEW_TILES] = {0};
+    for (uint64_t k = 0; k < (uint64_t)channels.count; k++, taps += TAPS, inputs++) {
+        const char *part = next + k % LW_LANES * next_stride + (row * FEW_TILES_CHANNELS + k) / LW_LANES * FETCHED;
+        __builtin_prefetch(part, 0, 2), __builtin_prefetch(part + FETCHED / 2, 0, 2);
+        lw_vf half[SPAN * 3], filter[SPAN];
+        LW_UNROLL for (int j = 0; j < 3; j++) evaluate_filter(taps + j, 3, half + j, 3);
+        evaluate_filter(half + 3 * row, 1, filter, 1);
+        LW_UNROLL for (int j = 0; j < SPAN; j++)
+            LW_UNROLL for (int i = 0; i < FEW_TILES; i++)
+                held[j][i] = plus(held[j][i], inputs[j * PITCH + i * CHANNELS_AT_ONCE], filter[j]);
+    }
+    lw_vf *to = sums + row * SPAN * (FEW_TILES | 1);
+    LW_UNROLL for (int j = 0; j < SPAN; j++, to += FEW_TILES | 1)
+        LW_UNROLL for (int i = 0; i < FEW_TILES; i++) to[i] = accumulate ? to[i] + held[j][i] : held[j][i];
+}
+
+static void multiply_few_tiles(const task *t, lw_range inputs) {
+    for (int64_t v = 0; v < lw_vectors(t->outputs.count); v++) {
+        const lw_range outputs = vector_of(t->outputs, v);
+        lw_matrix following = next_filters(t, outputs, inputs).matrix;
+        if (!following.data) following = lw_floats((const float *)t->w->pixels, 0);
+        for (int64_t k = 0; k < inputs.count; k += FEW_TILES_CHANNELS) {
+            const lw_range channels = {k, lw_lesser(inputs.count - k, FEW_TILES_CHANNELS)};
+            const lw_matrix next = lw_from(following, 0, k * TAPS);
+            lw_read_filters(t->problem, outputs, (lw_range){inputs.first + k, channels.count}, t->w->pixels);
+            LW_UNROLL for (int row = 0; row < SPAN; row++)
+                add_row_of_points(row, t, channels, t->w->sums + v * POINTS * t->sum_pitch, inputs.first + k > 0,
+                                  next.data, next.row_stride * lw_bytes(next.type));
+        }
+    }
+}
+
+/* ---- Results ---- */
+
 /* The transforms mix a tile's inputs, so an infinity or NaN among them would spoil outputs whose windows miss it. */
 static __attribute__((cold)) void convolve_directly(const task *t, lw_patch out, lw_vf *sums) {
     lw_vf *pixels = t->w->inputs, *taps = t->w->filters;
@@ -214,12 +261,13 @@ static void deliver(const task *t) {
 
 static void run_task(task *t) {
     t->tiles = t->bands.count * t->tile_columns.count;
-    t->input_pitch = t->tiles * CHANNELS_AT_ONCE / LW_LANES | 1;
-    t->sum_pitch = t->tiles | 1;
+    const int64_t room = are_few(t->tiles) ? FEW_TILES : t->tiles;
+    t->input_pitch = room * CHANNELS_AT_ONCE / LW_LANES | 1;
+    t->sum_pitch = room | 1;
     for (int64_t k = 0; k < t->inputs; k += CHANNELS_AT_ONCE) {
         int64_t count = lw_lesser(t->inputs - k, CHANNELS_AT_ONCE);
         transform_inputs(t, (lw_range){t->first_input + k, count});
-        multiply(t, (lw_range){k, count});
+        (are_few(t->tiles) ? multiply_few_tiles : multiply)(t, (lw_range){k, count});
     }
     deliver(t);
 }
@@ -233,6 +281,7 @@ typedef struct {
 
 /* Rough costs of each step for one vector, in units of one vector multiplication. */
 enum { FILTER_COST = 320, INPUT_COST = 500, OUTPUT_COST = 400, POINTS_COST = POINTS * 6 / 5, PATCH_COST = 8 };
+enum { FEW_TILES_COST = 340 }; /* of a filter and all its products */
 
 /* More tiles in a task share each filter's transform, and more output channels share each input's. */
 static plan make_plan(const lw_convolution_problem *c, int64_t bands, int64_t tile_columns, int threads) {
@@ -248,7 +297,9 @@ static plan make_plan(const lw_convolution_problem *c, int64_t bands, int64_t ti
             int64_t tasks = c->groups * p.band_blocks * p.column_blocks * p.output_blocks;
             if (p.band_blocks > fewest && p.band_blocks < bands && tasks % threads) continue;
             double tiles = (double)bands / p.band_blocks * width, narrowness = most < LW_TILE_VECTORS ? 1.2 : 1;
-            p.cost = lw_parts(tasks, threads) * (inputs * most * (FILTER_COST + tiles * POINTS_COST * narrowness) +
+            double product = FILTER_COST + tiles * POINTS_COST * narrowness;
+            if (are_few(lw_parts(bands, p.band_blocks) * width)) product = FEW_TILES_COST;
+            p.cost = lw_parts(tasks, threads) * (inputs * most * product +
                                                  tiles * (lw_vectors(inputs) * INPUT_COST + most * OUTPUT_COST));
             if (p.cost < best.cost) best = p;
             if (tasks % threads == 0) break;
