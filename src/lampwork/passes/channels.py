@@ -52,7 +52,7 @@ def put_channels_last(graph: Graph) -> None:
 
     # A pointwise convolution is a plain matmul if both its sides agree, so it carries the choice further.
     across: dict[_Region, list[_Region]] = defaultdict(list)
-    waiting = []
+    waiting: list[_Region] = []
     for node in convolutions:
         before, after = regions[node.operands[0]], regions[node.result]
         if _is_depthwise(node):
