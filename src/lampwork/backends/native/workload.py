@@ -63,7 +63,17 @@ def _measure(launch: Launch) -> tuple[Shape, Size, Size]:
             return weight.shape, launch.work, _bytes(weight) + launch.written[0].bytes
         case kernel.Sort():
             return (body.rows, body.length), launch.work, body.rows * body.length * body.dtype.itemsize
-    return tuple(axis.extent for axis in body.axes), launch.work, _traffic(launch, body)
+    return tuple(axis.extent for axis in body.axes), _arithmetic(body), _traffic(launch, body)
+
+
+def _arithmetic(loops: Loops) -> Size:
+    """A function such as `exp` counts as one operation, and a load or a store as none."""
+    total: Size = 0
+    for term, needs in zip(loops.terms, Scopes(loops).needs, strict=True):
+        if isinstance(term, kernel.Apply | kernel.Running | kernel.Fold):
+            folded = term.axes if isinstance(term, kernel.Fold) else ()
+            total = total + product(axis.extent for axis in (*needs, *folded))
+    return total
 
 
 def _bytes(operand: Strided) -> Size:
