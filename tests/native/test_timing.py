@@ -35,7 +35,8 @@ def test_each_kernel_has_its_line_shape_and_work_also_once_loaded(options):
     assert product.line.endswith("x = layer(x).relu()")
     assert f"void {product.kernel}(" in lw.explain(fast).source
     assert (softmax.shape, softmax.bytes) == ((7, 48), 2 * 4 * 7 * 48)
-    assert 5 * 7 * 48 <= softmax.operations < 7 * 7 * 48  # a maximum, a difference, exp, a sum and a quotient
+    # A maximum; a difference, exp and a sum; one reciprocal; and a difference, exp and a product.
+    assert softmax.operations == 7 * (48 + 3 * 48 + 1 + 3 * 48)
     assert all(one.seconds > 0 for one in times.kernels)
     assert min(times.ceilings) > 0
     assert "1x7x48x48" in str(times)
