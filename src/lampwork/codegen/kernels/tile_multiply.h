@@ -95,7 +95,7 @@ LW_INLINE void multiply_tile(const int rows, const int vectors, const layout lay
         EACH(v, vectors + paired) s.sums[r][v] = lw_fresh_zero();
     }
 
-    int64_t depth = t->step.depth;
+    int64_t depth = t->step.depth, next_line = t->ahead_step ? 0 : depth;
     const char *ahead = t->ahead;
     const int64_t step = t->ahead_step, second_line = t->ahead_second_line;
     for (; rows >= EDGE_ROWS && depth >= UNROLLED; depth -= UNROLLED) {
@@ -103,8 +103,10 @@ LW_INLINE void multiply_tile(const int rows, const int vectors, const layout lay
         if (vectors >= LW_TILE_VECTORS) /* a narrower tile has no load to spare */
             __builtin_prefetch(ahead + second_line, 0, INTO_L2);
         ADVANCE(ahead, step);
-        if (layout == ALONG_DEPTH && step == 0 && (depth & (LINE_FLOATS - 1)) < UNROLLED)
+        if (layout == ALONG_DEPTH && __builtin_expect(depth == next_line, 0)) {
             EACH(r, rows) __builtin_prefetch(s.left[r] + ROW_LEAD);
+            next_line -= LINE_FLOATS;
+        }
         if (paired) multiply_in_pairs(&s);
         else multiply_singly(rows, vectors, layout, UNROLLED, &s);
     }
