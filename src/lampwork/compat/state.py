@@ -38,7 +38,7 @@ class SettingsCheck:
         self._expected = expected
         self._unchanged: Callable[[], bool] = lambda: False
 
-    def __call__(self) -> bool:
+    def passes(self) -> bool:
         watched = _function_modes() or _dispatch_modes() or forward_ad._current_level >= 0
         return not watched and (self._unchanged() or self._compare())
 

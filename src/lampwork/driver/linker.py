@@ -85,7 +85,7 @@ class _Linker:
                 case "literal" | "module" | "builtins" | "globals":
                     return self._define(number, literals)
                 case "settings":
-                    function, literals = SettingsCheck(json.loads(literals[0])), []
+                    function, literals = SettingsCheck(json.loads(literals[0])).passes, []
                 case "process":
                     _require(literals[0] == THIS_PROCESS, step)
                     return None

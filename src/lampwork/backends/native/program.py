@@ -102,13 +102,14 @@ class Program:
         self._prologue = [_deed(action) for action in self.script.prologue]
         self._requests = [[_deed(action) for action in request] for request in self.script.requests]
         self._outputs = _getter(list(self.script.outputs))
+        self._only_outputs = _only_outputs(self.script)
         built = self.library
         self._enter = None if built is None else built.player(calls_host) if self.placed else built.run
 
     def in_place(self) -> Callable[..., Sequence[Any]]:
         """The quickest way to play a recording, on one thread at a time. Most need no frame and no new slots."""
         outputs = self.script.outputs
-        is_plain = not (self.script.actions or self.constants or any(isinstance(x, _VARYING) for x in leaves(outputs)))
+        is_plain = not (self.script.actions or self.constants) and _is_fixed(outputs)
         if not (is_plain and self._enter):
             return self
         slots, enter, pack, tensors, threads = (
@@ -143,9 +144,17 @@ class Program:
 
     def __call__(self, *arguments: Any, make_frame: Callable[..., Frame] = Frame) -> list[Any]:
         prepared = self.constants.of(arguments) if self.constants else None  # held until the call ends
-        frame = make_frame(arguments, self.slots_for(arguments, prepared), self._requests)
-        self._execute(self, frame)
-        outputs: list[Any] = self._outputs(frame)  # in the caller's grad mode, which a view remembers
+        slots = self.slots_for(arguments, prepared)
+        outputs: list[Any] = []
+        if self._only_outputs and self._enter and make_frame is Frame and _laps.get() is None:
+            for slot, shape, strides, dtype in self._only_outputs:
+                outputs.append(tensor := aten.allocate_quickly(shape, strides, dtype))
+                slots[slot] = _data_ptr(tensor)
+            if status := self._enter(None, slots.buffer_info()[0], torch.get_num_threads()):
+                raise _failure(self.script, status, Frame(arguments, slots, []))
+            return outputs
+        self._execute(self, frame := make_frame(arguments, slots, self._requests))
+        outputs = self._outputs(frame)  # in the caller's grad mode, which a view remembers
         return outputs
 
     def _run(self, frame: Frame) -> None:
@@ -173,6 +182,18 @@ class Program:
                 raise _failure(program, status, Frame(arguments, slots, []))
 
         return prepare
+
+
+def _only_outputs(program: Script) -> list[tuple[Any, ...]]:
+    """Each output's slot and layout, if Python's only part in a call is to allocate them. That takes no frame."""
+    layouts = {
+        one.slot: (one.slot, tuple(one.shape), tuple(one.strides), one.dtype)
+        for one in program.prologue
+        if isinstance(one, script.Allocate) and _is_fixed((one.shape, one.strides))
+    }
+    slots = [one.slot if isinstance(one, script.Held) else None for one in program.outputs]
+    is_all = len(program.actions) == len(layouts) == len(slots) and layouts.keys() == set(slots)
+    return [layouts[slot] for slot in slots if slot is not None] if is_all else []
 
 
 def _addresses(tensors: Sequence[Tensor]) -> list[int]:
@@ -222,7 +243,7 @@ def _getter(tree: Any) -> Getter:
             return lambda frame: tensor(frame).item()
         case script.View():
             return _view(tree)
-        case tuple() | list() | dict() if not any(isinstance(leaf, _VARYING) for leaf in leaves(tree)):
+        case tuple() | list() | dict() if _is_fixed(tree):
             return (lambda _: list(tree)) if isinstance(tree, list) else (lambda _: tree)
         case list([script.Held(slot)]):
             return lambda frame: [frame.tensors[slot]]
@@ -238,7 +259,9 @@ def _getter(tree: Any) -> Getter:
     return lambda _: tree
 
 
-_VARYING = (script.Slot, script.Argument, script.Held, script.Item, script.View)
+def _is_fixed(tree: Any) -> bool:
+    varying = script.Slot, script.Argument, script.Held, script.Item, script.View
+    return not any(isinstance(leaf, varying) for leaf in leaves(tree))
 
 
 def _view(view: script.View) -> Getter:
@@ -255,7 +278,7 @@ def _deed(action: script.Action) -> Deed:
         return lambda frame: frame.tensors.__delitem__(slot)
     layout: tuple[Any, Any] = tuple(action.shape), tuple(action.strides)
     dtype = action.dtype
-    if not any(isinstance(size, _VARYING) for size in leaves(layout)):
+    if _is_fixed(layout):
         shape, strides = layout
         return lambda frame: frame.allocate(slot, shape, strides, dtype)
     get_shape, get_strides = map(_getter, layout)
