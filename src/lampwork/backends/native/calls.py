@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from lampwork.backends.base import NeedsTracing, Run
+from lampwork.backends.native.overlap import OverlapCheck
 from lampwork.backends.native.program import Program, gatherer, require_as_traced, symbol_reader
 from lampwork.compat import aten
 from lampwork.compat.aten_calls import Expansion, Ref
@@ -165,36 +166,10 @@ class Writing(Wrapper):
     for_overlap: Spare
 
     def __post_init__(self) -> None:
-        self._tensors, self._versioned = gatherer(self.tensors), gatherer(self.versioned)
-        self._readers = [symbol_reader(source) for source in self.symbols]
-        self._apart: list[int] | None = None
-        """The addresses and sizes of the last call that had no overlap."""
+        self._overlap = OverlapCheck(self.tensors, self.written, self.symbols)
+        self._versioned = gatherer(self.versioned)
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
-        run = self.run
-        places = [*map(Tensor.data_ptr, self._tensors(arguments)), *[read(arguments) for read in self._readers]]
-        if places != self._apart:
-            if overlaps(arguments, self.tensors, self.written):
-                run = self.for_overlap.get()
-            else:
-                self._apart = places
+        run = self.for_overlap.get() if self._overlap.finds_any(arguments) else self.run
         aten.note_writes(self._versioned(arguments))
         return run(*arguments)
-
-
-def _byte_range(tensor: Tensor) -> tuple[int, int]:
-    start = tensor.data_ptr()
-    if tensor.is_contiguous():
-        return start, start + tensor.nbytes
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return start, start + (last + 1) * tensor.itemsize
-
-
-def overlaps(arguments: Sequence[Any], tensors: Sequence[int], written: Collection[int]) -> bool:
-    end_of_any = end_of_written = 0
-    for start, end, position in sorted([(*_byte_range(arguments[position]), position) for position in tensors]):
-        if start < end and start < (end_of_any if position in written else end_of_written):
-            return True
-        end_of_any = max(end_of_any, end)
-        end_of_written = max(end_of_written, end) if position in written else end_of_written
-    return False

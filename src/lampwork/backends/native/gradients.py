@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 
 from lampwork.backends.base import Run
-from lampwork.backends.native.calls import laid_out, overlaps
+from lampwork.backends.native.calls import laid_out
+from lampwork.backends.native.overlap import overlaps
 from lampwork.compat import aten
 from lampwork.compat.autograd import Differentiated, Part
 from lampwork.errors import UnsupportedError

@@ -145,16 +145,16 @@ class Program:
     def __call__(self, *arguments: Any, make_frame: Callable[..., Frame] = Frame) -> list[Any]:
         prepared = self.constants.of(arguments) if self.constants else None  # held until the call ends
         slots = self.slots_for(arguments, prepared)
-        outputs: list[Any] = []
         if self._only_outputs and self._enter and make_frame is Frame and _laps.get() is None:
+            made = []
             for slot, shape, strides, dtype in self._only_outputs:
-                outputs.append(tensor := aten.allocate_quickly(shape, strides, dtype))
+                made.append(tensor := aten.allocate_quickly(shape, strides, dtype))
                 slots[slot] = _data_ptr(tensor)
             if status := self._enter(None, slots.buffer_info()[0], torch.get_num_threads()):
                 raise _failure(self.script, status, Frame(arguments, slots, []))
-            return outputs
+            return made
         self._execute(self, frame := make_frame(arguments, slots, self._requests))
-        outputs = self._outputs(frame)  # in the caller's grad mode, which a view remembers
+        outputs: list[Any] = self._outputs(frame)  # in the caller's grad mode, which a view remembers
         return outputs
 
     def _run(self, frame: Frame) -> None:
