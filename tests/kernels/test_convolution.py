@@ -21,9 +21,9 @@ CASES = {
     "3x3 with a stride": ((2, 33, 15, 15), (19, 33, 3, 3), {"stride": 2, "padding": 1}),
     "3x3 on a small plane": ((1, 64, 7, 7), (40, 64, 3, 3), {"padding": 1}),
     "deeper than a block": ((1, 700, 17, 15), (9, 700, 3, 3), {"padding": 1, "stride": 2}),
-    "dilated": ((1, 8, 20, 37), (8, 8, 3, 3), {"padding": 2, "dilation": (2, 3)}),
-    "grouped": ((2, 24, 9, 20), (12, 8, 3, 3), {"padding": 1, "groups": 3}),
-    "cropped": ((1, 5, 12, 40), (7, 5, 3, 2), {"padding": (-2, -3)}),
+    "dilated": ((1, 8, 20, 37), (18, 8, 3, 3), {"padding": 2, "dilation": (2, 3)}),
+    "grouped": ((2, 24, 9, 20), (51, 8, 3, 3), {"padding": 1, "groups": 3}),
+    "cropped": ((1, 5, 12, 40), (17, 5, 3, 2), {"padding": (-2, -3)}),
     "1-d": ((2, 20, 301), (30, 20, 5), {"padding": 2}),
     "1-d with a long window": ((1, 2, 9300), (3, 2, 9000), {"stride": 5}),
     "3-d": ((2, 4, 6, 7, 19), (5, 4, 3, 3, 3), {"padding": 1, "stride": (2, 1, 1)}),
@@ -34,6 +34,13 @@ CASES = {
     "depthwise on a large plane": ((1, 2, 300, 310), (2, 1, 3, 3), {"padding": (1, -1), "groups": 2}),
     "depthwise 1-d": ((2, 6, 70001), (6, 1, 4), {"padding": 3, "groups": 6}),
     "depthwise 3-d": ((1, 3, 5, 6, 20), (3, 1, 3, 3, 3), {"padding": 1, "groups": 3}),
+    "direct": ((2, 19, 30, 37), (3, 19, 3, 3), {"padding": 1}),
+    "direct in groups": ((2, 24, 9, 20), (18, 8, 3, 3), {"padding": 2, "dilation": (2, 3), "groups": 3}),
+    "direct on wide rows": ((1, 9, 14, 301), (16, 9, 7, 7), {"padding": (3, -2)}),
+    "direct on a column": ((1, 5, 900, 1), (6, 5, 5, 1), {"padding": (2, 0)}),
+    "direct in wide padding": ((1, 3, 2, 3), (4, 3, 2, 3), {"padding": (20, 300)}),
+    "direct 1-d": ((2, 10, 4001), (5, 10, 49), {"padding": 7}),
+    "too dilated to be direct": ((1, 3, 70, 70), (4, 3, 3, 3), {"padding": 30, "dilation": 30}),
     "winograd": ((1, 48, 28, 28), (50, 48, 3, 3), {"padding": 1}),
     "winograd on odd sizes": ((3, 37, 13, 22), (43, 37, 3, 3), {"padding": (0, 2)}),
     "winograd on wide rows": ((1, 32, 9, 301), (32, 32, 3, 3), {"padding": (1, -1)}),
@@ -54,13 +61,13 @@ def test_shapes(kernels, name):
     check_convolution(kernels, torch.randn(image), torch.randn(weight), **settings)
 
 
-@pytest.mark.parametrize("name", ["pointwise", "stem", "deeper than a block", "3-d", "depthwise", "winograd"])
+@pytest.mark.parametrize("name", ["pointwise", "stem", "deeper than a block", "3-d", "depthwise", "direct", "winograd"])
 def test_channels_last(kernels, name):
     image, weight, settings = CASES[name]
     check_convolution(kernels, channels_last(torch.randn(image)), channels_last(torch.randn(weight)), **settings)
 
 
-@pytest.mark.parametrize("name", ["pointwise", "stem", "grouped", "depthwise 3-d", "winograd on wide rows"])
+@pytest.mark.parametrize("name", ["pointwise", "stem", "grouped", "depthwise 3-d", "direct", "winograd on wide rows"])
 def test_a_result_with_its_channels_last(kernels, name):
     image, weight, settings = CASES[name]
     check_convolution(kernels, torch.randn(image), torch.randn(weight), channels_last=True, **settings)
@@ -88,10 +95,21 @@ def test_depthwise_with_channels_last_on_both_sides(kernels):
 
 
 @pytest.mark.parametrize("dtype", FLOATS[1:])
-@pytest.mark.parametrize("name", ["pointwise", "stem", "depthwise with a stride", "winograd on odd sizes"])
+@pytest.mark.parametrize("name", ["pointwise", "stem", "depthwise with a stride", "direct", "winograd on odd sizes"])
 def test_half_types(kernels, name, dtype):
     image, weight, settings = CASES[name]
     check_convolution(kernels, torch.randn(image).to(dtype), torch.randn(weight).to(dtype), **settings)
+
+
+def test_few_filters_in_any_geometry(kernels):
+    generator = random.Random(0)
+    for _ in range(40):
+        window, dilation, padding = ([generator.randint(*limits) for _ in "yx"] for limits in ((1, 7), (1, 3), (-1, 9)))
+        extra = generator.choice([(3, 3), (40, 40), (9, 300), (200, 9)])
+        size = [(w - 1) * d + 2 + generator.randint(1, e) for w, d, e in zip(window, dilation, extra, strict=True)]
+        groups, inputs, outputs = generator.randint(1, 3), generator.choice([2, 8, 11]), generator.randint(1, 16)
+        image, weight = torch.randn(2, groups * inputs, *size), torch.randn(groups * outputs, inputs, *window)
+        check_convolution(kernels, image, weight, padding=padding, dilation=dilation, groups=groups)
 
 
 def test_any_geometry_strides_and_types(kernels):
@@ -107,7 +125,7 @@ def test_any_geometry_strides_and_types(kernels):
         check_convolution(kernels, image, weight, stride=stride, padding=padding, dilation=dilation, groups=groups)
 
 
-@pytest.mark.parametrize("name", ["pointwise", "stem", "depthwise", "winograd"])
+@pytest.mark.parametrize("name", ["pointwise", "stem", "depthwise", "direct", "winograd"])
 @pytest.mark.parametrize("axis", [1, 3, 4])
 def test_negative_strides(kernels, name, axis):
     image, weight, settings = CASES[name]
@@ -120,7 +138,7 @@ def test_negative_strides(kernels, name, axis):
     assert_close(output, expected)
 
 
-@pytest.mark.parametrize("name", ["pointwise", "stem", "depthwise", "winograd", "winograd on odd sizes"])
+@pytest.mark.parametrize("name", ["pointwise", "stem", "depthwise", "direct", "winograd", "winograd on odd sizes"])
 def test_nan_and_infinity_reach_only_their_windows(kernels, name):
     image, weight, settings = CASES[name]
     image, weight = torch.randn(image), torch.randn(weight)

@@ -1,6 +1,8 @@
 /* Convolution: simplifies the geometry, and chooses a form. */
 #include "convolution.h"
 
+enum { FEW_FILTERS = 4 }; /* in a group: too few to repay Winograd's transform of the input */
+
 static bool is_pointwise(const lw_convolution_problem *c, int axis) {
     return c->window[axis] == 1 && c->stride[axis] == 1 && c->padding[axis] == 0 &&
            c->in_size[axis] == c->out_size[axis];
@@ -21,6 +23,8 @@ void lw_convolution(lw_thread *thread, const lw_convolution_problem *problem) {
     if (problem->batch == 0 || problem->out_channels == 0 || lw_volume(problem->out_size) == 0) return;
     lw_convolution_problem c = *problem;
     merge_pointwise_axes(&c);
-    if (lw_try_channels_last(thread, &c) || lw_try_depthwise(thread, &c) || lw_try_winograd(thread, &c)) return;
+    if (lw_try_channels_last(thread, &c) || lw_try_depthwise(thread, &c)) return;
+    if (c.out_channels <= FEW_FILTERS * c.groups && lw_try_direct(thread, &c)) return;
+    if (lw_try_winograd(thread, &c) || lw_try_direct(thread, &c)) return;
     lw_convolve_patches(thread, &c);
 }

@@ -26,6 +26,7 @@ LW_INLINE bool lw_reads_own_pixels(const lw_convolution_problem *c) {
 /* Each form but the last takes the problems that suit it, and says whether it did. */
 bool lw_try_channels_last(lw_thread *thread, const lw_convolution_problem *problem);
 bool lw_try_depthwise(lw_thread *thread, const lw_convolution_problem *problem);
+bool lw_try_direct(lw_thread *thread, const lw_convolution_problem *problem);
 bool lw_try_winograd(lw_thread *thread, const lw_convolution_problem *problem);
 void lw_convolve_patches(lw_thread *thread, const lw_convolution_problem *problem);
 
