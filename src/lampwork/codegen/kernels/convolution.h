@@ -8,6 +8,12 @@ enum { LW_Z, LW_Y, LW_X };
 
 LW_INLINE int64_t lw_volume(const int64_t size[3]) { return size[LW_Z] * size[LW_Y] * size[LW_X]; }
 
+/* The part of a range that is not padding. */
+LW_INLINE lw_range lw_clip(lw_range r, int64_t size) {
+    int64_t first = lw_greater(r.first, 0);
+    return (lw_range){first, lw_greater(lw_lesser(r.first + r.count, size) - first, 0)};
+}
+
 LW_INLINE bool lw_filters_are_contiguous(const lw_convolution_problem *c) {
     int64_t elements = 1;
     for (int axis = LW_X; axis >= LW_Z; elements *= c->window[axis--])

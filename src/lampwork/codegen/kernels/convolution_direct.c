@@ -50,16 +50,9 @@ static void list_offsets(const task *t) {
 
 /* ---- Planes ---- */
 
-/* The places on one axis of a plane that are not padding, and the input at the first of them. */
-typedef struct {
-    lw_range places;
-    int64_t source;
-} stretch;
-
-static stretch stretch_of(const lw_convolution_problem *c, int axis, lw_range outputs) {
-    const int64_t corner = outputs.first - c->padding[axis], first = lw_greater(-corner, 0);
-    const int64_t end = lw_lesser(c->in_size[axis] - corner, outputs.count + margin(c, axis));
-    return (stretch){{first, end - first}, corner + first};
+/* The inputs that some outputs read on one axis, padding included. */
+static lw_range reach(const lw_convolution_problem *c, int axis, lw_range outputs) {
+    return (lw_range){outputs.first - c->padding[axis], outputs.count + margin(c, axis)};
 }
 
 /* Ends with zeros, up to a whole vector. They fall on padding, or on a row that is copied later. */
@@ -73,15 +66,16 @@ LW_INLINE void copy_row(float *to, const void *from, lw_type type, int64_t count
 }
 
 static void copy_planes(const task *t, lw_range channels) {
-    const lw_operand *input = &t->problem->input;
-    const int64_t *strides = input->strides;
-    const stretch y = stretch_of(t->problem, LW_Y, t->rows), x = stretch_of(t->problem, LW_X, t->columns);
-    for (int64_t i = 0; i < channels.count && x.places.count > 0; i++) {
+    const lw_convolution_problem *c = t->problem;
+    const int64_t *strides = c->input.strides;
+    const lw_range down = reach(c, LW_Y, t->rows), across = reach(c, LW_X, t->columns);
+    const lw_range rows = lw_clip(down, c->in_size[LW_Y]), columns = lw_clip(across, c->in_size[LW_X]);
+    for (int64_t i = 0; i < channels.count && columns.count > 0; i++) {
         const int64_t start = t->image * strides[0] + (t->group * t->channels + channels.first + i) * strides[1];
-        for (int64_t row = 0; row < y.places.count; row++)
-            copy_row(t->w->planes + i * t->plane + (y.places.first + row) * t->pitch + x.places.first,
-                     lw_advance(input->data, input->type, start + (y.source + row) * strides[3] + x.source),
-                     input->type, x.places.count, CHANNELS_AT_ONCE * strides[1]);
+        for (int64_t y = rows.first; y < rows.first + rows.count; y++)
+            copy_row(t->w->planes + i * t->plane + (y - down.first) * t->pitch + (columns.first - across.first),
+                     lw_advance(c->input.data, c->input.type, start + y * strides[3] + columns.first), c->input.type,
+                     columns.count, CHANNELS_AT_ONCE * strides[1]);
     }
 }
 
@@ -132,7 +126,7 @@ static void deliver(const task *t) {
             c->epilogue.apply(c->epilogue.context, &tile);
         return;
     }
-    for (int64_t f = 0; f < t->filters; f++)
+    for (int64_t f = 0; f < t->filters; f++) /* lw_copy would need aligned rows */
         for (int64_t y = 0; y < t->rows.count; y++)
             for (int64_t x = 0; x < width; x += LW_LANES)
                 lw_store_f32(t->w->compact[f] + y * width + x, lw_load_f32(t->w->sums[f] + y * t->pitch + x, LW_LANES),

@@ -1,16 +1,11 @@
 /* Moves images and filters between their own layouts and vectors that hold a channel in each lane. */
 #include "convolution.h"
 
-static lw_range clip(lw_range r, int64_t size) {
-    int64_t first = lw_greater(r.first, 0);
-    return (lw_range){first, lw_greater(lw_lesser(r.first + r.count, size) - first, 0)};
-}
-
 static lw_block vectors_at(lw_vf *first, int64_t step) { return lw_row_major((float *)first, step * LW_LANES); }
 
 void lw_read_pixels(const lw_convolution_problem *c, lw_patch patch, lw_vf *pixels, lw_vf *spare) {
     const int64_t *strides = c->input.strides, width = patch.columns.count;
-    lw_range rows = clip(patch.rows, c->in_size[LW_Y]), columns = clip(patch.columns, c->in_size[LW_X]);
+    lw_range rows = lw_clip(patch.rows, c->in_size[LW_Y]), columns = lw_clip(patch.columns, c->in_size[LW_X]);
     if (patch.z < 0 || patch.z >= c->in_size[LW_Z] || columns.count == 0) rows.count = 0;
     int64_t offset = patch.image * strides[0] + patch.channels.first * strides[1] + patch.z * strides[2] +
                      rows.first * strides[3] + columns.first * strides[4];
