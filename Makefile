@@ -2,12 +2,12 @@
 
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
-TESTED_TORCHES := 2.13.0 2.14.1
+TESTED_TORCHES := 2.11.0 2.12.1 2.13.0 2.14.1
 VENV := .venv
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: test-slow test-torches test-install bench-overhead bench-shapes bench-decode profile redis-server aarch64-tools test-neon test-avx512 bench-threads help demo test test-attention test-cuda lint format bench bench-generate bench-attention bench-serving bench-cuda bench-packages bench-offload models scaling conformance fuzz
+.PHONY: test-slow test-torches test-install bench-overhead bench-shapes bench-decode profile tools test-neon test-avx512 bench-threads help demo test test-attention test-cuda lint format bench bench-generate bench-attention bench-serving bench-cuda bench-packages bench-offload models scaling conformance fuzz
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -15,10 +15,10 @@ help: ## List the targets
 demo: $(VENV)/.has-lampwork ## Compile a small transformer and compare it with eager
 	$(BIN)/lampwork demo $(ARGS)
 
-test: $(VENV)/.has-extra-test redis-server ## Run the tests
+test: $(VENV)/.has-extra-test tools ## Run the tests
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
 
-test-slow: $(VENV)/.has-extra-test redis-server aarch64-tools ## Run the tests that `make test` leaves out
+test-slow: $(VENV)/.has-extra-test tools ## Run the tests that `make test` leaves out
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow $(ARGS)
 
 test-torches: ## Run the tests on each declared version of torch
@@ -30,14 +30,14 @@ test-install: $(VENV)/.has-extra-test ## Install a wheel and a git URL into clea
 test-attention: $(VENV)/.has-extra-test ## Run every test of attention, the slow ones too (needs g++ for Inductor)
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m '' tests/attention $(ARGS)
 
-test-neon: $(VENV)/.has-extra-test aarch64-tools ## Run the kernel tests on NEON under qemu, built by gcc and by clang
+test-neon: $(VENV)/.has-extra-test tools ## Run the kernel tests on NEON under qemu, built by gcc and by clang
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m '' -k neon tests/kernels $(ARGS)
 
-test-avx512: $(VENV)/.has-extra-test ## Build for AVX-512 on any x86 CPU, and run the kernel tests at its sizes (needs clang)
+test-avx512: $(VENV)/.has-extra-test tools ## Build for AVX-512 on any x86 CPU, and run the kernel tests at its sizes
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m '' -k 'avx512 or widest or stand_in' tests/kernels $(ARGS)
 
 # Install flash-attn, FlashAttention 3 and NATTEN into .venv first. The tests of one that is missing are skipped.
-test-cuda: $(VENV)/.has-extra-test redis-server ## Run every test that needs a GPU
+test-cuda: $(VENV)/.has-extra-test tools ## Run every test that needs a GPU
 	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"test-cuda needs a GPU, and torch {torch.__version__} sees none")'
 	@$(BIN)/python -c 'import lampwork; [print(name + ":", why or "available") for name, why in lampwork.attention_backends().items()]'
 	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal -m cuda $(ARGS)
@@ -103,25 +103,18 @@ fuzz: $(VENV)/.has-extra-test ## Run random programs, with the C under AddressSa
 	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 LAMPWORK_CC=gcc LAMPWORK_CACHE=0 \
 	$(BIN)/python -m tests.fuzz.sweep --sanitize $(ARGS)
 
-# The tests start their own server, so only the program is needed.
-redis-server:
-	@command -v redis-server >/dev/null && exit; \
-	if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
-		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends redis-server; \
-	else \
-		echo 'The tests need redis-server on PATH. Debian, Ubuntu: sudo apt install redis-server; macOS: brew install redis' >&2; \
-		exit 1; \
-	fi
+# Each program that the tests run, with the Debian packages that bring it. Generated code must build under gcc and
+# clang, Inductor needs g++, the HTML report is opened in chromium, and NEON runs under qemu.
+TOOLS := gcc:gcc,libc6-dev g++:g++ clang:clang redis-server:redis-server chromium:chromium \
+	aarch64-linux-gnu-gcc:gcc-aarch64-linux-gnu,libc6-dev-arm64-cross qemu-aarch64:qemu-user
 
-AARCH64_PACKAGES := gcc-aarch64-linux-gnu libc6-dev-arm64-cross qemu-user clang
-
-aarch64-tools:
-	@command -v aarch64-linux-gnu-gcc >/dev/null && command -v qemu-aarch64 >/dev/null && command -v clang >/dev/null && exit; \
+tools:
+	@missing=$$(for tool in $(TOOLS); do command -v $${tool%:*} >/dev/null || echo $${tool#*:}; done | tr ',\n' '  '); \
+	[ -n "$$missing" ] || exit 0; \
 	if [ "$$(id -u)" = 0 ] && command -v apt-get >/dev/null; then \
-		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends $(AARCH64_PACKAGES); \
+		apt-get update -qq && DEBIAN_FRONTEND=noninteractive apt-get install -qq --yes --no-install-recommends $$missing; \
 	else \
-		echo 'The tests need a cross compiler and qemu. Debian, Ubuntu: sudo apt install $(AARCH64_PACKAGES)' >&2; \
-		exit 1; \
+		echo "Some tests need programs that are missing. On Debian: sudo apt install $$missing" >&2; \
 	fi
 
 # torch goes in first and by version, or pip would take the newest release. One that is there already is kept.

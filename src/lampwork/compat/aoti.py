@@ -15,7 +15,6 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
 from torch import Tensor, fx
@@ -23,6 +22,7 @@ from torch import Tensor, fx
 from lampwork.codegen.targets import Target, cpu_features
 from lampwork.compat import aoti_hosting, aten
 from lampwork.compat.aoti_hosting import Host, Site
+from lampwork.compat.patches import patched
 from lampwork.errors import PackageError, ToolchainError
 
 _SETTINGS = {
@@ -126,7 +126,7 @@ def _sums_of_any_length() -> Any:
         varies = is_sum and getattr(math.prod(kernel.call_ranges[kernel.reduction_depth :]), "free_symbols", None)
         return bool(varies) or usual(kernel, reduction, dtype, *rest)
 
-    return mock.patch.object(CppKernel, "need_use_acc_helper", sums_in_chunks)
+    return patched(CppKernel, need_use_acc_helper=sums_in_chunks)
 
 
 def _features_used() -> list[str]:

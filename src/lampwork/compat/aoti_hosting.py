@@ -90,9 +90,9 @@ _host: ContextVar[Host] = ContextVar("host")
 
 def order_of(tensor: Tensor) -> list[int]:
     """Its dimensions, from the outermost in memory. It adds no guard."""
-    from torch.fx.experimental.symbolic_shapes import optimization_hint
+    from lampwork.compat.differences import size_hint
 
-    strides = [optimization_hint(stride, fallback=64) for stride in tensor.stride()]
+    strides = [size_hint(stride, fallback=64) for stride in tensor.stride()]
     return sorted(range(tensor.dim()), key=lambda dimension: -strides[dimension])
 
 
@@ -196,6 +196,8 @@ def hosted(function: Callable[..., Any]) -> Callable[..., Any]:
 
 class _Hosting(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        from lampwork.compat.differences import redispatch
+
         keywords = kwargs or {}
         if not is_custom(function):
             return function(*args, **keywords)
@@ -204,7 +206,7 @@ class _Hosting(torch.overrides.TorchFunctionMode):
             function = getattr(function, name)
         if function._can_decompose():
             with self:
-                return torch.overrides.redispatch_function(function, types, args, keywords)
+                return redispatch(function, types, args, keywords)
         return _trace(function, args, keywords)
 
 

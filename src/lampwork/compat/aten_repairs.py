@@ -6,7 +6,6 @@ import contextlib
 import functools
 from collections.abc import Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, _prims_common
@@ -21,6 +20,7 @@ from torch._subclasses.fake_impls import op_implementations_dict
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from lampwork.compat.aten import Operator, find
+from lampwork.compat.patches import patched, patched_entry
 
 _aten = torch.ops.aten
 _ALSO_ITERATED = (_aten.floor_divide,)
@@ -109,10 +109,9 @@ def _typical_layout(shape: Sequence[Any], strides: Sequence[Any]) -> tuple[list[
 def typical_memory_formats() -> contextlib.AbstractContextManager[Any]:
     """Torch takes no tensor for channels last whose sizes might be zero, as those of a slice might."""
     is_channels_last = _prims_common.are_strides_like_channels_last_or_false
-    return mock.patch.object(
+    return patched(
         _prims_common,
-        "are_strides_like_channels_last_or_false",
-        lambda *layout: is_channels_last(*_typical_layout(*layout)),
+        are_strides_like_channels_last_or_false=lambda *layout: is_channels_last(*_typical_layout(*layout)),
     )
 
 
@@ -122,16 +121,17 @@ def eager_composites() -> Iterator[None]:
 
     They spell a resize as indexing, wrongly where one side keeps its length, and an idle dropout as a copy.
     """
-    resizes = {find(name): (find(f"{name}.vec"), rank) for name, rank in _RESIZES.items()}
+    keys = autograd, composite = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
+    changes: list[tuple[Operator, DispatchKey, Any]] = [(_aten.dropout.default, key, None) for key in keys]
+    for name, rank in _RESIZES.items():
+        plain, by_scales = find(name), find(f"{name}.vec")
+        changes += [(plain, key, None) for key in keys if key in plain.py_kernels]
+        changes += [(by_scales, autograd, None), (by_scales, composite, functools.partial(_resize, plain, rank))]
     with contextlib.ExitStack() as stack:
-        for operator in (_aten.dropout.default, *resizes, *(by_scales for by_scales, _ in resizes.values())):
+        for operator, key, kernel in changes:
             stack.callback(operator._dispatch_cache.clear)
-            stack.enter_context(mock.patch.dict(operator.py_kernels))
-            for key in (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd):
-                operator.py_kernels.pop(key, None)
+            stack.enter_context(patched_entry(operator.py_kernels, key, kernel))
             operator._dispatch_cache.clear()
-        for plain, (by_scales, rank) in resizes.items():
-            by_scales.py_kernels[DispatchKey.CompositeImplicitAutograd] = functools.partial(_resize, plain, rank)
         yield
 
 
@@ -147,4 +147,4 @@ def true_bounds() -> contextlib.AbstractContextManager[Any]:
     def select_broadcast(fake_mode: Any, operator: Operator, x: Tensor, mask: Tensor) -> Any:
         return select(fake_mode, operator, *torch.broadcast_tensors(x, mask))
 
-    return mock.patch.dict(op_implementations_dict, {_aten.masked_select.default: select_broadcast})
+    return patched_entry(op_implementations_dict, _aten.masked_select.default, select_broadcast)

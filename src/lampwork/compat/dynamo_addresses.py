@@ -9,11 +9,13 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 from torch._dynamo.variables import BuiltinVariable, ConstantVariable, VariableTracker
-from torch._dynamo.variables.hashable import HashableTracker
 from torch._guards import Source
+
+from lampwork.compat.differences import DictKey
+from lampwork.compat.dynamo_setup import value_at
+from lampwork.compat.patches import patched
 
 
 class Addresses:
@@ -27,24 +29,19 @@ class Addresses:
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
         """Call this under Dynamo's lock."""
-        call_function, keys_are_equal = BuiltinVariable.call_function, HashableTracker.__eq__
+        call_function, keys_are_equal = BuiltinVariable.call_function, DictKey.__eq__
 
         def call(builtin: BuiltinVariable, tx: Any, args: Any, kwargs: Any) -> VariableTracker:
-            if builtin.fn is id and len(args) == 1 and not kwargs:
-                subject = args[0].realize()
-                if subject.source and subject.get_id_guard_type() and (number := subject.get_id(tx)) is not None:
-                    self.taken[subject.source] = number
-                    return _Address(number, self.read)
+            if builtin.fn is id and len(args) == 1 and not kwargs and (source := args[0].realize().source):
+                self.taken[source] = number = id(value_at(tx.output, source))
+                return _Address(number, self.read)
             return call_function(builtin, tx, args, kwargs)
 
         def equal(key: Any, other: Any) -> bool:
             are_addresses = type(key.vt) is _Address and type(getattr(other, "vt", None)) is _Address
             return bool(key.vt.is_python_equal(other.vt) if are_addresses else keys_are_equal(key, other))
 
-        with (
-            mock.patch.object(BuiltinVariable, "call_function", call),
-            mock.patch.object(HashableTracker, "__eq__", equal),
-        ):
+        with patched(BuiltinVariable, call_function=call), patched(DictKey, __eq__=equal):
             yield
 
 
@@ -68,6 +65,9 @@ class _Address(ConstantVariable):
 
     def hash_impl(self, tx: Any) -> tuple[int, bool]:
         return hash(self.number), True  # Dynamo lets no program see a hash that is marked so
+
+    def get_python_hash(self) -> int:
+        return hash(self.number)
 
     def is_python_equal(self, other: object) -> bool:
         return self.number == other.number if isinstance(other, _Address) else super().is_python_equal(other)

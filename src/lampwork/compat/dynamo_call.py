@@ -18,13 +18,15 @@ from torch._dynamo.source import AttrSource, LocalSource
 from torch._dynamo.trace_rules import is_callable_allowed
 from torch._dynamo.utils import dynamo_timed, get_metrics_context
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr as function_modes
-from torch._guards import CompileContext, compile_context
+from torch._guards import CompileContext, GuardsSet, compile_context
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from lampwork.compat import dynamo_setup
+from lampwork.compat.differences import inlined_torch_function
 from lampwork.compat.dynamo_addresses import Addresses
 from lampwork.compat.dynamo_guards import GuardReader
 from lampwork.compat.dynamo_sizes import SizeHistory
+from lampwork.compat.patches import patched
 from lampwork.compat.tracing import Assumption, Call, Cause, Inexpressible, Path, is_fixed, is_part_of_dynamo
 
 # The functions that Dynamo's bytecode calls, and the operations that stand for them.
@@ -71,7 +73,7 @@ class TracedCall:
     """Dynamo's result: guards, and bytecode that gathers the graph's arguments, calls it and builds the result."""
 
     def __init__(self, call: Call, scope: dict[str, Any], backend: dynamo_setup.Compiler) -> None:
-        self.call, self.scope, self._backend = call, scope, backend
+        self.call, self.scope = call, scope
         self._id = convert_frame.get_compile_id({})
         self._addresses = Addresses()
         with self._session(), self._addresses.watched():
@@ -99,7 +101,7 @@ class TracedCall:
 
     def assumptions(self) -> list[Assumption]:
         output = self._output
-        if output.torch_function_subclass_inlined or output.shape_env.specializations or output.aotautograd_guards:
+        if inlined_torch_function(output) or output.shape_env.specializations or output.aotautograd_guards:
             raise Inexpressible("Dynamo wraps this graph in code of its own")
         with self._session():
             assumptions = list(self._reader.assumptions())
@@ -139,10 +141,12 @@ class TracedCall:
 
     def release(self) -> None:
         dynamo_setup.uninstall(self._output.cleanups)
-        with dynamo_setup.settings():
-            convert_frame.clear_compile_context_weakrefs(self._result.tracer_output, self._backend)
+        # Weak references to the user's tensors would block `swap_tensors`.
+        self._output.tracing_context.tensor_to_context.clear()
+        for fake_mode in (self._output.tracing_context.fake_mode, getattr(self._output, "_old_fake_mode", None)):
+            convert_frame._clear_fake_mode_weakrefs(fake_mode)
         self._output.local_scope = {}
-        self._output.guards.clear()
+        self._output.tracing_context.guards_context.dynamo_guards = GuardsSet()
 
     @contextlib.contextmanager
     def _session(self) -> Iterator[None]:
@@ -150,7 +154,7 @@ class TracedCall:
             compile_context(CompileContext(self._id)),
             get_metrics_context(),
             dynamo_timed("lampwork"),
-            torch.compiler._compile_session_context(),
+            patched(torch.compiler, _is_compiling_flag=True),
             _use_lazy_graph_module(True),
             function_modes,
         ):

@@ -18,6 +18,7 @@ from torch._dynamo.hooks import Hooks
 from torch._dynamo.types import ConvertFrameReturn, DynamoFrameType, FrameAction, FrameExecStrategy, GuardedCode
 
 from lampwork.compat import dynamo_setup
+from lampwork.compat.differences import OWN_FRAME_CACHE
 from lampwork.compat.dynamo_sizes import SizeHistory
 from lampwork.compat.tracing import Call, Cause, Untraceable, user_line
 
@@ -38,6 +39,7 @@ class FrameCompiler:
     def __init__(self, supervisor: Supervisor, sizes: SizeHistory) -> None:
         self._supervisor, self._sizes = supervisor, sizes
         self._pieces: defaultdict[types.CodeType, list[GuardedCode]] = defaultdict(list)
+        self._given_up: dict[types.CodeType, ConvertFrameReturn] = {}
         weakref.finalize(self, _evict, self._pieces).atexit = False
 
         # Dynamo's cache belongs to code objects that outlive us, and keeps the backend.
@@ -48,7 +50,7 @@ class FrameCompiler:
 
         self._torchdynamo_orig_backend = backend
         self._convert = convert_frame.ConvertFrameAssert(backend, one_graph=False)
-        context = eval_frame._optimize_catch_errors(self, Hooks(), isolate_recompiles=True)  # type: ignore[arg-type]
+        context = eval_frame._optimize_catch_errors(self, Hooks(), **OWN_FRAME_CACHE)  # type: ignore[arg-type]
         context.callback.__class__ = _FrameHook  # type: ignore[assignment]
         eval_frame.cached_backends.pop(id(backend), None)
         self.run: Callable[[Call], Any] = context(_enter)
@@ -58,6 +60,8 @@ class FrameCompiler:
         code = frame.f_code
         if code is _enter.__code__:
             return ConvertFrameReturn()
+        if code in self._given_up:
+            return self._given_up[code]
         earlier = self._pieces.get(code, [])
         objections = [dynamo_setup.guard_failure(piece.guard_manager, frame.f_locals) for piece in earlier]
         if None in objections:  # another thread compiled it while this one waited
@@ -66,7 +70,7 @@ class FrameCompiler:
         if objection and not objection.line:  # Dynamo has none for an argument, so it is where the piece starts
             objection = dataclasses.replace(objection, line=f"{code.co_filename}:{code.co_firstlineno}")
         if not self._supervisor.admits(code.co_name, len(earlier), objection):
-            return ConvertFrameReturn(FrameExecStrategy(FrameAction.RUN_ONLY, FrameAction.RUN_ONLY))
+            return self._give_up(code, FrameAction.RUN_ONLY, FrameAction.RUN_ONLY)
 
         torchs_breaks = len(utils.graph_break_reasons)
         try:
@@ -77,7 +81,7 @@ class FrameCompiler:
             if failure.raised:
                 return _eagerly_this_time()
             self._supervisor.broke(failure.cause)
-            return ConvertFrameReturn()  # this frame is eager from now on, and those that it calls are compiled
+            return self._give_up(code, FrameAction.SKIP, FrameAction.DEFAULT)
         finally:
             breaks = utils.graph_break_reasons[torchs_breaks:]
             del utils.graph_break_reasons[torchs_breaks:]
@@ -88,6 +92,11 @@ class FrameCompiler:
         for one in breaks:
             self._supervisor.broke(Cause(dynamo_setup.summarise(one.reason), user_line(one.user_stack)))
         return result
+
+    def _give_up(self, code: types.CodeType, frame: FrameAction, callees: FrameAction) -> ConvertFrameReturn:
+        """Traces this code no more. Dynamo remembers that only where it would not apply it to other functions too."""
+        verdict = ConvertFrameReturn(FrameExecStrategy(frame, callees), apply_to_code=bool(OWN_FRAME_CACHE))
+        return self._given_up.setdefault(code, verdict)
 
 
 class _FrameHook(convert_frame.CatchErrorsWrapper):

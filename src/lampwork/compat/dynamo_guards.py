@@ -16,6 +16,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._functorch._aot_autograd.utils import saved_tensors_hooks_are_inlineable, top_saved_tensors_hooks
 from torch._guards import Guard, Source
 
+from lampwork.compat.differences import CONTEXT_VARIABLE_SOURCES, guard_subject
 from lampwork.compat.dynamo_setup import guarded_values
 from lampwork.compat.tracing import Assumption, Inexpressible, Path, user_line
 
@@ -111,8 +112,7 @@ class GuardReader:
                 yield Assumption("keys", self.path(source))
 
     def _assumption(self, kind: str, guard: Guard) -> Assumption | None:
-        source, line = guard.originating_source, user_line(guard.user_stack)
-        keywords = getattr(guard.create_fn, "keywords", {})
+        (source, keywords), line = guard_subject(guard), user_line(guard.user_stack)
         if kind == "TENSOR_MATCH":
             if match_on_id_for_tensor(guard):
                 return Assumption("identity", self.path(source), (), line)
@@ -176,7 +176,7 @@ class GuardReader:
                 return Path(_ITEMS[kind], (self.path(source.base), self.path(source.index)))
             index = source.unpack_slice() if getattr(source, "index_is_slice", False) else source.index
             return self.path(source.base).then(_ITEMS[kind], index)
-        if kind.__name__ == "ContextVarGetSource":  # since torch 2.14
+        if kind in CONTEXT_VARIABLE_SOURCES:
             return self.path(source.base).then("in_context", *[source.default_value] * source.has_default)
         if kind is sources.DefaultsSource:
             return self.path(source.base).then("attr", source.field).then("item", source.idx_key)

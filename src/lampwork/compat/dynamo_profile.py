@@ -7,12 +7,13 @@ import functools
 import math
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch._dynamo import pgo
 from torch._dynamo.variables import builder
 
+from lampwork.compat.differences import dynamic_by_name
+from lampwork.compat.patches import patched
 from lampwork.compat.size_records import Guidance, Outside, Sizes
 
 _Entry = pgo.FrameStateSizeEntry
@@ -42,7 +43,7 @@ class GuidedTrace:
             return self._guide(dynamo_name, value, update(tx, dynamo_name, value, **keywords))
 
         def is_asked(dynamo_name: str, dim: int | None = None) -> bool:
-            return self._is_asked(dynamo_name, dim) or is_torchs_choice(dynamo_name, dim)
+            return self._is_asked(dynamo_name, dim) or dynamic_by_name(is_torchs_choice, dynamo_name, dim)
 
         def choose(tensor: torch.Tensor, tx: Any, source: Any, static: bool, *rest: Any, **keywords: Any) -> Any:
             choice = choose_sizes(tensor, tx, source, static, *rest, **keywords)
@@ -51,9 +52,7 @@ class GuidedTrace:
             return choice
 
         with (
-            mock.patch.multiple(
-                builder, process_automatic_dynamic=observe, is_dynamic_source=is_asked, _automatic_dynamic=choose
-            ),
+            patched(builder, process_automatic_dynamic=observe, is_dynamic_source=is_asked, _automatic_dynamic=choose),
             torch._dynamo.config.patch(
                 force_parameter_static_shapes=are_weights_static,
                 force_nn_module_property_static_shapes=are_weights_static,
@@ -86,7 +85,7 @@ class GuidedTrace:
         """Dynamo keeps no record of the weights that it holds static, so one is made and kept from it."""
         if source := self.source(dynamo_name):
             no_tracer: Any = None
-            with mock.patch.object(builder, "process_automatic_dynamic", lambda tx, name, value: value):
+            with patched(builder, process_automatic_dynamic=lambda tx, name, value: value):
                 self._entries[source.name] = builder.record_automatic_dynamic(no_tracer, dynamo_name, tensor)
             self._tensors.add(source.name)
 

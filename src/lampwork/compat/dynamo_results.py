@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 from torch._dynamo.utils import set_example_value
 from torch._dynamo.variables import ConstantVariable, builder
 
 from lampwork.compat import aten
+from lampwork.compat.patches import patched
 
 
-@contextlib.contextmanager
-def taking_plain_integers() -> Iterator[None]:
+def taking_plain_integers() -> contextlib.AbstractContextManager[None]:
     """The fake kernel's word is taken, as Dynamo takes it for a float, or for an integer in a tuple."""
     original = builder.handle_traced_output
 
@@ -24,8 +23,4 @@ def taking_plain_integers() -> Iterator[None]:
         set_example_value(proxy.node, example_value)
         return ConstantVariable.create(example_value, **options)
 
-    builder.handle_traced_output = handle
-    try:
-        yield
-    finally:
-        builder.handle_traced_output = original
+    return patched(builder, handle_traced_output=handle)

@@ -5,23 +5,19 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
-from unittest import mock
 
 from torch._dynamo.variables import BuiltinVariable, ConstDictVariable, SetVariable
 
-_TAKERS_OF_KEYS = (
-    (SetVariable, "_iter_operand_keys"),
-    (SetVariable, "_operand_keys"),
-    (BuiltinVariable, "call_frozenset"),
-)
+from lampwork.compat.differences import UNGUARDED_KEY_READERS
+from lampwork.compat.patches import patched
 
 
 @contextlib.contextmanager
 def guarding_keys_of_sets() -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for owner, name in _TAKERS_OF_KEYS:
-            if take := vars(owner).get(name):
-                stack.enter_context(mock.patch.object(owner, name, _guarding(take)))
+    with (
+        patched(SetVariable, **{name: _guarding(getattr(SetVariable, name)) for name in UNGUARDED_KEY_READERS}),
+        patched(BuiltinVariable, call_frozenset=_guarding(BuiltinVariable.call_frozenset)),
+    ):
         yield
 
 

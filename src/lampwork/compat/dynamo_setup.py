@@ -28,6 +28,7 @@ from lampwork.compat.aten_repairs import true_bounds
 from lampwork.compat.dynamo_results import taking_plain_integers
 from lampwork.compat.dynamo_sets import guarding_keys_of_sets
 from lampwork.compat.dynamo_sizes import NeedsSpecialSizes, SizeHistory, checking_sizes, guard_special_sizes
+from lampwork.compat.dynamo_streams import without_streams
 from lampwork.compat.dynamo_trims import trimmed
 from lampwork.compat.tracing import Cause, Untraceable, user_line
 from lampwork.errors import LampworkError
@@ -81,6 +82,7 @@ def settings() -> Iterator[None]:
         checking_sizes(),
         taking_plain_integers(),
         guarding_keys_of_sets(),
+        without_streams(),
     ):
         yield
 
@@ -141,7 +143,7 @@ def _guard_functions_taken_on_trust(output: OutputGraph) -> None:
         if source in guarded or not variable.is_realized() or is_from_skip_guard_source(source):
             continue
         try:
-            value = _value_at(output, source, known)
+            value = value_at(output, source, known)
         except Exception:  # the trace itself made it
             continue
         if isinstance(value, types.MethodWrapperType):  # it is new at each access, and its object is guarded
@@ -167,11 +169,13 @@ def _guard_storage_offsets(output: OutputGraph, graph: fx.GraphModule) -> None:
 def guarded_values(output: OutputGraph, *kinds: Callable[..., Any]) -> list[tuple[Source, Any]]:
     known: dict[Source, Any] = {}
     guarded = [guard.originating_source for guard in output.guards if guard.create_fn in kinds]
-    return [(source, _value_at(output, source, known)) for source in guarded]
+    return [(source, value_at(output, source, known)) for source in guarded]
 
 
-def _value_at(output: OutputGraph, source: Source, known: dict[Source, Any]) -> Any:
-    return source.get_value({"L": output.local_scope, "G": output.global_scope}, _get_closure_vars(), known)
+def value_at(output: OutputGraph, source: Source, known: dict[Source, Any] | None = None) -> Any:
+    """The real object at a source. `known` keeps those on the way to it, for the next call."""
+    scopes = {"L": output.local_scope, "G": output.global_scope}
+    return source.get_value(scopes, _get_closure_vars(), {} if known is None else known)
 
 
 def guard_function(output: OutputGraph, source: Source, function: types.FunctionType) -> None:

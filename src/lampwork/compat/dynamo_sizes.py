@@ -8,7 +8,6 @@ import types
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import fx
@@ -21,6 +20,7 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from lampwork.compat.dynamo_profile import GuidedTrace, entry_of
+from lampwork.compat.patches import patched
 from lampwork.compat.size_records import Guidance, SizeKeeper
 
 # Dynamo's name for an argument of a whole call, or for a variable of a frame; then what is reached from it.
@@ -58,17 +58,14 @@ class SizeHistory:
         self._trace = trace = GuidedTrace(guidance, generalises=self.dynamic is not False)
         self._recall_arguments(guidance)
         self._earlier_arguments = list(self._arguments_by_users_name.values())
-        torchs, pgo._CODE_STATE = pgo._CODE_STATE, self._frames
-        try:
-            with (
-                torch.compiler.config.patch(job_id=None),  # type: ignore[attr-defined]
-                torch._dynamo.config.patch(automatic_dynamic_shapes=self.dynamic is not False),
-                self._sharing_among_siblings(),
-                trace.in_force(),
-            ):
-                yield
-        finally:
-            pgo._CODE_STATE = torchs
+        with (
+            patched(pgo, _CODE_STATE=self._frames),
+            torch.compiler.config.patch(job_id=None),  # type: ignore[attr-defined]
+            torch._dynamo.config.patch(automatic_dynamic_shapes=self.dynamic is not False),
+            self._sharing_among_siblings(),
+            trace.in_force(),
+        ):
+            yield
         self._keeper.record(frame, trace.seen())
 
     def _recall_arguments(self, guidance: Guidance) -> None:
@@ -116,8 +113,8 @@ class SizeHistory:
             return variable
 
         with (
-            mock.patch.object(builder, "wrap_to_fake_tensor_and_record", tensor),
-            mock.patch.object(builder.VariableBuilder, "wrap_symint", number),
+            patched(builder, wrap_to_fake_tensor_and_record=tensor),
+            patched(builder.VariableBuilder, wrap_symint=number),
         ):
             yield
 
@@ -225,7 +222,7 @@ def checking_sizes() -> contextlib.AbstractContextManager[Any]:
                 bool(size == 1)  # it raises, unless a `torch._check` has settled it
         return run_node(tracer, node, *rest)
 
-    return mock.patch.object(utils, "run_node", run_checked)
+    return patched(utils, run_node=run_checked)
 
 
 def _copies_needlessly(node: fx.Node) -> bool:

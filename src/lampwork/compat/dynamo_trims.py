@@ -13,26 +13,25 @@ from typing import Any
 from torch._dynamo import output_graph
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 
+from lampwork.compat.patches import patched
+
 
 @contextlib.contextmanager
 def trimmed() -> Iterator[None]:
     """Call this under Dynamo's lock, so that no other trace sees it."""
-    stand_ins: list[tuple[Any, str, Any]] = [
-        # For a log line, the original tokenizes each file that is traced.
-        (InstructionTranslatorBase, "get_line_of_code_header", _log_header),
-        # The original matches a regular expression, for each frame of each node's stack.
-        (InstructionTranslatorBase, "is_co_filename_from_nn_modules", _is_in_torch_nn),
-        # The original imports all of torch's backends. Under a transform we do not trace at all.
-        (InstructionTranslator, "_throw_if_in_functorch", lambda self: None),
-        (output_graph, "traceback", _traceback),
-    ]
-    with contextlib.ExitStack() as stack:
-        for owner, name, stand_in in stand_ins:
-            if name in vars(owner):
-                stack.callback(setattr, owner, name, vars(owner)[name])
-                setattr(owner, name, stand_in)
-        stack.callback(_format_frame.cache_clear)
-        yield
+    try:
+        with (
+            # For a log line, the original tokenizes each file that is traced.
+            patched(InstructionTranslatorBase, get_line_of_code_header=_log_header),
+            # The original matches a regular expression, for each frame of each node's stack.
+            patched(InstructionTranslatorBase, is_co_filename_from_nn_modules=_is_in_torch_nn),
+            # The original imports all of torch's backends. Under a transform we do not trace at all.
+            patched(InstructionTranslator, _throw_if_in_functorch=lambda self: None),
+            patched(output_graph, traceback=_traceback),
+        ):
+            yield
+    finally:
+        _format_frame.cache_clear()
 
 
 def _log_header(translator: InstructionTranslatorBase, lineno: int | None = None) -> str:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import optimization_hint
 
 from lampwork.compat import aten, aten_control
 from lampwork.compat.aten_walk import example_of
+from lampwork.compat.differences import size_hint
 from lampwork.errors import PackageError
 from lampwork.ir.nodes import leaves
 
@@ -98,7 +98,7 @@ def _strides(tensor: Tensor) -> list[str]:
 
 
 def _has_offset(node: fx.Node) -> bool:
-    return any(optimization_hint(one.storage_offset(), fallback=1) for one in _tensors(node))
+    return any(size_hint(one.storage_offset(), fallback=1) for one in _tensors(node))
 
 
 def _names_an_offset(node: fx.Node) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 
-TESTED = ("2.13", "2.14")
+TESTED = ("2.11", "2.12", "2.13", "2.14")
 
 
 class UntestedTorchWarning(UserWarning):
@@ -15,7 +15,7 @@ def objection_to(version: str) -> str | None:
     if ".".join(version.split(".")[:2]) in TESTED:
         return None
     return (
-        f"Lampwork is tested with torch {' and '.join(TESTED)}, and this is {version}, where compiling may fail; "
+        f"Lampwork is tested with torch {TESTED[0]} to {TESTED[-1]}, and this is {version}, where compiling may fail; "
         f"install a tested one with `pip install 'torch=={TESTED[-1]}.*'`"
     )
 
