@@ -397,6 +397,20 @@ def test_either_order_of_imports():
     assert [run.wait() for run in runs] == [0, 0]
 
 
+@pytest.mark.parametrize(
+    "adapter", ["diffusers_backend", "diffusers_processor", "transformers_attention", "transformers_masks"]
+)
+def test_an_adapter_may_be_imported_before_its_library(adapter):
+    checks = {
+        "diffusers": "from diffusers.models.attention_dispatch import AttentionBackendName as names; names('lampwork')",
+        "transformers": "from transformers import AttentionInterface; AttentionInterface()['lampwork']",
+    }
+    script = f"import lampwork.attn.adapters.{adapter}\n{checks[adapter.partition('_')[0]]}"
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr
+    assert "could not register" not in run.stderr
+
+
 def test_importing_lampwork_imports_no_library():
     script = "import sys, lampwork; assert not {'torch', 'transformers', 'diffusers'} & set(sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0

@@ -67,3 +67,6 @@ def attend_like_sdpa(
     if return_lse:
         raise ValueError(f"the attention backend {NAME!r} does not support return_lse together with dropout")
     return attention_with_dropout(query, key, value, mask, dropout, is_causal, scale)
+
+
+register()

@@ -9,7 +9,7 @@ from types import ModuleType
 from typing import Any
 
 
-def when_imported(name: str, action: Callable[[], None]) -> None:
+def when_imported(name: str, action: Callable[[], object]) -> None:
     """At once, if it already has been. A failure is logged, and never reaches the code that did the import."""
     if sys.modules.get(name) is not None:
         _attempt(name, action)
@@ -17,7 +17,7 @@ def when_imported(name: str, action: Callable[[], None]) -> None:
         sys.meta_path.insert(0, _Finder(name, action))
 
 
-def _attempt(name: str, action: Callable[[], None]) -> None:
+def _attempt(name: str, action: Callable[[], object]) -> None:
     try:
         action()
     except Exception as error:
@@ -30,7 +30,7 @@ def _attempt(name: str, action: Callable[[], None]) -> None:
 class _Finder:
     """It stays on `sys.meta_path` afterwards, since another thread may be walking that list."""
 
-    def __init__(self, name: str, action: Callable[[], None]) -> None:
+    def __init__(self, name: str, action: Callable[[], object]) -> None:
         self._name, self._action = name, action
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
@@ -50,7 +50,7 @@ class _Finder:
 class _Loader:
     """Stands in for a module's own loader, which it puts back before the module's code runs."""
 
-    def __init__(self, spec: ModuleSpec, action: Callable[[], None]) -> None:
+    def __init__(self, spec: ModuleSpec, action: Callable[[], object]) -> None:
         self._loader: Any = spec.loader
         self._spec, self._action = spec, action
 

@@ -33,14 +33,16 @@ def register_attention(*libraries: str) -> None:
     if unknown := [library for library in libraries if library not in _ADAPTERS]:
         raise ValueError(f"there is no attention adapter for {unknown[0]!r}, only for {' and '.join(_ADAPTERS)}")
     for library in libraries or filter(find_spec, _ADAPTERS):
-        # First, so that the hook that it sets off does not find the adapter half imported.
-        importlib.import_module(_ADAPTERS[library].registry)
         importlib.import_module(_ADAPTERS[library].module).register()
 
 
 def register_on_import() -> None:
-    for library, adapter in _ADAPTERS.items():
-        when_imported(adapter.registry, functools.partial(register_attention, library))
+    """An adapter registers itself as the last step of its import, so the hook only has to import it.
+
+    The hook cannot call into the adapter, which is only half imported when it is the one that imports the library.
+    """
+    for adapter in _ADAPTERS.values():
+        when_imported(adapter.registry, functools.partial(importlib.import_module, adapter.module))
 
 
 def diffusers_processor() -> Any:

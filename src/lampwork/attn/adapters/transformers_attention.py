@@ -136,3 +136,6 @@ def _drop_out(
     if is_causal and bias is not None:  # torch takes a mask or `is_causal`, not both
         mask, is_causal = torch.ones(query.shape[1], key.shape[1], dtype=torch.bool, device=query.device).tril(), False
     return attention_with_dropout(query, key, value, _with_bias(mask, bias), dropout, is_causal, scale).contiguous()
+
+
+register()
