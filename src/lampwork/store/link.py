@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from lampwork.store.budget import Budget
 from lampwork.store.faults import warn_once
+from lampwork.store.redis_errors import TOO_SLOW, describe
 
 if TYPE_CHECKING:
     from redis import Redis
@@ -57,7 +58,7 @@ class Link:
             self.warn(request.fault)
         else:
             self._overdue = request
-            self.warn(_TOO_SLOW)
+            self.warn(TOO_SLOW)
         return None
 
     def probe(self) -> str | None:
@@ -68,7 +69,7 @@ class Link:
             return _NO_CLIENT
         except Exception:
             return f"the server {_BAD_URL}"
-        fault = request.fault if request.ended.wait(PROBE_SECONDS) else _TOO_SLOW
+        fault = request.fault if request.ended.wait(PROBE_SECONDS) else TOO_SLOW
         return fault and f"the server {fault}"
 
     def warn(self, fault: str) -> None:
@@ -90,7 +91,7 @@ class Link:
         """Once a request is overdue, nobody waits again until the server is seen to react."""
         with self._lock:
             if self._overdue and self._overdue.ended.is_set():
-                self._overdue = _Request(_ping, client) if self._overdue.fault == _TOO_SLOW else None
+                self._overdue = _Request(_ping, client) if self._overdue.fault == TOO_SLOW else None
             return self._overdue is not None
 
 
@@ -109,32 +110,16 @@ class _Request(Generic[T]):
         try:
             self.answer = question(client)
         except Exception as error:
-            self.fault = _describe(error)
+            self.fault = describe(error)
         finally:
             self.ended.set()
 
 
 _NO_CLIENT = "`remote` is ignored, since it needs redis-py: pip install 'lampwork[redis]'"
-_TOO_SLOW = "does not answer in time"
 _BAD_URL = (
     "has a URL that is not of the form redis[s]://[[user]:password@]host[:port][/database][?option=value], "
     "with any of @ / ? # [ ] % in a password percent-encoded"
 )
-
-
-def _describe(error: Exception) -> str:
-    from redis import exceptions
-
-    descriptions: dict[type[Exception], str] = {
-        exceptions.AuthenticationError: "does not accept the user name and password",
-        exceptions.TimeoutError: _TOO_SLOW,
-        exceptions.ConnectionError: "cannot be reached",
-        exceptions.ReadOnlyError: "is read-only",
-        exceptions.OutOfMemoryError: "is out of memory",
-        exceptions.NoPermissionError: "does not permit this user a command or key",
-    }
-    known = (text for kind, text in descriptions.items() if isinstance(error, kind))
-    return next(known, f"cannot be used ({type(error).__name__})")
 
 
 def _ping(client: Redis) -> object:
