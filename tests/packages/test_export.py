@@ -257,6 +257,25 @@ def test_a_name_stays_text(packaged):
         package({key: X.double()})
 
 
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_weights_in_float8(dtype, packaged):
+    class Scale(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("factors", torch.randn(8).to(dtype))
+
+        def forward(self, x):
+            return x * self.factors.float()
+
+    package = packaged(model := Scale(), (X,))
+    assert_close(package(X), model(X))
+    with zipfile.ZipFile(package.path) as archive:
+        (stored,) = safetensors.torch.load(archive.read(container.WEIGHTS)).values()
+    assert (stored.dtype, stored.float().tolist()) == (dtype, model.factors.float().tolist())
+    package.load_weights((other := Scale()).state_dict())
+    assert_close(package(X), other(X))
+
+
 def test_a_failed_export_leaves_the_file_as_it_was(tmp_path, monkeypatch):
     (path := tmp_path / "model.lwp").write_text("earlier")
     with pytest.raises(lw.PackageError, match="float8"):

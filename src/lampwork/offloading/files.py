@@ -16,7 +16,6 @@ from torch import Tensor
 
 from lampwork.errors import OffloadError, PackageError
 from lampwork.packaging import weights
-from lampwork.packaging.dtypes import BY_TAG, DTYPES, name_of
 
 _WILL_NEED, _DONT_NEED, _POPULATE_READ = 3, 4, 22
 _PRESENT, _SWAPPED, _OF_A_FILE = 1 << 63, 1 << 62, 1 << 61
@@ -27,7 +26,7 @@ _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 def can_store(weight: Tensor) -> bool:
     is_plain = type(weight) in (Tensor, torch.nn.Parameter) and weight.layout == torch.strided
-    return is_plain and weight.numel() > 0 and DTYPES.get(name_of(weight.dtype)) in BY_TAG.values()
+    return is_plain and weight.numel() > 0 and weights.can_hold(weight)
 
 
 def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -56,13 +55,13 @@ class WeightFile:
 
     def tensor(self, name: str) -> Tensor:
         place = self.places[name]
-        dtype = getattr(torch, place.dtype.name)
+        if (dtype := getattr(torch, place.dtype.name, None)) is None:
+            raise OffloadError(f"{name} is {place.dtype.name} {place.shape} in {self.path}, which torch cannot hold")
         if not place.size:
             return torch.empty(place.shape, dtype=dtype, device="cpu")
         memory = self._memory[place.start : place.start + place.size]
-        return torch.frombuffer(bytearray(memory) if place.start % place.dtype.size else memory, dtype=dtype).view(
-            place.shape
-        )
+        is_aligned = place.start % dtype.itemsize == 0
+        return torch.frombuffer(memory if is_aligned else bytearray(memory), dtype=dtype).view(place.shape)
 
     def require_unchanged(self) -> None:
         """What has been cut from a mapped file would crash whoever read it."""

@@ -7,27 +7,43 @@ from typing import Any, NamedTuple
 
 class Dtype(NamedTuple):
     name: str
-    code: int
-    """As in `codegen/kernels/lampwork.h`."""
-    tag: str
+    bits: int
+    tag: str | None
     """As in safetensors, which has no complex128."""
-
-    @property
-    def size(self) -> int:
-        return self.code & 0xFF
+    code: int = 0
+    """As in `codegen/kernels/lampwork.h`, or 0 for a type that only weights may have."""
 
 
 _FAMILIES = [("uint", "U", (1, 2, 4, 8)), ("int", "I", (1, 2, 4, 8)), ("float", "F", (2, 4, 8)), ("bfloat", "BF", (2,))]
 
 DTYPES = {
-    "bool": Dtype("bool", 1, "BOOL"),
+    "bool": Dtype("bool", 8, "BOOL", 0x001),
     **{
-        f"{name}{8 * size}": Dtype(f"{name}{8 * size}", family << 8 | size, f"{tag}{8 * size}")
-        for family, (name, tag, sizes) in enumerate([*_FAMILIES, ("complex", "C", (8, 16))], start=1)
+        f"{name}{8 * size}": Dtype(f"{name}{8 * size}", 8 * size, f"{tag}{8 * size}", family << 8 | size)
+        for family, (name, tag, sizes) in enumerate(_FAMILIES, start=1)
         for size in sizes
     },
+    "complex64": Dtype("complex64", 64, "C64", 0x508),
+    "complex128": Dtype("complex128", 128, None, 0x510),
 }
-BY_TAG = {dtype.tag: dtype for dtype in DTYPES.values() if dtype.name != "complex128"}
+"""Those of inputs and outputs."""
+
+_SMALL_FLOATS = [
+    Dtype("float8_e4m3fn", 8, "F8_E4M3"),
+    Dtype("float8_e4m3fnuz", 8, "F8_E4M3FNUZ"),
+    Dtype("float8_e5m2", 8, "F8_E5M2"),
+    Dtype("float8_e5m2fnuz", 8, "F8_E5M2FNUZ"),
+    Dtype("float8_e8m0fnu", 8, "F8_E8M0"),
+    # Torch has no element of less than a byte, so it lacks these.
+    Dtype("float6_e2m3fn", 6, "F6_E2M3"),
+    Dtype("float6_e3m2fn", 6, "F6_E3M2"),
+    Dtype("float4_e2m1fn", 4, "F4"),
+]
+FLOAT4_PAIR = Dtype("float4_e2m1fn_x2", 8, "F4")
+"""Torch's element is two neighbours along the last dimension, where safetensors counts each."""
+
+BY_TAG = {dtype.tag: dtype for dtype in (*DTYPES.values(), *_SMALL_FLOATS) if dtype.tag}
+WEIGHT_DTYPES = {dtype.name: dtype for dtype in (*BY_TAG.values(), FLOAT4_PAIR)}
 
 
 def name_of(dtype: Any) -> str:

@@ -13,7 +13,7 @@ from lampwork.compat import exported, pytrees
 from lampwork.errors import PackageError
 from lampwork.ir.sizes import Shape
 from lampwork.packaging import tracing, trees, weights
-from lampwork.packaging.dtypes import BY_TAG, DTYPES, name_of
+from lampwork.packaging.dtypes import DTYPES, name_of
 from lampwork.packaging.invocation import MOST_DIMENSIONS
 from lampwork.packaging.tables import Port, Tables
 
@@ -31,7 +31,7 @@ class Stored:
     def __init__(self, flat: exported.Flattened, constants: Mapping[str, Tensor]) -> None:
         self.tensors = {tracing.weight_name(name): weight for name, weight in flat.weights.items()} | dict(constants)
         for name, weight in self.tensors.items():
-            if DTYPES.get(name_of(weight.dtype)) not in BY_TAG.values():
+            if not weights.can_hold(weight):
                 raise PackageError(f"{name} is {weight.dtype}, which a package cannot hold")
         self._header, self._places = weights.lay_out({n: weights.Place.of(w) for n, w in self.tensors.items()})
         self.offsets = [self._places[name].start for name in self.tensors]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from lampwork.errors import PackageError
 from lampwork.packaging.container import LARGEST_MANIFEST, parse_json
-from lampwork.packaging.dtypes import BY_TAG, DTYPES, Dtype, name_of
+from lampwork.packaging.dtypes import BY_TAG, FLOAT4_PAIR, WEIGHT_DTYPES, Dtype, name_of
 
 _LENGTH = struct.Struct("<Q")
 _CACHE_LINE = 64
@@ -23,17 +23,24 @@ class Place(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Any) -> Place:
-        return cls(DTYPES[name_of(tensor.dtype)], tuple(tensor.shape))
+        return cls(WEIGHT_DTYPES[name_of(tensor.dtype)], tuple(tensor.shape))
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape) * self.dtype.size
+        return math.prod(self.shape) * self.dtype.bits // 8
+
+
+def can_hold(tensor: Any) -> bool:
+    dtype = WEIGHT_DTYPES.get(name_of(tensor.dtype))
+    return dtype is not None and (dtype != FLOAT4_PAIR or tensor.ndim > 0)
 
 
 def lay_out(weights: Mapping[str, Place]) -> tuple[bytes, dict[str, Place]]:
     """The header, and each weight's place, in their order. The format allows no gaps, so order is what aligns them."""
     entries, end = {}, 0
     for name, (dtype, shape, _) in sorted(weights.items(), key=lambda item: -math.gcd(item[1].size, _CACHE_LINE)):
+        if dtype == FLOAT4_PAIR:
+            shape = (*shape[:-1], 2 * shape[-1])
         entries[name] = {"dtype": dtype.tag, "shape": shape, "data_offsets": [end, end := end + weights[name].size]}
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-(_LENGTH.size + len(text)) % _CACHE_LINE)
@@ -64,8 +71,13 @@ def read_places(member: memoryview) -> dict[str, Place]:
 
 
 def _places(entries: Mapping[str, Any], first: int) -> dict[str, Place]:
-    return {
-        name: Place(BY_TAG[entry["dtype"]], tuple(entry["shape"]), first + entry["data_offsets"][0])
-        for name, entry in entries.items()
-        if name != "__metadata__"
-    }
+    return {name: _place(name, entry, first) for name, entry in entries.items() if name != "__metadata__"}
+
+
+def _place(name: str, entry: Mapping[str, Any], first: int) -> Place:
+    if (dtype := BY_TAG.get(entry["dtype"])) is None:
+        raise PackageError(f"its weight {name} has the dtype {entry['dtype']!r}, which this Lampwork does not know")
+    shape = tuple(entry["shape"])
+    if dtype.tag == FLOAT4_PAIR.tag and shape and shape[-1] % 2 == 0:
+        dtype, shape = FLOAT4_PAIR, (*shape[:-1], shape[-1] // 2)
+    return Place(dtype, shape, first + entry["data_offsets"][0])
