@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import lampwork as lw
-from lampwork.packaging.container import DEEPEST_MANIFEST, LARGEST_MANIFEST, MOST_MEMBERS
+from lampwork.packaging.container import DEEPEST_MANIFEST, LARGEST_MANIFEST, MOST_MEMBERS, reading
 from tests.packages.c_caller import CALLER, SANITISED, build, running
 from tests.packages.zips import (
     MANIFEST,
@@ -93,6 +93,23 @@ def test_an_empty_or_truncated_file(good, bad):
     for length in (0, 1, 22, 4096, *(span[-1] for span in spans_of(good).values()), len(content) - 22, -1):
         bad.write_bytes(content[:length])
         assert_refused(bad, "damaged, or is not a package")
+
+
+def test_a_member_that_runs_past_the_end_of_the_file(good, bad):
+    with zipfile.ZipFile(good) as archive:
+        extra_length_at = archive.getinfo(MANIFEST).header_offset + 28
+    content = bytearray(good.read_bytes())
+    struct.pack_into("<H", content, extra_length_at, 0xFFFF)
+    bad.write_bytes(content)
+    assert_refused(bad, "ends in the middle of a member|Overlapped entries")  # a newer zipfile sees it sooner
+
+
+@pytest.mark.parametrize(
+    ("error", "reason"), [(EOFError, "it ends in the middle of a member"), (NotImplementedError, "NotImplementedError")]
+)
+def test_an_exception_with_no_message_still_gives_a_reason(bad, error, reason):
+    with pytest.raises(lw.PackageError, match=f": {reason}$"), reading(bad):
+        raise error
 
 
 @pytest.mark.parametrize("members", [{}, {"notes.txt": "hello"}, *({MANIFEST: text} for text in ("", "[]", "{}", "1"))])

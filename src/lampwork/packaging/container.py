@@ -128,7 +128,12 @@ def reading(path: Path) -> Iterator[None]:
         *(zipfile.BadZipFile, zlib.error, struct.error, EOFError, OSError, NotImplementedError, RuntimeError),
         *(ValueError, LookupError, TypeError, AttributeError, OverflowError),
     ) as error:
-        raise PackageError(f"{path} is damaged, or is not a package: {error}") from error
+        raise PackageError(f"{path} is damaged, or is not a package: {_reason(error)}") from error
+
+
+def _reason(error: Exception) -> str:
+    """Some exceptions have no message, such as zipfile's for a member that runs past the end of the file."""
+    return str(error) or ("it ends in the middle of a member" if isinstance(error, EOFError) else type(error).__name__)
 
 
 class Container:
@@ -203,21 +208,23 @@ class Container:
     def verify_weights(self, threads: int) -> None:
         """The file is read, so that none of it comes to count as resident."""
         (start, size), checksums = self._weights_place(), self.manifest["weight_checksums"]
-        blocks, passed = iter(range(0, size, BLOCK)), []
+        blocks, passed = range(0, size, BLOCK), []
 
-        def check() -> None:
+        def check(share: range) -> None:
             buffer = memoryview(bytearray(1 << 18))
-            for first in blocks:
+            for first in share:
                 end, checksum = min(first + BLOCK, size), 0
                 for at in range(first, end, len(buffer)):
                     count = os.preadv(self._file.fileno(), [buffer[: end - at]], start + at)
                     checksum = zlib.crc32(buffer[:count], checksum)
                 passed.append(checksums[first // BLOCK : first // BLOCK + 1] == [checksum])
 
-        workers = [threading.Thread(target=check) for _ in range(min(threads - 1, size // BLOCK))]
+        # Each thread has its own blocks: without the GIL, a shared iterator may give one block to two of them.
+        sharers = max(min(threads, len(blocks)), 1)
+        workers = [threading.Thread(target=check, args=(blocks[n::sharers],)) for n in range(1, sharers)]
         for worker in workers:
             worker.start()
-        check()
+        check(blocks[::sharers])
         for worker in workers:
             worker.join()
         if passed != [True] * len(checksums):
