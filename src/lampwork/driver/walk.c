@@ -8,12 +8,28 @@
  * Witnesses. Most guards look at a model that has not changed since the last call, and each follows a pointer that the
  * one before has just loaded. So a walk that passes may note the words of memory that decided it, such as the version
  * of each dict. While those are the same, only the remaining instructions are run.
+ *
+ * It needs no GIL. Only witnesses change a program after it is loaded, and no free-threaded Python has them. Nothing
+ * is borrowed from an object that another thread could change.
  */
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <string.h>
+
+/* Later versions of Python do not keep the version of a dict up to date. */
+#define HAS_WITNESSES (PY_VERSION_HEX < 0x030d0000 && SIZEOF_VOID_P == 8)
+
+#if PY_VERSION_HEX < 0x030d0000
+#define Py_BEGIN_CRITICAL_SECTION(object) {
+#define Py_END_CRITICAL_SECTION() }
+
+static inline int PyDict_GetItemRef(PyObject *dict, PyObject *key, PyObject **item) {
+    *item = Py_XNewRef(PyDict_GetItemWithError(dict, key));
+    return *item ? 1 : PyErr_Occurred() ? -1 : 0;
+}
+#endif
 
 enum shortcut {
     CALL, ATTR, TRACED_ATTR, VARS, TYPE, ITEM, DICT_ITEM, CLASS_ITEM,                 /* reads */
@@ -115,19 +131,23 @@ static inline PyObject *evaluate(registers r, const instruction *step) {
         dict = PyType_Check(owner) ? ((PyTypeObject *)owner)->tp_dict : NULL;
         /* fall through */
     case DICT_ITEM: {
-        PyObject *item = dict && PyDict_Check(dict) ? PyDict_GetItemWithError(dict, key) : NULL;
-        if (item || PyErr_Occurred()) return Py_XNewRef(item);
+        PyObject *item;
+        if (dict && PyDict_Check(dict) && PyDict_GetItemRef(dict, key, &item) != 0) return item;
     }
     }
     return call(r, step);
 }
 
 static bool has_these_very_keys(PyObject *dict, PyObject *keys) {
-    if (!PyDict_Check(dict) || PyDict_GET_SIZE(dict) != PyTuple_GET_SIZE(keys)) return false;
+    if (!PyDict_Check(dict)) return false;
+    bool same;
+    Py_BEGIN_CRITICAL_SECTION(dict);
+    same = PyDict_GET_SIZE(dict) == PyTuple_GET_SIZE(keys);
     PyObject *key;
-    for (Py_ssize_t position = 0, i = 0; PyDict_Next(dict, &position, &key, NULL); i++)
-        if (key != PyTuple_GET_ITEM(keys, i)) return false;
-    return true;
+    for (Py_ssize_t position = 0, i = 0; same && PyDict_Next(dict, &position, &key, NULL); i++)
+        same = key == PyTuple_GET_ITEM(keys, i);
+    Py_END_CRITICAL_SECTION();
+    return same;
 }
 
 /* 1 if the check passes, 0 if it does not, or -1 with an exception. */
@@ -145,7 +165,7 @@ static inline int passes(registers r, const instruction *step) {
         case LENGTH:
             if (PyDict_Check(value)) return PyDict_GET_SIZE(value) == PyLong_AsSsize_t(operand);
             if (PyTuple_CheckExact(value) || PyList_CheckExact(value))
-                return Py_SIZE(value) == PyLong_AsSsize_t(operand);
+                return PySequence_Fast_GET_SIZE(value) == PyLong_AsSsize_t(operand);
             break;
         case CONTAINS:
         case LACKS:
@@ -166,9 +186,6 @@ static inline int passes(registers r, const instruction *step) {
 }
 
 /* ---- Witnesses ---- */
-
-/* Later versions of Python do not keep the version of a dict up to date. */
-#define HAS_WITNESSES (PY_VERSION_HEX < 0x030d0000 && SIZEOF_VOID_P == 8)
 
 /* What the witnesses so far prove of a register. An object that has died may have left its address to another. */
 enum proof { SAME_ADDRESS = 1, SAME_OBJECT = 2, SAME_TYPE = 4, SAME_ITEMS = 8, KNOWN = 16 };
@@ -403,7 +420,7 @@ static PyObject *walk(PyObject *module, PyObject *const *arguments, Py_ssize_t c
     memcpy(r.values, arguments + 3, ARGUMENTS * sizeof(PyObject *));
 
     plan *chosen = still_applies(owner, target) ? owner->abridged : owner->whole;
-    chosen->users++; /* another thread may replace it while this one is in Python code */
+    if (HAS_WITNESSES) chosen->users++; /* another thread may replace it while this one is in Python code */
     for (const known_value *one = chosen->known; one < chosen->known + chosen->known_count; one++)
         *owned++ = r.values[one->index] = Py_NewRef(one->value);
 
@@ -413,7 +430,7 @@ static PyObject *walk(PyObject *module, PyObject *const *arguments, Py_ssize_t c
     bool recording = HAS_WITNESSES && walks > 1 && !(walks & (walks - 1)) && start_recording(&rec, target);
 
     if (run(r, chosen->steps, chosen->guard_count, &owned, recording ? &rec : NULL)) {
-        owner->whole_walks = walks;
+        if (HAS_WITNESSES) owner->whole_walks = walks;
         if (recording) finish_recording(&rec, r);
         if (run(r, chosen->steps + chosen->guard_count, chosen->step_count - chosen->guard_count, &owned, NULL))
             result = Py_NewRef(get(r, owner->code->result));
@@ -426,7 +443,7 @@ static PyObject *walk(PyObject *module, PyObject *const *arguments, Py_ssize_t c
     if (memory != few) PyMem_Free(memory);
     PyMem_Free(rec.proofs);
     release(rec.made);
-    release(chosen);
+    if (HAS_WITNESSES) release(chosen);
     return result;
 }
 
@@ -473,4 +490,10 @@ static PyMethodDef functions[] = {
 };
 static PyModuleDef definition = {PyModuleDef_HEAD_INIT, .m_name = "lampwork_walk", .m_methods = functions};
 
-PyMODINIT_FUNC PyInit_lampwork_walk(void) { return PyModule_Create(&definition); }
+PyMODINIT_FUNC PyInit_lampwork_walk(void) {
+    PyObject *module = PyModule_Create(&definition);
+#ifdef Py_GIL_DISABLED
+    if (module) PyUnstable_Module_SetGIL(module, Py_MOD_GIL_NOT_USED);
+#endif
+    return module;
+}

@@ -107,12 +107,14 @@ class Helper:
         self.module: ModuleType | None = None
         self.obstacle: str | None = None
         """Why it cannot be built, if that is known."""
-        self._thread: threading.Thread | None = None
+        self.forget_thread()
 
     def start(self, options: Options) -> None:
-        if self._thread is None and self.module is None:
-            self._thread = threading.Thread(target=self.build, args=(options,), name="lampwork-walk", daemon=True)
-            self._thread.start()
+        with self._starting:
+            if self._thread is None and self.module is None:
+                thread = threading.Thread(target=self.build, args=(options,), name="lampwork-walk", daemon=True)
+                thread.start()
+                self._thread = thread  # only now, since `wait` cannot join one that has not started
 
     def wait(self) -> None:
         if thread := self._thread:
@@ -133,7 +135,8 @@ class Helper:
             self.obstacle = str(error).partition("\n")[0] or repr(error)
 
     def forget_thread(self) -> None:
-        self._thread = None
+        self._thread: threading.Thread | None = None
+        self._starting = threading.Lock()
 
 
 helper = Helper()
