@@ -4,6 +4,7 @@
 - A copy on a side stream is made as late as is allowed, and until then its target holds NaN.
 - The compute stream is as far behind Python as is allowed, so memory that it uses stays taken until the host has waited
   for a later event.
+- An allocation of pinned memory is rounded up to a power of two.
 """
 
 import contextlib
@@ -16,9 +17,10 @@ from torch import Tensor
 from torch._dynamo import trace_rules
 
 from lampwork.compat.state import opaque_to_dynamo
+from lampwork.compat.subclasses import is_wrapper, map_parts
 from lampwork.offloading import api, transfers
 
-_to, _clone = Tensor.to, Tensor.clone
+_to, _clone, _new_empty = Tensor.to, Tensor.clone, Tensor.new_empty
 
 
 @dataclass(eq=False)
@@ -97,7 +99,7 @@ class StandIn:
     def __init__(self, monkeypatch):
         self.compute, self.sides, self._current = Stream(self), [], threading.local()
         self.breaches, self.log, self.peak_bytes, self.computed_until, self._time = [], [], 0, 0, 0
-        self._on_device, self._pinned, self._allocations = {}, set(), []
+        self._on_device, self._pinned, self._allocations = {}, {}, []
         self.lock = threading.RLock()
 
         def method(name):
@@ -111,7 +113,7 @@ class StandIn:
 
         # Torch remembers these tables, which must not have the patches in them.
         trace_rules.get_tensor_method(), torch.overrides.get_overridable_functions()
-        for name in ("to", "clone", "pin_memory", "record_stream"):
+        for name in ("to", "clone", "new_empty", "pin_memory", "is_pinned", "record_stream"):
             monkeypatch.setattr(Tensor, name, method(name), raising=False)
         for module in (api, transfers):
             monkeypatch.setattr(
@@ -128,6 +130,10 @@ class StandIn:
 
     def holds(self, tensor):
         return _memory(tensor) in self._on_device
+
+    @property
+    def pinned_bytes(self):
+        return sum(1 << (size - 1).bit_length() for size in self._pinned.values())
 
     def check_source(self, copy):
         is_at_risk = copy.allocation.is_used_by_compute and not copy.is_known_done
@@ -166,6 +172,8 @@ class StandIn:
     # ---- as a tensor
 
     def _to(self, tensor, *args, **kwargs):
+        if args and isinstance(args[0], str | torch.device) and is_wrapper(tensor):
+            return map_parts(lambda part: self._to(part, *args, **kwargs), tensor)
         if not (args and isinstance(args[0], str | torch.device)) or type(tensor) not in (Tensor, torch.nn.Parameter):
             return _to(tensor, *args, **kwargs)
         inward = torch.device(args[0]).type == "cuda"
@@ -177,9 +185,9 @@ class StandIn:
         target, stream = _translated(tensor), self.current_stream()
         allocation = self._allocate(target, stream)
         if kwargs.get("non_blocking"):
-            if _memory(tensor) not in self._pinned:
+            if not self._is_pinned(tensor):
                 self.breaches.append("a copy that should not block is from memory that is not pinned")
-            copy = Copy(tensor, _clone(tensor), target.fill_(torch.nan), allocation)
+            copy = Copy(tensor, _clone(tensor), target.fill_(torch.nan if target.is_floating_point() else 0), allocation)
             if stream is self.compute:
                 copy.make()
         else:
@@ -196,10 +204,19 @@ class StandIn:
         return copy
 
     def _pin_memory(self, tensor):
-        if _memory(tensor) not in self._pinned:
-            self.note("pin")
-            self._pinned.add(_memory(tensor := _clone(tensor)))
-            weakref.finalize(tensor.untyped_storage(), self._pinned.discard, _memory(tensor))
+        return tensor if self._is_pinned(tensor) else self._pin(_clone(tensor))
+
+    def _new_empty(self, tensor, *args, pin_memory=False, **kwargs):
+        made = _new_empty(tensor, *args, **kwargs)
+        return self._pin(made) if pin_memory else made
+
+    def _is_pinned(self, tensor):
+        return any(0 <= _memory(tensor) - start < size for start, size in self._pinned.copy().items())
+
+    def _pin(self, tensor):
+        self.note("pin")
+        self._pinned[_memory(tensor)] = tensor.untyped_storage().nbytes()
+        weakref.finalize(tensor.untyped_storage(), self._pinned.pop, _memory(tensor), None)
         return tensor
 
     def _record_stream(self, tensor, stream):

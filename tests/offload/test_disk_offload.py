@@ -20,6 +20,7 @@ from lampwork.offloading.paging import Pager
 from tests.diffusion import dit
 from tests.engines import slow_with_inductor
 from tests.offload.models import BLOCK_KB, DEPTH, WAYS, WIDTH, Block, Tower, X, combined
+from tests.offload.quantized import quantized
 
 
 def resident_kb(folder):
@@ -125,6 +126,19 @@ def test_layouts_and_types_are_kept(tmp_path):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.PReLU()).to(torch.bfloat16, memory_format=torch.channels_last)
     weights = copy.deepcopy(model.state_dict())
     assert_close(lw.offload(model, directory=tmp_path).state_dict(), weights, check_stride=True)
+
+
+def test_quantized_weights_rest_on_disk(tmp_path):
+    model = quantized(Tower())
+    expected, weight = model(X), model.blocks[2].linear.weight
+    assert_close(lw.offload(model, directory=tmp_path)(X), expected)
+    stored = safetensors.torch.load_file(next(tmp_path.glob("*/group-2.safetensors")))
+    assert_close(stored["blocks.2.linear.weight.integers"], weight.integers)
+    if sys.platform == "linux":  # the integers take a quarter of the floats' room
+        assert BLOCK_KB / 4 < resident_kb(tmp_path) < DEPTH * BLOCK_KB / 4
+    assert_close(lw.onload(model)(X), expected)
+    assert model.blocks[2].linear.weight is weight
+    assert list(tmp_path.iterdir()) == []
 
 
 def saved_tower(folder):

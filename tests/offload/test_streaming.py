@@ -4,6 +4,7 @@ import copy
 import os
 import pickle
 import re
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -16,6 +17,7 @@ from lampwork.offloading.transfers import Transfers, _SideStream
 from tests.diffusion import dit
 from tests.offload import stand_in as stand_ins
 from tests.offload.models import BLOCK_KB, DEPTH, WAYS, WIDTH, Tower, X, combined
+from tests.offload.quantized import Quantized, quantized
 
 REAL = [pytest.param("gpu", marks=pytest.mark.cuda)] if torch.cuda.is_available() else []
 
@@ -38,6 +40,13 @@ def gpu(request):
 def twins(model):
     """The model, and a copy of it that is wholly on the device."""
     return model, copy.deepcopy(model).to("cuda")
+
+
+def quantized_twins():
+    model, resident = twins(Tower())
+    for own, other in zip(quantized(model).blocks, resident.blocks, strict=True):
+        other.linear.weight = nn.Parameter(own.linear.weight.to("cuda"), requires_grad=False)
+    return model, resident
 
 
 def offloaded(model, **options):
@@ -98,7 +107,6 @@ def test_each_copy_starts_before_the_previous_block_runs(stand_in, monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "omitted", "breach"),
     [
-        (torch.Tensor, "pin_memory", "not pinned"),
         (torch.Tensor, "record_stream", "freed while the compute stream"),
         (_SideStream, "settle", "written while a copy"),
     ],
@@ -110,6 +118,42 @@ def test_the_stand_in_notices_a_broken_rule(owner, omitted, breach, stand_in, mo
     model.blocks[-1].linear.weight.zero_()
     (found,) = stand_in.finish()
     assert breach in found
+
+
+def test_the_stand_in_notices_memory_that_is_not_pinned(stand_in, monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda self: self)
+    offloaded(Tower(), directory=tmp_path)(X.to("cuda"))
+    (found,) = stand_in.finish()
+    assert "not pinned" in found
+
+
+def test_the_stand_in_rounds_pinned_memory_up(stand_in):
+    kept = torch.empty(1025, dtype=torch.uint8).pin_memory()
+    assert (kept[1000:].is_pinned(), stand_in.pinned_bytes) == (True, 2048)
+
+
+@pytest.fixture
+def pinned_bytes(gpu, request):
+    if request.node.callspec.params["gpu"] == "gpu":
+        return lambda: torch.cuda.host_memory_stats().get("allocated_bytes.current", 0)
+    return lambda: request.getfixturevalue("stand_in").pinned_bytes
+
+
+@pytest.mark.parametrize("depth", [7, 33, 100])
+def test_pinned_memory_is_little_more_than_the_weights(depth, pinned_bytes):
+    model, resident = twins(nn.Sequential(*(nn.Linear(WIDTH + 1, WIDTH + 1) for _ in range(depth))))
+    before, size = pinned_bytes(), sum(weight.nbytes for weight in model.parameters())
+    x = torch.randn(3, WIDTH + 1).to("cuda")
+    assert_close(offloaded(model)(x), resident(x))
+    assert all(weight.is_pinned() for weight in model.parameters())
+    assert pinned_bytes() - before < 1.2 * size
+
+
+def test_a_pinned_weight_keeps_its_layout_and_a_storage_of_its_own(gpu):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.PReLU(), nn.Conv2d(4, 4, 3).double())
+    weights = copy.deepcopy(model.to(memory_format=torch.channels_last).state_dict())
+    assert_close(offloaded(model).state_dict(), weights, check_stride=True)
+    assert all(weight.untyped_storage().nbytes() == weight.nbytes for weight in model.parameters())
 
 
 def test_the_stand_in_notices_compute_that_does_not_wait(stand_in, monkeypatch):
@@ -186,6 +230,54 @@ def test_weights_that_a_call_writes_are_kept(gpu):
             one.blocks[2].register_forward_pre_hook(lambda *_, one=one, number=number: write(one, number))
     agree(model, resident)
     same_weights(model, resident)
+
+
+@pytest.mark.parametrize("on_disk", [False, True])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_quantized_weights_move_with_their_inner_tensors(mode, on_disk, gpu, tmp_path):
+    model, resident = quantized_twins()
+    weight = model.blocks[2].linear.weight
+    reference, usual = weakref.ref(weight), weight.scales.clone()
+    offloaded(model, directory=tmp_path if on_disk else None)
+    for _ in range(2):
+        with mode():
+            agree(model, resident)
+        assert (type(weight), weight.device.type, weight.scales.is_pinned()) == (Quantized, "cpu", not on_disk)
+        assert_close(weight.scales, usual)
+    agree(lw.onload(model), resident)
+    assert model.blocks[2].linear.weight is reference()
+
+
+def test_quantized_blocks_share_a_graph(gpu):
+    model, resident = quantized_twins()
+    fast = lw.compile_repeated_blocks(offloaded(model), backend="eager", fullgraph=True, on_limit="error")
+    with lw.counters.expect(graphs=1):
+        agree(fast, resident)
+        agree(fast, resident)
+
+
+def test_quantized_weights_that_a_call_writes_are_kept(gpu):
+    def write(block):
+        block.linear.weight.mul_(2)
+
+    model, resident = quantized_twins()
+    for one in (offloaded(model), resident):
+        for block in (one.blocks[0], one.blocks[2], one.blocks[3]):
+            one.blocks[2].register_forward_pre_hook(lambda *_, block=block: write(block))
+    agree(model, resident)
+    agree(model, resident)
+
+
+def test_a_subclass_that_hides_its_inner_tensors_is_refused(gpu):
+    class Hiding(torch.Tensor):
+        @classmethod
+        def __torch_dispatch__(cls, function, types, args=(), kwargs=None):
+            raise NotImplementedError
+
+    model = Tower()
+    model.blocks[1].register_buffer("table", torch.Tensor._make_wrapper_subclass(Hiding, (2,)))
+    with pytest.raises(lw.UnsupportedError, match="blocks.1.table is a Hiding"):
+        offloaded(model)
 
 
 def test_a_block_can_be_called_alone(gpu):

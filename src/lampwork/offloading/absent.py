@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from lampwork.compat.subclasses import copy_parts, get_data, is_wrapper
 from lampwork.errors import UnsupportedError
 from lampwork.ir.nodes import map_leaves
 
@@ -20,7 +21,10 @@ _ANSWERED_AT_REST = {
 }
 
 
-class _Absent(nn.Parameter):
+class _Absent(Tensor):
+    """While a weight is away, its class is made of this one and the one that it had."""
+
+    usual: ClassVar[type[Tensor]]
     running: ClassVar[torch.device]
 
     @classmethod
@@ -31,7 +35,10 @@ class _Absent(nn.Parameter):
         if name == "device":
             return cls.running
         if name in _ANSWERED_AT_REST:
-            return super().__torch_function__(function, types, args, kwargs or {})  # type: ignore[no-untyped-call]
+            answer = super().__torch_function__(function, types, args, kwargs or {})  # type: ignore[no-untyped-call]
+            if name == "data":  # a wrapper makes it of the class that it has now
+                unmark([answer])
+            return answer
 
         copies: dict[Tensor, Tensor] = {}
 
@@ -41,7 +48,7 @@ class _Absent(nn.Parameter):
             require_no_gradient([argument], cls.running)
             if argument not in copies:
                 with torch.inference_mode(False):  # so that it counts writes
-                    copies[argument] = argument.data.to(argument.running, copy=True)
+                    copies[argument] = get_data(argument).to(argument.running, copy=True)
             return copies[argument]
 
         fetched = map_leaves(fetch, (args, kwargs or {}))
@@ -49,27 +56,27 @@ class _Absent(nn.Parameter):
         result = function(*fetched[0], **fetched[1])
         for weight, copy in copies.items():
             if copy._version != versions[weight]:
-                weight.data.copy_(copy.to(weight.data.device))
+                copy_parts(resting := get_data(weight), copy.to(resting.device))
                 torch.autograd.graph.increment_version(weight)
                 result = weight if result is copy else result
         return result
 
 
 @functools.cache
-def _absent_from(device: torch.device) -> type[nn.Parameter]:
-    return type("Parameter", (_Absent,), {"running": device})
+def _absent_from(device: torch.device, usual: type[Tensor]) -> type[Tensor]:
+    return type(usual.__name__, (_Absent, usual), {"usual": usual, "running": device})
 
 
 def mark(weights: Iterable[Tensor], running: torch.device) -> None:
     for weight in weights:
-        if type(weight) is nn.Parameter:
-            weight.__class__ = _absent_from(running)
+        if type(weight) is nn.Parameter or (is_wrapper(weight) and not isinstance(weight, _Absent)):
+            weight.__class__ = _absent_from(running, type(weight))
 
 
 def unmark(weights: Iterable[Tensor]) -> None:
     for weight in weights:
         if isinstance(weight, _Absent):
-            weight.__class__ = nn.Parameter  # type: ignore[assignment]
+            weight.__class__ = weight.usual  # type: ignore[assignment]
 
 
 def require_no_gradient(weights: Iterable[Tensor], running: torch.device) -> None:

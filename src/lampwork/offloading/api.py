@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor, get_device_module, nn
 
+from lampwork.compat.subclasses import get_data, is_opaque, map_parts, parts, set_data
+from lampwork.errors import UnsupportedError
 from lampwork.offloading import resting
 from lampwork.offloading.files import Pages
 from lampwork.offloading.groups import find_groups
@@ -66,26 +68,30 @@ def offload(
     _check(model, running, away, directory, level, blocks_per_group)
     if running.type == "cuda" and running.index is None:
         running = torch.device("cuda", get_device_module(running).current_device())
+    streams = running.type != "cpu" or (directory is None and away != running)
+    if streams:
+        _require_movable(model)
     state = _State(running)
     with torch.inference_mode(False), torch.no_grad():
-        if directory is not None:
-            state.pages = resting.open_missing_weights(model, Path(directory).absolute())
-        groups = find_groups(model, level, blocks_per_group)
-        grouped = {weight for group in groups for weight in group.weights}
-        if directory is not None and not grouped <= state.pages.keys():
+        if directory is None:
+            groups = find_groups(model, level, blocks_per_group)
+        else:
             state.folder = resting.Folder(Path(directory).absolute())
             try:
+                state.pages = resting.open_missing_weights(model, state.folder)
+                groups = find_groups(model, level, blocks_per_group)
                 state.pages |= resting.write_weights(model, groups, state.folder, known=state.pages)
             except BaseException:
                 state.folder.remove()
                 raise
+        grouped = {weight for group in groups for weight in group.weights}
         staying = {*model.parameters(), *model.buffers()} - grouped
         for weight in grouped - state.pages.keys():  # first, to make room
-            weight.data = weight.data.to(running if directory is not None and running.type == "cpu" else away)
+            _move(weight, running if directory is not None and running.type == "cpu" else away)
         for tensor in staying:
-            tensor.data = tensor.data.to(running)
+            _move(tensor, running)
 
-    if running.type != "cpu" or (directory is None and away != running):
+    if streams:
         from lampwork.offloading.streaming import Streamer  # it imports Dynamo, which a warm start does without
 
         state.streamer = Streamer(groups, staying, state.pages, running, prefetch, non_blocking)
@@ -109,13 +115,29 @@ def onload(model: _Model) -> _Model:
     state()
     with torch.inference_mode(False):
         for tensor in (*model.parameters(), *model.buffers()):
-            tensor.data = tensor.data.to(state.device, copy=tensor in state.pages)
+            _move(tensor, state.device)
+            if tensor in state.pages and state.device.type == "cpu":
+                set_data(tensor, map_parts(Tensor.clone, get_data(tensor)))
     for handle in state.handles:
         handle.remove()
     if state.folder:
         state.folder.remove()
     del vars(model)[_STATE]
     return model
+
+
+def _move(tensor: Tensor, device: torch.device) -> None:
+    values = get_data(tensor)
+    if (moved := values.to(device)) is not values:
+        set_data(tensor, moved)
+
+
+def _require_movable(model: nn.Module) -> None:
+    for name, tensor in (*model.named_parameters(), *model.named_buffers()):
+        if any(map(is_opaque, parts(tensor).values())):
+            raise UnsupportedError(
+                f"{name} is a {type(tensor).__name__}, whose inner tensors cannot be moved without __tensor_flatten__"
+            )
 
 
 def _check(model: Any, running: torch.device, away: torch.device, directory: Any, level: Any, count: Any) -> None:

@@ -14,6 +14,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from lampwork.compat.subclasses import parts
 from lampwork.errors import OffloadError, PackageError
 from lampwork.packaging import weights
 
@@ -25,8 +26,10 @@ _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 
 def can_store(weight: Tensor) -> bool:
-    is_plain = type(weight) in (Tensor, torch.nn.Parameter) and weight.layout == torch.strided
-    return is_plain and weight.numel() > 0 and weights.can_hold(weight)
+    return weight.numel() > 0 and all(
+        type(part) in (Tensor, torch.nn.Parameter) and part.layout == torch.strided and weights.can_hold(part)
+        for part in parts(weight).values()
+    )
 
 
 def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
@@ -78,13 +81,27 @@ def _identity(status: os.stat_result) -> tuple[int, ...]:
 
 
 class Pages:
-    """Those that lie wholly inside one tensor of a file."""
+    """Those of one weight, which a file holds as the tensors of these names."""
 
-    def __init__(self, file: WeightFile, name: str) -> None:
-        self.file, place = file, file.places[name]
-        start = file.address + place.start
+    def __init__(self, file: WeightFile, *names: str) -> None:
+        self.file = file
+        self._spans = [_Span(file.address + file.places[name].start, file.places[name].size) for name in names]
+
+    def bring(self) -> None:
+        for span in self._spans:
+            span.bring()
+
+    def release(self) -> None:
+        for span in self._spans:
+            span.release()
+
+
+class _Span:
+    """The pages that lie wholly inside some bytes of memory."""
+
+    def __init__(self, start: int, size: int) -> None:
         self._first = -(-start // mmap.PAGESIZE)
-        self._count = max((start + place.size) // mmap.PAGESIZE - self._first, 0)
+        self._count = max((start + size) // mmap.PAGESIZE - self._first, 0)
 
     def _advise(self, advice: int) -> bool:
         return not _madvise(self._first * mmap.PAGESIZE, self._count * mmap.PAGESIZE, advice)

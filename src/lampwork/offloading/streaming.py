@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from lampwork.compat.subclasses import copy_parts, get_data, is_wrapper, parts, set_data
 from lampwork.offloading import absent
 from lampwork.offloading.files import Pages
 from lampwork.offloading.groups import Group
@@ -27,12 +28,15 @@ _outside_graphs: Callable[[Any], Any] = torch.compiler.disable(
 class _Stamp(NamedTuple):
     """Tells whether a weight has been replaced or written."""
 
-    address: int
-    version: int
+    addresses: list[int]
+    versions: list[int]
 
     @classmethod
-    def of(cls, weight: Tensor) -> _Stamp:
-        return cls(weight.data_ptr(), 0 if weight.is_inference() else weight._version)
+    def of(cls, weight: Tensor, values: Tensor | None = None) -> _Stamp:
+        """With `values`, the stamp that it will have once they are its data."""
+        held = parts(weight if values is None else values).values()
+        counted = [weight, *held] if is_wrapper(weight) else [weight]
+        return cls([part.data_ptr() for part in held], [0 if one.is_inference() else one._version for one in counted])
 
 
 class _Visit(NamedTuple):
@@ -44,9 +48,12 @@ class _Visit(NamedTuple):
         now, resting = _Stamp.of(self.weight), self.resting
         if now != self.arrived:
             with torch.inference_mode(resting.is_inference()):
-                changed = self.weight.data.to(resting.device)
-                resting = resting.copy_(changed) if now.address == self.arrived.address else changed
-        self.weight.data = resting
+                changed = get_data(self.weight).to(resting.device)
+                if now.addresses == self.arrived.addresses:
+                    copy_parts(resting, changed)
+                else:
+                    resting = changed
+        set_data(self.weight, resting)
 
 
 class _Prefetch(NamedTuple):
@@ -139,8 +146,8 @@ class Streamer:
         copies, visits = coming.receive(), self._present.setdefault(group, [])
         absent.unmark(weights)
         for weight, copy in zip(weights, copies, strict=True):
-            visits.append(_Visit(weight, weight.data, _Stamp.of(weight)._replace(address=copy.data_ptr())))
-            weight.data = copy
+            visits.append(_Visit(weight, get_data(weight), _Stamp.of(weight, copy)))
+            set_data(weight, copy)
 
         self._order.arrive(group)
         following = self._order.following if self._prefetches and len(self._open) > 1 else None

@@ -17,6 +17,8 @@ from typing import Any
 import torch
 from torch import Tensor, get_device_module
 
+from lampwork.compat.subclasses import get_data, map_parts, parts
+from lampwork.offloading import pinning
 from lampwork.offloading.files import Pages
 
 
@@ -25,6 +27,8 @@ class Transfers:
 
     def __init__(self, device: torch.device, pages: Mapping[Tensor, Pages], non_blocking: bool = False) -> None:
         self._device, self._pages, self._non_blocking = device, pages, non_blocking
+        self._slabs: list[Tensor] = []
+        """Kept, since a copy may still be reading a weight that has been replaced."""
 
     @staticmethod
     def to(device: torch.device, pages: Mapping[Tensor, Pages], non_blocking: bool) -> Transfers:
@@ -32,10 +36,8 @@ class Transfers:
 
     def prepare(self, weights: Sequence[Tensor]) -> None:
         """Pins those that rest in memory, if that helps."""
-        for weight in weights:
-            if self._non_blocking and weight.is_cpu and weight not in self._pages:
-                with torch.inference_mode(weight.is_inference()):
-                    weight.data = weight.data.pin_memory()
+        if self._non_blocking:
+            self._slabs += pinning.pin([weight for weight in weights if weight not in self._pages])
 
     def start(self, weights: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
         """Returns what gives the copies, ready for the caller's current stream."""
@@ -46,14 +48,14 @@ class Transfers:
         """Afterwards no copy is reading a weight. It does not wait for the last group's compute."""
 
     def _sources(self, weights: Sequence[Tensor]) -> list[tuple[Tensor, Pages | None]]:
-        return [(weight.data, self._pages.get(weight)) for weight in weights]
+        return [(get_data(weight), self._pages.get(weight)) for weight in weights]
 
     def _copy(self, source: Tensor, pages: Pages | None) -> Tensor:
         if pages:
             pages.file.require_unchanged()
         # Guards tell inference tensors from others, so a copy is whichever its source is, on any thread.
         with torch.inference_mode(source.is_inference()):
-            staged = source.pin_memory() if self._non_blocking and source.is_cpu else source
+            staged = map_parts(Tensor.pin_memory, source) if self._non_blocking and source.is_cpu else source
             copy = staged.to(self._device, non_blocking=self._non_blocking)
         if pages:
             pages.release()
@@ -76,7 +78,8 @@ class _SideStream(Transfers):
             stream = self._cuda.current_stream(self._device)
             stream.wait_event(done)
             for copy in copies:
-                copy.record_stream(stream)
+                for part in parts(copy).values():
+                    part.record_stream(stream)
             return copies
 
         return receive
