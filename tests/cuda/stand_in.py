@@ -1,24 +1,31 @@
 """A stand-in for `torch.cuda` on CPU tensors, which holds its caller to the rules of CUDA graphs and streams.
 
 A capture notes ATen calls and computes nothing. A replay makes those calls on the addresses that were noted.
-A pool gives memory out again as soon as no tensor owns it.
+A pool gives memory out again as soon as no tensor owns it. The Python of a custom operator runs while it is captured,
+and never at a replay.
 """
 
 import contextlib
+import functools
 import threading
 import weakref
 
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from lampwork.compat.aten import without_ownership, written
+from lampwork.attn import capture
+from lampwork.compat.aten import is_built_in, without_ownership, written
 from lampwork.pieces.layouts import Layout
 
 aten = torch.ops.aten
-WAITS_FOR_THE_GPU = {aten._local_scalar_dense.default, aten.nonzero.default}
+WAITS_FOR_THE_GPU = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+COPIES_TO_THE_HOST = ("tolist", "numpy", "cpu")  # on a CPU tensor these call no operator
+USES_CUBLAS = {aten.mm, aten.addmm, aten.bmm, aten.baddbmm}
+COMMUNICATES = ("c10d", "_c10d_functional")
+WORKSPACE_BYTES = 256
 ONLY_ALLOCATES = {aten.empty, aten.empty_like, aten.empty_strided}
 UNWRITTEN = 0xFF  # NaN, in every floating-point type
 
@@ -70,6 +77,12 @@ class Pool:
         return storage
 
 
+def waits_for_the_gpu(operator, args):
+    if operator is aten.index.Tensor:
+        return any(index is not None and index.dtype == torch.bool for index in args[1])
+    return not WAITS_FOR_THE_GPU.isdisjoint(operator.tags)
+
+
 class Watching(TorchDispatchMode):
     def __init__(self, handle):
         super().__init__()
@@ -79,6 +92,8 @@ class Watching(TorchDispatchMode):
         with self:
             if (result := operator.decompose(*args, **kwargs or {})) is not NotImplemented:
                 return result
+            if not is_built_in(operator) and operator.namespace not in COMMUNICATES:
+                return operator.redispatch(torch.DispatchKeySet(torch.DispatchKey.CPU), *args, **kwargs or {})
         if operator.is_view or operator is aten._unsafe_view.default:
             return operator(*args, **kwargs or {})
         return self.handle(operator, args, kwargs or {})
@@ -87,6 +102,12 @@ class Watching(TorchDispatchMode):
 class Graph:
     def __init__(self, cuda):
         self.cuda, self.calls, self.is_complete, self.is_spoilt = cuda, [], False, False
+        self.outer_workspaces = []
+        """Weak references to those of cuBLAS that it uses and that lie outside its pool."""
+
+    def __del__(self):
+        if self.is_complete:
+            self.cuda.workspaces.pop(self.stream, None)
 
     def capture_begin(self, pool, capture_error_mode):
         cuda = self.cuda
@@ -107,22 +128,52 @@ class Graph:
         self.is_complete = True
         self.cuda.captures += 1
 
+    def refuse(self, what):
+        self.is_spoilt = True
+        raise RuntimeError(f"{what} is not permitted while a stream is capturing")
+
     def note(self, operator, args, kwargs):
-        if operator in WAITS_FOR_THE_GPU:
-            self.is_spoilt = True
-            raise RuntimeError(f"{operator} is not permitted while a stream is capturing")
+        if waits_for_the_gpu(operator, args):
+            self.refuse(operator)
+        if operator.namespace in COMMUNICATES:
+            raise Violation(f"destroy_process_group would hang while a graph holds {operator}")
+        if operator.overloadpacket in USES_CUBLAS:
+            self._use_workspace()
         computes = operator.overloadpacket not in ONLY_ALLOCATES
         if computes and (operator, self.stream) not in self.cuda.warm:
             raise Violation(f"{operator} was not warmed up on this stream")
         meta_args, meta_kwargs = tree_map_only(Tensor, _on_meta, (args, kwargs))
         result = operator(*meta_args, **meta_kwargs | ({"device": "meta"} if "device" in kwargs else {}))
-        if targets := written(operator, args, kwargs):
+        if (targets := written(operator, args, kwargs)) and not isinstance(result, tuple):
             result, outputs = None if result is None else targets[0], None
         else:
             result = outputs = tree_map_only(Tensor, self._allocate, result)
         if computes:
-            self.calls.append((operator, *tree_map_only(Tensor, self._by_address, (args, kwargs, outputs))))
+            self._add(operator, args, kwargs, outputs)
         return result
+
+    def note_kernel(self, function, args, kwargs):
+        if (metas := self.cuda.kernel_results.get((function, self.stream))) is None:
+            raise Violation(f"{function.__name__} was not warmed up on this stream")
+        self._add(function, args, kwargs, outputs := tree_map_only(Tensor, self._allocate, metas))
+        return outputs
+
+    def _add(self, function, args, kwargs, outputs):
+        self.calls.append((function, *tree_map_only(Tensor, self._by_address, (args, kwargs, outputs))))
+
+    def _use_workspace(self):
+        if self.stream not in self.cuda.workspaces:
+            self.cuda.workspaces[self.stream] = self.pool.allocate(WORKSPACE_BYTES, self.stream)
+        workspace = self.cuda.workspaces[self.stream]
+        if self._is_pooled(workspace):
+            self._add(
+                Tensor.fill_, (Layout(torch.uint8, (WORKSPACE_BYTES,), (1,), 0).on(workspace), UNWRITTEN), {}, None
+            )
+        else:
+            self.outer_workspaces.append(StorageWeakRef(workspace))
+
+    def _is_pooled(self, storage):
+        return any(memory.data_ptr() == storage.data_ptr() for memory, _, _ in self.pool.blocks)
 
     def _allocate(self, meta):
         return Layout.of(meta).on(self.pool.allocate(meta.untyped_storage().nbytes(), self.stream))
@@ -130,13 +181,14 @@ class Graph:
     def _by_address(self, tensor):
         """Memory outside the pool is kept, so that a stale address gives a stale value rather than a crash."""
         storage = tensor.untyped_storage()
-        is_pooled = any(memory.data_ptr() == storage.data_ptr() for memory, _, _ in self.pool.blocks)
         with torch.inference_mode(False):
-            return Layout.of(tensor).on(without_ownership(storage) if is_pooled else storage)
+            return Layout.of(tensor).on(without_ownership(storage) if self._is_pooled(storage) else storage)
 
     def replay(self):
         if not self.is_complete or self.cuda.is_current_stream_capturing():
             raise RuntimeError("this graph cannot be replayed now")
+        if any(workspace.expired() for workspace in self.outer_workspaces):
+            raise Violation("a matmul would write to a workspace that was freed")
         stream = self.cuda.current_stream()
         stream.require_after(self.pool.last_replay, "the last replay in its pool")
         stream.require_after(self.cuda.last_warm_up, "a warm-up")
@@ -147,7 +199,8 @@ class Graph:
                 result = operator(*args, **kwargs)
                 if outputs is not None:
                     for output, value in zip(tree_leaves(outputs), tree_leaves(result), strict=True):
-                        output.copy_(value)
+                        if output is not None:
+                            output.copy_(value)
 
 
 def _on_meta(tensor):
@@ -159,7 +212,38 @@ class Cuda:
         self.default, self.local, self.pools = Stream(), threading.local(), []
         self.default.work()  # its owner's inputs
         self.warm, self.last_warm_up = set(), {}
+        self.workspaces, self.kernel_results = {}, {}
         self.captures = self.replays = 0
+
+    def install(self, monkeypatch):
+        """Takes the place of what is not reached through `torch.cuda`."""
+        monkeypatch.setattr(torch._C, "_cuda_clearCublasWorkspaces", self.workspaces.clear, raising=False)
+        monkeypatch.setattr(capture, "is_capturing", lambda tensor: self.is_current_stream_capturing())
+        for name in COPIES_TO_THE_HOST:
+            monkeypatch.setattr(Tensor, name, self._refused_in_capture(getattr(Tensor, name)))
+        return self
+
+    def _refused_in_capture(self, method):
+        def refusing(*args, **kwargs):
+            if self.is_current_stream_capturing():
+                self.local.capture.refuse(method.__name__)
+            return method(*args, **kwargs)
+
+        return refusing
+
+    def kernel(self, function):
+        """Makes one launch of a function that stands in for a library's kernel, and so may read its tensors."""
+
+        @functools.wraps(function)
+        def launch(*args, **kwargs):
+            with _disable_current_modes():
+                if self.is_current_stream_capturing():
+                    return self.local.capture.note_kernel(function, args, kwargs)
+                result = function(*args, **kwargs)
+                self.kernel_results[function, self.current_stream()] = tree_map_only(Tensor, _on_meta, result)
+                return result
+
+        return launch
 
     def Stream(self, device=None):
         return Stream()
@@ -200,6 +284,8 @@ class Cuda:
                 return self.local.capture.note(operator, args, kwargs)
             stream.require_after(queued, "the stream that made its inputs")
             self.warm.add((operator, stream))
+            if operator.overloadpacket in USES_CUBLAS:
+                self.workspaces.setdefault(stream, torch.UntypedStorage(WORKSPACE_BYTES))
             self.last_warm_up = stream.work()
             return operator(*args, **kwargs)
 

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("error::lampwork.errors.PerformanceWarni
 
 @pytest.fixture(autouse=True)
 def cuda(monkeypatch):
-    stand_in = Cuda()
+    stand_in = Cuda().install(monkeypatch)
     gpu = Gpu(torch.device("cpu"), stand_in)
     monkeypatch.setattr(replay, "recorder_for", lambda _: functools.partial(cuda_recorder.record_on_cuda, gpu))
     with lw.options(backend="eager"), torch.inference_mode():

@@ -36,6 +36,8 @@ class Executable:
     piece_compilations: int = 1
     anatomies: tuple[bytes, ...] = ()
     """Of each native program, packed."""
+    written: frozenset[int] | None = None
+    """The positions of the arguments that it writes to, if the backend says."""
 
 
 class NeedsTracing(Exception):

@@ -55,7 +55,7 @@ def compile_inductor(graph: fx.GraphModule, example_inputs: Sequence[Any], optio
         tensors = tuple(n for n, value in enumerate(values) if _is_strided(value))
         symbols = tuple(examples.symbol_sources(placeholders).values())
         run = calls.Writing(run, tensors, symbols, compiled.written, (), calls.Spare(lambda: graph.forward))
-    return Executable(run)
+    return Executable(run, written=compiled.written)
 
 
 def _is_strided(value: Any) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor, fx
 
 from lampwork.backends.base import UNGUARDED, Backend, Executable
 from lampwork.backends.native import calls
-from lampwork.compat import aten, examples
+from lampwork.compat import aten, cuda_graphs, examples
 from lampwork.compat.aten_walk import example_of
 from lampwork.compat.custom_operators import needs_no_dispatch
 from lampwork.ir.nodes import SymbolSource, map_leaves
@@ -38,7 +38,7 @@ def compile_in_pieces(
     placeholders = graph.graph.find_nodes(op="placeholder")
     replay_sizes = () if options.replay == "none" else options.replay_sizes
     source = _size_source(placeholders, parameters, dynamic) if replay_sizes or options.compile_sizes else None
-    pieces = _cut(graph, options.split_ops)
+    pieces = _cut(graph, (*options.split_ops, *(_collectives(graph) if replay_sizes else ())))
     if source is None and not any(piece.is_live for piece in pieces):
         return backend(graph, example_inputs, options)
 
@@ -70,6 +70,11 @@ def compile_in_pieces(
         capturable_pieces=general.capturable,
         piece_compilations=general.capturable * (1 + len(static)),
     )
+
+
+def _collectives(graph: fx.GraphModule) -> set[str]:
+    """They stay out of recordings: NCCL does not let a process group end while a CUDA graph holds one of its calls."""
+    return {aten.name_of_target(node.target) for node in graph.graph.nodes if cuda_graphs.is_collective(node)}
 
 
 def _cut(graph: fx.GraphModule, operators: Sequence[str]) -> list[Piece]:
@@ -108,7 +113,26 @@ def _is_resident(placeholder: fx.Node) -> bool:
 def _needs_host(piece: Piece) -> bool:
     values = [node.meta.get("example_value") for node in (*piece.inputs, *piece.nodes)]
     devices = {value.device for value in values if isinstance(value, Tensor)}
-    return len(devices) > 1 or any(map(examples.depends_on_data, values))
+    is_on_host = len(devices) > 1 or any(map(examples.depends_on_data, values))
+    return is_on_host or any(map(cuda_graphs.communicates, piece.nodes))
+
+
+def _written(piece: Piece, executable: Executable) -> set[int]:
+    """The memory, among the examples', that it may write to without bumping a version."""
+    if executable.written is not None:
+        targets = [piece.inputs[position] for position in executable.written]
+    else:
+        targets = [target for node in piece.nodes for target in cuda_graphs.unversioned_writes(node)]
+    return {memory for target in targets if (memory := _memory_of(target)) is not None}
+
+
+def _positions_on(memories: set[int], nodes: Sequence[fx.Node]) -> frozenset[int]:
+    return frozenset(position for position, node in enumerate(nodes) if _memory_of(node) in memories)
+
+
+def _memory_of(node: fx.Node) -> int | None:
+    example = example_of(node)
+    return aten.memory_of(example) if isinstance(example, Tensor) and aten.has_memory(example) else None
 
 
 class _Builder:
@@ -118,22 +142,26 @@ class _Builder:
 
     def build(self, settle: Callable[[Any], Any]) -> tuple[SplitGraph, list[Executable]]:
         """`settle` gives the example that a piece is compiled for."""
-        made = [*self.graph.graph.find_nodes(op="placeholder"), *(n for piece in self.pieces for n in piece.outputs)]
+        arguments = self.graph.graph.find_nodes(op="placeholder")
+        made = [*arguments, *(n for piece in self.pieces for n in piece.outputs)]
         numbers = {node: number for number, node in reversed(list(enumerate(made)))}
         returned: Any = self.graph.graph.output_node().args[0]
         last_users = {node: piece for piece in self.pieces for node in piece.inputs if node not in returned}
         steps, executables = [], []
         unguarded: set[fx.Node] = set()
+        all_written: set[int] = set()
         for piece in self.pieces:
             executable = self.live(piece) if piece.is_live else self.compile(piece, unguarded, settle)
             unguarded.update(() if executable.is_faithful else piece.outputs)
             inputs = tuple(numbers[node] for node in piece.inputs)
             last_uses = tuple(numbers[n] for n in piece.inputs if last_users.get(n) is piece and n.op != "placeholder")
             is_fixed = not any(examples.depends_on_data(example_of(node)) for node in piece.inputs)
-            facts = piece.is_live, is_fixed, _needs_host(piece)
+            all_written |= (written := _written(piece, executable))
+            facts = piece.is_live, is_fixed, _needs_host(piece), _positions_on(written, piece.inputs)
             steps.append(Step(executable.run, inputs, len(piece.outputs), last_uses, *facts))
             executables.append(executable)
-        return SplitGraph(tuple(steps), tuple(numbers[node] for node in returned)), executables
+        outputs = tuple(numbers[node] for node in returned)
+        return SplitGraph(tuple(steps), outputs, _positions_on(all_written, arguments)), executables
 
     def compile(self, piece: Piece, unguarded: set[fx.Node], settle: Callable[[Any], Any]) -> Executable:
         graph = splitting.as_graph(self.graph, piece)

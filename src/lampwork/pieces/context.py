@@ -1,4 +1,4 @@
-"""What a server tells one forward pass."""
+"""What a server, and the recorder, tell one forward pass."""
 
 from __future__ import annotations
 
@@ -18,6 +18,9 @@ class ForwardContext:
 
 _OUTSIDE = ForwardContext()
 _current: ContextVar[ForwardContext] = ContextVar("lampwork_forward_context", default=_OUTSIDE)
+
+warming_up: ContextVar[bool] = ContextVar("lampwork_warming_up", default=False)
+"""Whether what runs is about to be captured in a CUDA graph, and so should launch the kernels that it will then."""
 
 
 @contextlib.contextmanager

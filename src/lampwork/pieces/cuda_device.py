@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 
 from lampwork.backends.base import Run
+from lampwork.compat.cuda_graphs import clear_cublas_workspaces
+from lampwork.pieces.context import warming_up
 
 
 class Gpu:
@@ -55,13 +57,15 @@ class Gpu:
             self._lock.release()
 
     def warm_up(self, run: Run, inputs: Sequence[Any]) -> Sequence[Any]:
-        """Runs on the stream that will capture, so that tuning is over and that stream has its workspaces."""
+        """Runs on the stream that will capture, so that tuning is over and the libraries have their handles."""
         stream = self._cuda.current_stream(self.device)
         self._side.wait_stream(stream)
+        token = warming_up.set(True)
         try:
             with self._cuda.stream(self._side):
                 outputs = run(*inputs)
         finally:
+            warming_up.reset(token)
             stream.wait_stream(self._side)
         for output in outputs:
             if isinstance(output, Tensor) and output.is_cuda and output.layout == torch.strided:
@@ -76,7 +80,7 @@ class Gpu:
         """Unlike `torch.cuda.graph` it does not empty the allocator's cache for each piece."""
         graph = self._cuda.CUDAGraph()
         try:
-            with _collector_paused(), self._cuda.stream(self._side):
+            with _collector_paused(), _workspaces_in_the_pool(), self._cuda.stream(self._side):
                 with torch.inference_mode(False):  # it makes the generator's state, which every replay writes to
                     graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
                 try:
@@ -89,6 +93,20 @@ class Gpu:
             self._pool = self._cuda.graph_pool_handle()  # the graph that failed may have been the old one's only user
             raise
         self._last_graph = graph
+
+
+@contextlib.contextmanager
+def _workspaces_in_the_pool() -> Iterator[None]:
+    """Has cuBLAS allocate its workspace during the capture, as scratch memory of the pool, and forget it afterwards.
+
+    A graph has the workspace's address built in. One from outside the pool would not last: destroying any graph frees
+    the workspaces of the stream that captured it, and Inductor's own captures free them all.
+    """
+    clear_cublas_workspaces()
+    try:
+        yield
+    finally:
+        clear_cublas_workspaces()
 
 
 @contextlib.contextmanager

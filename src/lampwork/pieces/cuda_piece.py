@@ -13,29 +13,31 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage
 
-from lampwork.backends.base import Run
 from lampwork.compat import aten
 from lampwork.pieces.cuda_device import Gpu
 from lampwork.pieces.layouts import Layout, Outputs
+from lampwork.pieces.steps import Step
 
 
 class CapturedPiece:
     def __init__(
-        self, gpu: Gpu, run: Run, inputs: Sequence[Any], moving: Collection[int], kept: Collection[int]
+        self, gpu: Gpu, step: Step, inputs: Sequence[Any], moving: Collection[int], kept: Collection[int]
     ) -> None:
-        """Captures `run`, and computes nothing. `moving` are positions of inputs, and `kept` of outputs."""
+        """Captures the step, and computes nothing. `moving` are positions of inputs, and `kept` of outputs."""
         tensors = {n: x for n, x in enumerate(inputs) if isinstance(x, Tensor)}
-        # Outside inference mode, and each with a version of its own, which tells of a write.
+        # Outside inference mode, and each with a version of its own, which tells of any write that the step does not list.
         with torch.inference_mode(False):
-            static = {n: Layout.of(x).on(x.untyped_storage()) for n, x in tensors.items() if n not in moving}
+            static = {n: _alias(x) for n, x in tensors.items() if n not in moving}
         with gpu.capturing() as self._graph:
             with torch.inference_mode(False), aten.new_memory_unfilled():
                 static |= {n: _buffer_like(tensors[n]) for n in moving}
             versions = {n: aten.version_of(x) for n, x in static.items()}
             arguments = [static.get(n, x) for n, x in enumerate(inputs)]
-            outputs = run(*arguments)
+            outputs = step.run(*arguments)
 
-        self._written = [n for n, x in static.items() if aten.version_of(x) != versions[n]]
+        self._versioned = [n for n, x in static.items() if aten.version_of(x) != versions[n]]
+        written = step.written.union(self._versioned)
+        self._copied_back = [n for n in moving if n in written]
         self.outputs = Outputs(arguments, outputs)
         self.pooled = {n: outputs[n].untyped_storage() for n in self.outputs.storages if n not in kept}
         """Its outputs' memory. The recorder takes it, and holds it while later pieces need it."""
@@ -47,7 +49,7 @@ class CapturedPiece:
         memories = {n: aten.memory_of(x) for n, x in tensors.items()}
         self.splits_an_alias = any(
             n != other and memories[n] == memories[other] and (n in moving or other in moving)
-            for n in self._written
+            for n in written
             for other in tensors
         )
         """Whether it writes to memory that it also reads through a copy, and so must not be replayed."""
@@ -56,13 +58,16 @@ class CapturedPiece:
         for position, buffer in self._buffers.items():
             _copy(inputs[position], buffer)
         self._graph.replay()
-        for position in self._written:
-            if position in self._buffers:
-                _copy(self._buffers[position], inputs[position])
-            else:
-                aten.note_writes([inputs[position]])
+        for position in self._copied_back:
+            _copy(self._buffers[position], _alias(inputs[position]))
+        aten.note_writes([inputs[position] for position in self._versioned])
         copies = {n: memory.clone().untyped_storage() for n, memory in self._leaving.items()}
         return self.outputs.complete(inputs, self._staying | self.outputs.tensors_on(copies))
+
+
+def _alias(tensor: Tensor) -> Tensor:
+    """With a version of its own, so that autograd hears nothing of a write to it."""
+    return Layout.of(tensor).on(tensor.untyped_storage())
 
 
 def _buffer_like(tensor: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 from lampwork.backends.base import Run
 from lampwork.compat import aten
+from lampwork.compat.cuda_graphs import collectives_so_far
 from lampwork.errors import PerformanceWarning
 from lampwork.pieces.cuda_device import Gpu
 from lampwork.pieces.cuda_piece import CapturedPiece
@@ -35,7 +36,8 @@ def record_on_cuda(
     if not all(map(_is_plain, arguments)):
         return graph(*arguments), graph
     if whole and not any(step.needs_host for step in graph.steps):
-        step = Step(graph, tuple(range(len(arguments))), len(graph.outputs), (), is_live=False, is_fixed=True)
+        inputs = tuple(range(len(arguments)))
+        step = Step(graph, inputs, len(graph.outputs), (), is_live=False, is_fixed=True, written=graph.written)
         graph = SplitGraph((step,), tuple(range(len(arguments), len(arguments) + step.outputs)))
     others = [n for n, x in enumerate(arguments) if isinstance(x, Tensor) and n not in weights]
     recording = _Recording(gpu, graph, weights, others)
@@ -99,7 +101,11 @@ class _Recording:
 
     def _warm_up(self, step: Step, notes: _Notes, *inputs: Any) -> Sequence[Any]:
         may_capture = not (step.is_live or step.needs_host)
+        collectives = collectives_so_far()
         outputs = self._gpu.warm_up(step.run, inputs) if may_capture else step.run(*inputs)
+        if may_capture and collectives_so_far() != collectives:
+            _warn("an operator in it calls a collective, and its process group could not then be destroyed")
+            may_capture = False
         if all(map(_is_plain, (*inputs, *outputs))):
             devices = {x.device for x in (*inputs, *outputs) if isinstance(x, Tensor)}
             notes.is_capturable = may_capture and devices == {self._gpu.device}
@@ -117,7 +123,7 @@ class _Recording:
             moving = [n for n, x in tensors if StorageWeakRef(x.untyped_storage()) not in fixed]
             kept = [n for n, storage in notes.storages.items() if not storage.expired()]
             try:
-                piece = CapturedPiece(self._gpu, runs[number], inputs, moving, kept)
+                piece = CapturedPiece(self._gpu, self._graph.steps[number], inputs, moving, kept)
             except RuntimeError as error:
                 _warn(f"its capture failed: {error.__context__ or error}")
             else:

@@ -55,13 +55,17 @@ class Step:
     is_fixed: bool
     """Whether the sizes of its inputs follow from those of the graph's."""
     needs_host: bool = False
-    """Whether it reads a number from a tensor or crosses between devices, which a CUDA graph cannot."""
+    """Whether it reads a number from a tensor, crosses between devices or communicates, so no CUDA graph holds it."""
+    written: frozenset[int] = frozenset()
+    """Positions of inputs that it may write to. Any other that it writes to has its version bumped."""
 
 
 @dataclass(eq=False)
 class SplitGraph:
     steps: tuple[Step, ...]
     outputs: tuple[int, ...]
+    written: frozenset[int] = frozenset()
+    """As for a step, of the graph's arguments."""
 
     def __post_init__(self) -> None:
         self.capturable = sum(not step.is_live for step in self.steps)
