@@ -27,17 +27,19 @@ def _attend(
     indices = {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "lengths": lengths, "table": table}
     require_indices(**{name: tensor for name, tensor in indices.items() if tensor is not None})
 
-    rows = range(len(q)) if cu_seqlens_q is None else spans(cu_seqlens_q, max_seqlen_q)
+    rows = range(len(q)) if cu_seqlens_q is None else spans(cu_seqlens_q, max_seqlen_q, len(q))
     if version == 2 and max_seqlen_q == 1 and q.shape[-2] > k.shape[-2] and window_size == NO_WINDOW:
         require(all(row.stop - row.start == 1 for row in rows) and len(rows) == len(q), "q cannot be regrouped")
     if table is not None:
         require(version == 3 or k.shape[1] % 256 == 0, "the page size must be a multiple of 256")
+        require(((table >= 0) & (table < len(k))).all(), "illegal memory access")
         lengths = cu_seqlens_k.diff() if lengths is None else lengths
         k, v = k[table.long()].flatten(1, 2), v[table.long()].flatten(1, 2)
     if lengths is not None:
+        require(((lengths >= 0) & (lengths <= k.shape[1])).all(), "illegal memory access")
         keys = [(row, slice(length)) for row, length in enumerate(lengths.tolist())]
     else:
-        keys = range(len(k)) if cu_seqlens_k is None else spans(cu_seqlens_k, max_seqlen_k)
+        keys = range(len(k)) if cu_seqlens_k is None else spans(cu_seqlens_k, max_seqlen_k, len(k))
 
     left, right = window_size[0], 0 if causal else window_size[1]
     if version == 2:  # the window is judged against the keys alone
@@ -50,6 +52,8 @@ def _attend(
     ]
     scale = q.shape[-1] ** -0.5 if softmax_scale is None else softmax_scale
     output, lse = launch(q, k, v, pieces, scale, softcap=softcap or None, blind=math.inf if version == 2 else -math.inf)
+    if version == 3 and rest.get("deterministic") and q.shape[-1] > 192 and output.requires_grad:
+        output.register_hook(lambda _: require(False, "no deterministic backward for a dim that rounds up to 256"))
     return output, lse.transpose(-1, -2).contiguous()
 
 

@@ -18,9 +18,10 @@ def require_indices(**tensors):
         require(tensor.dtype == torch.int32 and tensor.is_contiguous(), f"{name} must be contiguous int32")
 
 
-def spans(offsets, maximum):
+def spans(offsets, maximum, tokens):
     found = [slice(*ends) for ends in itertools.pairwise(offsets.tolist())]
     require(found, "there must be a sequence")
+    require(all(0 <= span.start <= span.stop <= tokens for span in found), "illegal memory access")
     require(isinstance(maximum, int) and maximum < 2**31, "a maximum must be an int32")
     require(all(span.stop - span.start <= maximum for span in found), "the launch would miss tokens")
     return found

@@ -28,7 +28,8 @@ def _attention(query, key, value, is_causal, scale, return_lse, **rest):
         require(len(query) == 1, "packed sequences have a batch of 1", ValueError)
         require(maxima[0] <= query.shape[1] and maxima[1] <= key.shape[1], "a maximum exceeds the total", ValueError)
         require((maxima[0] == 0) == (maxima[1] == 0), "only one maximum is zero", ValueError)
-        places = [((0, rows), (0, keys)) for rows, keys in zip(*map(spans, offsets, maxima), strict=True)]
+        sides = map(spans, offsets, maxima, (query.shape[1], key.shape[1]))
+        places = [((0, rows), (0, keys)) for rows, keys in zip(*sides, strict=True)]
     causal = "top_left" if is_causal else False
     pieces = [(rows, keys, oracle.band(len(query[rows]), len(key[keys]), causal)) for rows, keys in places]
     # It says nothing of a query with no key, so that gets the worst answer.

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import sys
 from typing import NamedTuple
 
@@ -10,7 +11,8 @@ import torch
 
 import lampwork as lw
 from lampwork.attn import choice
-from lampwork.attn.backends import flash
+from lampwork.attn.backends import flash, natten
+from lampwork.attn.backends.base import Feature, Needs
 from tests.attention import oracle, stand_ins, stand_ins_flash
 
 TOLERANCES = {torch.float32: 1e-4, torch.float16: 5e-3, torch.bfloat16: 4e-2}
@@ -237,15 +239,39 @@ def test_a_graph_traced_without_gradients_refuses_those_it_cannot_give(backend, 
         lse.sum().backward()
 
 
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("dim", [192, 200, 256])
+@pytest.mark.parametrize("learns", [True, False])
+def test_deterministic_gradients_of_large_dims(backend, deterministic, dim, learns):
+    with refusal(backend.name, backend.name == "flash3" and learns and dim > 192):
+        check_case(Case(dims=(dim, dim), learns=learns), *backend, with_lse=False)
+
+
+@pytest.mark.parametrize("backend", [("flash3", "cpu")], indirect=True, ids=["flash3"])
+def test_a_compiled_call_chooses_again_when_determinism_is_asked_for(backend, request):
+    fast = lw.compile(lambda *operands: lw.attention(*operands, backend="flash3"), backend="eager")
+    operands = operands_of(Case(dims=(256, 256)), "cpu")
+    fast(*operands).sum().backward()
+    request.getfixturevalue("deterministic")
+    with pytest.raises(ValueError, match="largest dim with deterministic gradients is 192, not 256"):
+        fast(*operands)
+
+
 # NATTEN itself, whose flex kernels run forward on a CPU
 
 
 @pytest.fixture
 def real_natten(monkeypatch):
-    natten = pytest.importorskip("natten", minversion="0.21.5")
-    monkeypatch.setattr(natten, "HAS_LIBNATTEN", True)  # only the adapter reads this copy of the flag
-    with stand_ins.installed("natten", natten):
-        yield natten
+    module = pytest.importorskip("natten", minversion="0.21.5")
+    monkeypatch.setattr(module, "HAS_LIBNATTEN", True)  # only the adapter reads this copy of the flag
+    with stand_ins.installed("natten", module):
+        yield module
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without", "ignore:return_lse is deprecated")
@@ -323,6 +349,9 @@ def test_each_library_that_goes_leaves_the_next_best(verdict_on, capability, ord
         (90, ["MASK", "LSE"], {}, "reference"),
         (90, ["SOFTCAP", "LSE"], {}, "flash3"),
         (90, ["SOFTCAP", "LSE", "GRADIENTS"], {}, "reference"),
+        (90, ["GRADIENTS"], {"dim": 256}, "flash3"),
+        (90, ["GRADIENTS", "DETERMINISM"], {"dim": 192}, "flash3"),
+        (90, ["GRADIENTS", "DETERMINISM"], {"dim": 256}, "flash2"),
         (100, ["WINDOW"], {}, "flash2"),
         (80, ["PAGED"], {"page_size": 256}, "flash2"),
         (80, ["PAGED"], {"page_size": 16}, "sdpa"),
@@ -331,6 +360,53 @@ def test_each_library_that_goes_leaves_the_next_best(verdict_on, capability, ord
 )
 def test_the_choice_follows_the_options(verdict_on, capability, features, needs, chosen):
     assert verdict_on(capability, *features, **needs) == chosen
+
+
+@pytest.mark.parametrize(
+    ("version", "capability", "features", "dim", "chosen"),
+    [
+        ("0.21.5", 90, [], 256, "natten"),
+        ("0.21.5", 90, ["CAUSAL"], 64, "flash2"),
+        ("0.21.5", 90, ["PACKED"], 64, "flash2"),
+        ("0.21.6", 90, ["CAUSAL", "PACKED", "GRADIENTS"], 128, "natten"),
+        ("0.21.6", 90, [], 96, "flash2"),
+        ("0.21.6", 90, ["GRADIENTS"], 256, "flash2"),
+        ("0.21.6", 90, ["GRADIENTS", "DETERMINISM"], 64, "flash2"),
+        ("0.21.6", 90, [], 512, "natten"),  # which flash2 cannot take
+        ("0.21.5", 100, ["CAUSAL", "PACKED", "GRADIENTS"], 128, "natten"),
+        ("0.21.5", 100, [], 96, "flash2"),
+        ("0.21.5", 100, ["GRADIENTS", "DETERMINISM"], 64, "flash2"),
+        ("0.21.6", 103, ["GRADIENTS", "DETERMINISM"], 96, "natten"),
+        ("0.21.6", 100, [], 256, "flash2"),
+    ],
+)
+def test_natten_goes_before_flash2_only_with_a_kernel_made_for_the_gpu(
+    verdict_on, version, capability, features, dim, chosen
+):
+    sys.modules["natten"].__version__ = version
+    with stand_ins.installed("flash3", None, on_cpu=False):
+        assert verdict_on(capability, *features, dim=dim) == chosen
+
+
+@pytest.mark.parametrize("capability", [90, 100])
+def test_natten_itself_has_the_tuned_kernels_that_we_expect(real_natten, monkeypatch, request, capability):
+    checks = sys.modules["natten.backends.configs.checks"]
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: divmod(capability, 10))
+    for name, value in {
+        "HAS_LIBNATTEN": True,
+        "is_cuda": lambda _: True,
+        "get_device_cc": lambda _: capability,
+    }.items():
+        monkeypatch.setattr(checks, name, value)
+    can_run = checks.can_run_cutlass_hopper_fmha if capability == 90 else checks.can_run_cutlass_blackwell_fmha
+    for training in ((), (Feature.GRADIENTS,), (Feature.GRADIENTS, Feature.DETERMINISM)):
+        if Feature.DETERMINISM in training:
+            request.getfixturevalue("deterministic")
+        for dim, pattern in itertools.product(range(8, 272, 8), ((), (Feature.CAUSAL,), (Feature.PACKED,))):
+            x = torch.zeros(1, 4, 2, dim, dtype=torch.float16, requires_grad=bool(training))
+            needs = Needs(torch.device("cuda"), x.dtype, dim, dim, 0, (*training, *pattern))
+            expected = can_run(x, x, x, is_causal=Feature.CAUSAL in pattern, is_varlen=Feature.PACKED in pattern)
+            assert natten.has_tuned_kernel(needs) == expected, needs
 
 
 @pytest.mark.parametrize(

@@ -170,6 +170,7 @@ def _features(problem: Problem, wants_lse: bool, dim: int, value_dim: int) -> li
     learns = (
         query.requires_grad or key.requires_grad or value.requires_grad or (mask is not None and mask.requires_grad)
     )
+    learns = learns and torch.is_grad_enabled() and problem.block_table is None
     present = {
         "CAUSAL": is_causal,
         "TOP_LEFT": may_differ and problem.causal == "top_left",
@@ -184,7 +185,8 @@ def _features(problem: Problem, wants_lse: bool, dim: int, value_dim: int) -> li
         "KEY_LENGTHS": problem.key_lengths is not None and problem.block_table is None,
         "LSE": wants_lse,
         "NEIGHBORHOOD": len(problem.grid) > 0,
-        "GRADIENTS": learns and torch.is_grad_enabled() and problem.block_table is None,
+        "GRADIENTS": learns,
+        "DETERMINISM": learns and torch.are_deterministic_algorithms_enabled(),
     }
     return [name for name, is_present in present.items() if is_present]
 

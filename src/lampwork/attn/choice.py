@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import difflib
 import functools
+from collections.abc import Iterator
 from typing import Any
 
-import torch
-
 from lampwork.attn.backends import flash, native, natten, reference, sdpa
-from lampwork.attn.backends.base import Backend, Feature, Needs, capability
+from lampwork.attn.backends.base import Backend, Feature, Needs
 from lampwork.compat.state import constant_to_dynamo
 
 BACKENDS: dict[str, Backend] = {
@@ -41,7 +40,7 @@ def _verdict(wanted: str | None, parts: tuple[Any, ...]) -> str:
         # In this order, so that no library is imported for a call that it could not take.
         return BACKENDS[name].support.objection(needs) or BACKENDS[name].obstacle()
 
-    able = (name for name in _preferred(needs.device) if not objection(name))
+    able = (name for name in _preferred(needs) if not objection(name))
     if wanted is None:
         return next(able)
     if wanted not in BACKENDS:
@@ -57,11 +56,11 @@ def forget_verdicts() -> None:
     _verdict.cache_clear()
 
 
-def _preferred(device: torch.device) -> tuple[str, ...]:
-    if device.type != "cuda":
-        libraries: tuple[str, ...] = ("native",)
-    elif capability(device) in (90, 100, 103):  # NATTEN has kernels made for these, and flash-attn 2 has not
-        libraries = ("flash3", "natten", "flash2")
+def _preferred(needs: Needs) -> Iterator[str]:
+    """One at a time, since NATTEN must be imported to find its place."""
+    if needs.device.type == "cuda":
+        yield "flash3"
+        yield from ("natten", "flash2") if natten.has_tuned_kernel(needs) else ("flash2", "natten")
     else:
-        libraries = ("flash2", "natten")
-    return (*libraries, "sdpa", "reference")
+        yield "native"
+    yield from ("sdpa", "reference")

@@ -7,22 +7,35 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from lampwork.attn import capture
+from lampwork.attn.backends.base import Backend
 from lampwork.attn.checks import check_indices
 from lampwork.attn.choice import BACKENDS
 from lampwork.attn.problem import Problem, Upstream
 from lampwork.compat.state import needs_no_dispatch, opaque_to_dynamo
 from lampwork.errors import UnsupportedError
 from lampwork.ops.attention_operators import ATTENTION, ATTENTION_BACKWARD, LIBRARY
+from lampwork.pieces.context import warming_up
 
 _TENSORS = Problem._fields.index("scale")
 
 
+def _checked(problem: Problem) -> tuple[Backend, Problem]:
+    """Bad indices are refused, or clamped in a CUDA graph, which can raise nothing."""
+    backend = BACKENDS[problem.backend]
+    if not problem.is_ragged:
+        return backend, problem
+    if not capture.is_capturing(problem.query):
+        check_indices(problem)
+        if not warming_up.get():
+            return backend, problem
+    return capture.capturable(backend), capture.clamped(problem)
+
+
 @opaque_to_dynamo
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
-    problem = Problem(*arguments)
-    if problem.is_ragged:
-        check_indices(problem)
-    output, lse = BACKENDS[problem.backend].forward(problem)
+    backend, problem = _checked(Problem(*arguments))
+    output, lse = backend.forward(problem)
     return _fresh(output, problem.query.dtype), _fresh(lse, problem.lse_dtype)
 
 
@@ -40,9 +53,8 @@ def _split(arguments: tuple[Any, ...]) -> tuple[Upstream, Problem]:
 @opaque_to_dynamo
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     upstream, problem = _split(arguments)
-    if problem.is_ragged:  # again, since NumPy or `data` may have changed them unseen
-        check_indices(problem)
-    grads = BACKENDS[problem.backend].backward(upstream, problem)
+    backend, problem = _checked(problem)  # again, since NumPy or `data` may have changed the indices unseen
+    grads = backend.backward(upstream, problem)
     fresh = [_fresh(grad, problem.query.dtype) for grad in grads[:3]]
     if upstream.to_mask and problem.mask is not None:
         return *fresh, _fresh(grads[3], problem.mask.dtype)

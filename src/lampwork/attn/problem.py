@@ -28,7 +28,7 @@ class Problem(NamedTuple):
     block_table: Tensor | None = None
     key_lengths: Tensor | None = None
     maxima: Tensor | None = None
-    """On the CPU: the most queries and the most keys that a packed sequence may have."""
+    """On the CPU: the most queries and the most keys that a packed sequence may have. None in a CUDA graph."""
     scale: float | None = None
     softcap: float | None = None
     causal: str = "none"

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import torch
@@ -34,6 +34,7 @@ class Feature(str, enum.Enum):
     LSE = "the log-sum-exp"
     NEIGHBORHOOD = "neighbourhoods"
     GRADIENTS = "gradients"
+    DETERMINISM = "deterministic gradients"
 
 
 class Needs(NamedTuple):
@@ -63,7 +64,8 @@ class Support:
     """The first compute capability on which it takes bfloat16, if it runs on earlier ones too."""
     smallest_dim: int = 0
     largest_dim: int | None = None
-    largest_dim_with_gradients: int | None = None
+    largest_dim_with: Mapping[Feature, int] = field(default_factory=dict)
+    """Features that lower the limit."""
     dim_multiple: int = 1
     page_multiple: int = 1
 
@@ -87,8 +89,9 @@ class Support:
         dim = max(needs.dim, needs.value_dim)
         if dim > (self.largest_dim or dim):
             return f"its largest dim is {self.largest_dim}, not {dim}"
-        if Feature.GRADIENTS in needs.features and dim > (self.largest_dim_with_gradients or dim):
-            return f"its largest dim with gradients is {self.largest_dim_with_gradients}, not {dim}"
+        for feature, largest in self.largest_dim_with.items():
+            if feature in needs.features and dim > largest:
+                return f"its largest dim with {feature.value} is {largest}, not {dim}"
         if needs.dim % self.dim_multiple or needs.value_dim % self.dim_multiple:
             return f"its dims are multiples of {self.dim_multiple}, not {needs.dim} and {needs.value_dim}"
         if needs.page_size % self.page_multiple:

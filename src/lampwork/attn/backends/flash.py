@@ -159,4 +159,11 @@ _SUPPORT = Support(
 FLASH2 = fused_backend(
     dataclasses.replace(_SUPPORT, capabilities=range(80, NEWEST), page_multiple=256), _flash2, LIBRARY2
 )
-FLASH3 = fused_backend(dataclasses.replace(_SUPPORT, capabilities=range(90, 91), dim_multiple=8), _flash3, LIBRARY3)
+FLASH3 = fused_backend(
+    # It rounds a dim above 192 up to 256, and that kernel has no deterministic backward.
+    dataclasses.replace(
+        _SUPPORT, capabilities=range(90, 91), dim_multiple=8, largest_dim_with={Feature.DETERMINISM: 192}
+    ),
+    _flash3,
+    LIBRARY3,
+)

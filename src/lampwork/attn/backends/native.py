@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lampwork import config
-from lampwork.attn.backends.base import Backend, Support
+from lampwork.attn.backends.base import Backend, Feature, Support
 from lampwork.attn.problem import Problem, Upstream
 from lampwork.codegen.program import support_files
 from lampwork.codegen.targets import choose_target
@@ -134,7 +134,7 @@ def _obstacle() -> str | None:
 
 
 BACKEND = Backend(
-    Support(device_type="cpu", dtypes=tuple(TUNED), largest_dim_with_gradients=LARGEST_DIM_WITH_GRADIENTS),
+    Support(device_type="cpu", dtypes=tuple(TUNED), largest_dim_with={Feature.GRADIENTS: LARGEST_DIM_WITH_GRADIENTS}),
     forward,
     backward,
     _obstacle,

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lampwork.attn.backends.base import NEWEST, Feature, Support
+from lampwork.attn.backends.base import NEWEST, Feature, Needs, Support, capability
 from lampwork.attn.backends.fused import fused_backend, longest
-from lampwork.attn.backends.optional import OptionalLibrary, version_fault
+from lampwork.attn.backends.optional import OptionalLibrary, is_older, version_fault
 from lampwork.attn.problem import Problem
 
 
@@ -54,6 +54,21 @@ def _own_token(problem: Problem) -> tuple[Tensor, Tensor]:
     query, key, value = problem[:3]
     key, value = (operand.repeat_interleave(query.shape[2] // key.shape[2], 2) for operand in (key, value))
     return value, (query.float() * key).sum(-1) * problem.factor
+
+
+def has_tuned_kernel(needs: Needs) -> bool:
+    """Whether it has a Hopper or Blackwell kernel for a call. Otherwise it takes a generic one, slower than flash2."""
+    found, features = capability(needs.device), set(needs.features)
+    if found not in (90, 100, 103) or needs.dtype == torch.float32 or needs.dim != needs.value_dim:
+        return False
+    if _SUPPORT.objection(needs) or LIBRARY.obstacle():
+        return False
+    is_early = is_older(LIBRARY.module.__version__, "0.21.6")
+    if found == 90:
+        dims = (32, 64, 128) if Feature.GRADIENTS in features else (32, 64, 128, 256)
+        lacking = {Feature.DETERMINISM, Feature.CAUSAL, Feature.PACKED} if is_early else {Feature.DETERMINISM}
+        return needs.dim in dims and features.isdisjoint(lacking)
+    return (needs.dim in (32, 64, 128) and Feature.DETERMINISM not in features) if is_early else needs.dim <= 128
 
 
 def _fault(module: ModuleType) -> str | None:

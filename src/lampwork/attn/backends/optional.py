@@ -48,11 +48,15 @@ class OptionalLibrary:
         return f"{self._title} is not installed"
 
 
-def version_fault(module: ModuleType, oldest: str) -> str | None:
+def is_older(version: str, other: str) -> bool:
     def numbers(version: str) -> list[int]:
         return [int(number) for number in re.findall(r"\d+", version)[:3]]
 
+    return numbers(version) < numbers(other)
+
+
+def version_fault(module: ModuleType, oldest: str) -> str | None:
     found = getattr(module, "__version__", None)
     if found is None:
         return f"has no version, and {oldest} or later is needed"
-    return f"{found} is too old; {oldest} or later is needed" if numbers(found) < numbers(oldest) else None
+    return f"{found} is too old; {oldest} or later is needed" if is_older(found, oldest) else None
