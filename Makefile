@@ -2,12 +2,15 @@
 
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+# The oldest torch is tested with the oldest transformers, and the others with the newest.
 TESTED_TORCHES := 2.11.0 2.12.1 2.13.0 2.14.1
+OLDEST_TRANSFORMERS := transformers==5.17.0
 VENV := .venv
+WHEELS := build/wheels
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: test-slow test-torches test-install bench-overhead bench-shapes bench-decode profile tools test-neon test-avx512 bench-threads help demo test test-attention test-cuda lint format bench bench-generate bench-attention bench-serving bench-cuda bench-packages bench-offload models scaling conformance fuzz
+.PHONY: test-slow test-torches test-install bench-overhead bench-shapes bench-decode profile tools test-neon test-avx512 bench-threads help demo test test-attention gpu gpu-wheels lint format bench bench-generate bench-attention bench-serving bench-packages bench-offload models scaling conformance fuzz
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -22,7 +25,9 @@ test-slow: $(VENV)/.has-extra-test tools ## Run the tests that `make test` leave
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m slow $(ARGS)
 
 test-torches: ## Run the tests on each declared version of torch
-	for version in $(TESTED_TORCHES); do $(MAKE) test VENV=.venv-$$version TORCH=torch==$$version || exit; done
+	pin=$(OLDEST_TRANSFORMERS); for version in $(TESTED_TORCHES); do \
+		$(MAKE) test VENV=.venv-$$version TORCH=torch==$$version PINS=$$pin || exit; pin=; \
+	done
 
 test-install: $(VENV)/.has-extra-test ## Install a wheel and a git URL into clean environments, and run the demo
 	$(BIN)/pytest -m slow tests/tools/test_distribution.py $(ARGS)
@@ -36,11 +41,14 @@ test-neon: $(VENV)/.has-extra-test tools ## Run the kernel tests on NEON under q
 test-avx512: $(VENV)/.has-extra-test tools ## Build for AVX-512 on any x86 CPU, and run the kernel tests at its sizes
 	$(BIN)/pytest --numprocesses 2 --dist worksteal -m '' -k 'avx512 or widest or stand_in' tests/kernels $(ARGS)
 
-# Install flash-attn, FlashAttention 3 and NATTEN into .venv first. The tests of one that is missing are skipped.
-test-cuda: $(VENV)/.has-extra-test tools ## Run every test that needs a GPU
-	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit(f"test-cuda needs a GPU, and torch {torch.__version__} sees none")'
-	@$(BIN)/python -c 'import lampwork; [print(name + ":", why or "available") for name, why in lampwork.attention_backends().items()]'
-	$(BIN)/pytest --numprocesses auto --maxprocesses 8 --dist worksteal -m cuda $(ARGS)
+# A GPU machine often has its own torch and no network, so this uses PYTHON as it is, with the wheels put before it.
+gpu: ## Run the CUDA tests and benchmarks within ten minutes, and write build/benchmarks/gpu.md
+	[ ! -d $(WHEELS) ] || $(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target build/gpu $(WHEELS)/*.whl
+	PYTHONPATH=$(CURDIR)/src:$(CURDIR)/build/gpu $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+gpu-wheels: ## Download the pure-Python wheels that `make gpu` needs on a machine without a network
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest $(WHEELS) \
+		diffusers expecttest importlib_metadata platformdirs 'typer>=0.29'
 
 lint: $(VENV)/.has-extra-dev ## Check style, types and the layers
 	$(BIN)/ruff check .
@@ -60,9 +68,6 @@ bench-attention: $(VENV)/.has-extra-bench ## Measure attention beside torch's
 
 bench-serving: $(VENV)/.has-extra-bench ## Measure a replayed call beside Inductor's
 	$(BIN)/python -m benchmarks.serving $(ARGS)
-
-bench-cuda: $(VENV)/.has-extra-bench ## Measure models, replay, attention and offload on a GPU
-	$(BIN)/python -m benchmarks.cuda $(ARGS)
 
 bench-generate: $(VENV)/.has-extra-bench ## Measure text generation beside eager
 	$(BIN)/python -m benchmarks.generate $(ARGS)
@@ -128,5 +133,5 @@ $(VENV)/.has-lampwork: pyproject.toml | $(VENV)/.has-torch
 	@touch $@
 
 $(VENV)/.has-extra-%: pyproject.toml | $(VENV)/.has-torch
-	$(PIP) --editable '.[$*]'
+	$(PIP) --editable '.[$*]' $(PINS)
 	@touch $@ $(VENV)/.has-lampwork

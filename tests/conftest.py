@@ -4,13 +4,19 @@ import os
 import tempfile
 
 import pytest
+import torch
 
 from lampwork.driver import archive
+from tests.accelerator.mode import accelerator, machine, pytest_generate_tests  # noqa: F401 (fixtures and a hook)
 from tests.engines import device, engine  # noqa: F401 (fixtures)
 from tests.redis_server import RedisServer
 
 # These may be set on purpose, to run the whole suite under another compiler or instruction set.
 INHERITED = {"LAMPWORK_CC", "LAMPWORK_CPU_TARGET"}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--accelerator", action="store_true", help="Dynamo believes in every test that there is a GPU")
 
 
 def pytest_configure(config):
@@ -29,6 +35,15 @@ def pytest_configure(config):
     environment.setenv("TORCHINDUCTOR_VEC_ISA_OK", "1")  # or it builds and runs a probe for each instruction set
     if config.getoption("numprocesses", default=None):
         environment.setenv("OMP_WAIT_POLICY", "PASSIVE")  # a spinning pool would take the other worker's core
+
+
+def pytest_runtest_logfinish():
+    """After a fault on the GPU every later call in the process fails, so the worker leaves and xdist starts another."""
+    if torch.cuda.is_initialized() and "PYTEST_XDIST_WORKER" in os.environ:
+        try:
+            torch.cuda.synchronize()
+        except RuntimeError:
+            os._exit(1)
 
 
 @pytest.fixture(scope="session")

@@ -21,7 +21,11 @@ from tests.starts import test_warm_start as on_native
 ENGINES = [Engine("inductor", "cpu")]
 if torch.cuda.is_available():
     ENGINES.append(pytest.param(Engine("inductor", "cuda"), marks=pytest.mark.cuda))
-pytestmark = [pytest.mark.parametrize("engine", ENGINES, ids=str, indirect=True), pytest.mark.usefixtures("_own_tag")]
+pytestmark = [
+    pytest.mark.both_machines,
+    pytest.mark.parametrize("engine", ENGINES, ids=str, indirect=True),
+    pytest.mark.usefixtures("_own_tag"),
+]
 slow = pytest.mark.slow
 
 

@@ -13,8 +13,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import lampwork as lw
-from lampwork.driver.walk import Walk, helper
 from lampwork.driver.walk import Instruction as Step
+from lampwork.driver.walk import Walk, helper
 
 CALLERS = 4
 X = torch.randn(3, 8)

@@ -33,7 +33,7 @@ REGISTERS = 8  # that carry integers and pointers to a function
 def needs_tools(compiler):
     programs = QEMU[0], COMPILERS["gcc"], COMPILERS[compiler].split()[0]  # clang links with gcc's libraries
     missing = [program for program in programs if not shutil.which(program)]
-    return pytest.mark.skipif(bool(missing), reason=f"`make test-neon` installs {', '.join(missing)}")
+    return pytest.mark.skipif(bool(missing), reason=f"`make test` installs {', '.join(missing)}, or says how to")
 
 
 class Loan(NamedTuple):

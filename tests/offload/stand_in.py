@@ -187,7 +187,9 @@ class StandIn:
         if kwargs.get("non_blocking"):
             if not self._is_pinned(tensor):
                 self.breaches.append("a copy that should not block is from memory that is not pinned")
-            copy = Copy(tensor, _clone(tensor), target.fill_(torch.nan if target.is_floating_point() else 0), allocation)
+            copy = Copy(
+                tensor, _clone(tensor), target.fill_(torch.nan if target.is_floating_point() else 0), allocation
+            )
             if stream is self.compute:
                 copy.make()
         else:

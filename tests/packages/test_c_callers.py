@@ -1,5 +1,6 @@
 """Packages called from C, by programs built from nothing but the source that a package holds."""
 
+import shutil
 import subprocess
 import zipfile
 from pathlib import Path
@@ -15,7 +16,9 @@ from tests.packages.c_caller import CALLER, SANITISED, Raw, build, running
 from tests.packages.zips import MANIFEST, ONE_TARGET, WEIGHTS, flipped, members_of, spans_of, with_manifest, write_zip
 
 EXAMPLE = Path(__file__).parents[2] / "examples/run_package.c"
-COMPILERS = {"gcc": ["gcc", "-O2"], "clang": ["clang", "-O2"], "sanitised": SANITISED}
+COMMANDS = {"gcc": ["gcc", "-O2"], "clang": ["clang", "-O2"], "sanitised": SANITISED}
+NEEDS_CLANG = pytest.mark.skipif(not shutil.which("clang"), reason="clang is not installed")
+COMPILERS = ["gcc", pytest.param("clang", marks=NEEDS_CLANG), "sanitised"]
 
 
 class Scorer(nn.Module):
@@ -73,7 +76,7 @@ def tally(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=COMPILERS)
 def program(request, scorer, tmp_path_factory):
-    return build(CALLER, scorer, tmp_path_factory.mktemp("caller"), COMPILERS[request.param])
+    return build(CALLER, scorer, tmp_path_factory.mktemp("caller"), COMMANDS[request.param])
 
 
 @pytest.fixture
@@ -98,7 +101,7 @@ def test_weights_are_quantized_when_a_package_is_opened(c, tmp_path):
 
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_the_example(compiler, model, scorer, tmp_path):
-    program = build(EXAMPLE, scorer, tmp_path, COMPILERS[compiler])
+    program = build(EXAMPLE, scorer, tmp_path, COMMANDS[compiler])
 
     def run(*arguments):
         return subprocess.run([program, *arguments], env={}, capture_output=True, text=True, check=False)

@@ -12,6 +12,7 @@ import lampwork as lw
 from tests.engines import slow_with_inductor
 from tests.serving.operators import LOG, mixed
 
+pytestmark = pytest.mark.both_machines
 SERVING = {"split_ops": ["serving_tests::mix"], "replay_sizes": (1, 2)}
 COUNTERS = ("graphs", "pieces", "capturable_pieces", "piece_compilations", "captures")
 

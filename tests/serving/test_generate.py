@@ -8,6 +8,7 @@ from tests.engines import slow_with_inductor
 
 transformers = pytest.importorskip("transformers")
 
+pytestmark = pytest.mark.both_machines
 COMMON = {"vocab_size": 97, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": None, "initializer_range": 0.3}
 LAYERS = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
 FAMILIES = {

@@ -13,6 +13,7 @@ from lampwork.pieces.pools import Pools, Tenant, place
 from tests.engines import slow_with_inductor
 from tests.serving.operators import LOG, halves, keep, mix, mixed
 
+pytestmark = pytest.mark.both_machines
 WIDTH = 16
 
 

@@ -18,6 +18,7 @@ from lampwork.driver import archive
 from tests.native.agreement import assert_same
 from tests.serving.operators import halves, mix, mixed
 
+pytestmark = pytest.mark.both_machines
 X = torch.randn(4, 8)
 SCALE = 2.0
 
@@ -257,8 +258,7 @@ def report(process):
 
 @pytest.mark.parametrize("processes", [3, pytest.param(16, marks=pytest.mark.slow)])
 def test_processes_trace_once_and_later_ones_need_neither_dynamo_nor_a_compiler(project, monkeypatch, processes):
-    for file in project.iterdir():
-        file.write_text(file.read_text().replace("Net", f"Net{processes}"))
+    monkeypatch.setenv("LAMPWORK_CACHE_TAG", str(project))
     reports = sorted(map(report, [start(project) for _ in range(processes)]))
     assert reports[:-1] == [[0, 0, False]] * (processes - 1)
     assert reports[-1][0] == 1

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import pytest
 import torch
-from playwright.sync_api import sync_playwright
 
 import lampwork as lw
 
@@ -23,6 +22,8 @@ def model(x, weight):
 
 @pytest.fixture(scope="module")
 def browser():
+    from playwright.sync_api import sync_playwright
+
     if not (program := shutil.which("chromium") or shutil.which("google-chrome")):
         pytest.skip("there is no chromium on PATH")
     with sync_playwright() as playwright:

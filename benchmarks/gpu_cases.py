@@ -1,6 +1,7 @@
-"""`make bench-cuda`: models, replay, attention and offload on a GPU, beside eager and `torch.compile`.
+"""What `make gpu` measures: models, replay, attention and offload, beside eager and `torch.compile`.
 
-Nothing is downloaded: the models have random weights. `--device cpu --tiny` runs the same code without a GPU.
+Nothing is downloaded, so the models have random weights. As a program it runs one part, and prints a line of JSON for
+each engine of each case.
 """
 
 import copy
@@ -8,9 +9,9 @@ import functools
 import json
 import statistics
 import time
+import traceback
 from collections.abc import Callable, Iterator
-from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -19,7 +20,6 @@ from torch import Tensor, nn
 
 import lampwork as lw
 from benchmarks import measure, serving, workloads
-from benchmarks.output import RESULTS, chosen, markdown_table
 
 HALF_TOLERANCE = 1e-2
 """For float16, whose own rounding is 1e-3."""
@@ -49,8 +49,8 @@ def models(device: torch.device, tiny: bool) -> Iterator[Case]:
     sizes = {"num_hidden_layers": 6, "hidden_size": 384, "num_attention_heads": 12, "intermediate_size": 1536}
     config = transformers.BertConfig(**sizes | ({"num_hidden_layers": 0} if tiny else {}))
     encoder = workloads.FirstOutput(transformers.BertModel(config), "input_ids", "attention_mask")
-    found = {"minilm": (encoder, workloads.tokens(1, 16))} | ({} if tiny else {"dit": workloads.load("dit")})
-    for name, (model, inputs) in found.items():
+    for name in ("minilm",) if tiny else ("minilm", "dit"):
+        model, inputs = (encoder, workloads.tokens(1, 16)) if name == "minilm" else workloads.load(name)
         yield Case(name, _beside_torch(model.to(device), len(inputs[0])), tuple(x.to(device) for x in inputs))
 
 
@@ -111,73 +111,43 @@ def offload(device: torch.device, tiny: bool) -> Iterator[Case]:
     yield Case("offload", engines, (torch.randn(rows, width, device=device),))
 
 
-PARTS = {"models": models, "serving": replay, "attention": attention, "offload": offload}
+PARTS = {"serving": replay, "attention": attention, "offload": offload, "models": models}
+"""The longest is last, and gets the time that the others leave."""
 
 
-def measure_case(case: Case, device: torch.device, rounds: int) -> list[dict[str, Any]]:
+def measure_case(case: Case, device: torch.device, rounds: int) -> Iterator[dict[str, Any]]:
+    """An engine that raises has a `failure` in place of its figures, and the others go on."""
+
     def call(engine: Callable[..., Tensor]) -> Tensor:
         result = engine(*case.inputs)
         torch.get_device_module(device).synchronize()
         return result
 
-    results, expected = [], call(next(iter(case.engines.values())))
+    expected, checked = call(next(iter(case.engines.values()))), {}
     tolerance = HALF_TOLERANCE if expected.dtype == torch.float16 else measure.TOLERANCE
     for name, engine in case.engines.items():
         start = time.perf_counter()
-        call(engine)
-        first = time.perf_counter() - start
-        error = max(measure.relative_error(call(engine), expected) for _ in range(3))  # recorded, and then replayed
-        results.append({"case": case.name, "engine": name, "first_s": first, "error": error, "ok": error < tolerance})
-    times = measure.in_turns([functools.partial(call, engine) for engine in case.engines.values()], rounds)
-    eager = statistics.median(times[0])
-    return [one | {"ms": ms, "speedup": eager / statistics.median(ms)} for one, ms in zip(results, times, strict=True)]
-
-
-def as_table(results: list[dict[str, Any]]) -> str:
-    def row(one: dict[str, Any]) -> list[str]:
-        error = f"{one['error']:.0e}" + ("" if one["ok"] else " WRONG")
-        numbers = measure.with_spread(one["ms"]), f"{one['speedup']:.2f}x", f"{one['first_s']:.1f}", error
-        return [one["case"], one["engine"], *numbers]
-
-    header = ["Case", "Engine", "Call, ms", "Against eager", "First call, s", "Error"]
-    return markdown_table(header, list(map(row, results)), text_columns=2)
+        try:
+            call(engine)
+            first = time.perf_counter() - start
+            error = max(measure.relative_error(call(engine), expected) for _ in range(3))  # recorded, then replayed
+        except Exception:
+            yield {"case": case.name, "engine": name, "ok": False, "failure": traceback.format_exc()}
+        else:
+            checked[name] = {"first_s": first, "error": error, "ok": error < tolerance}
+    times = measure.in_turns([functools.partial(call, case.engines[name]) for name in checked], rounds)
+    for (name, facts), ms in zip(checked.items(), times, strict=True):
+        speedup = statistics.median(times[0]) / statistics.median(ms)
+        yield {"case": case.name, "engine": name, "ms": ms, "speedup": speedup, **facts}
 
 
 @torch.no_grad()
-def main(
-    parts: Annotated[str, typer.Option(help="Comma-separated.")] = ",".join(PARTS),
-    device: Annotated[str, typer.Option(help="`cpu` only checks that the benchmark runs.")] = "cuda",
-    tiny: Annotated[bool, typer.Option(help="Shrink every case.")] = False,
-    rounds: Annotated[int, typer.Option(min=1, help="Rounds of at least ten timed calls.")] = 3,
-    minutes: Annotated[float, typer.Option(min=0, help="No case is started after this long.")] = 7,
-    output: Annotated[Path, typer.Option(file_okay=False, help="The folder for results.")] = RESULTS,
-) -> None:
-    """Measure Lampwork on a GPU. The engines of a case share Inductor's cache, so later ones start sooner."""
-    names, place = chosen(parts, PARTS, "--parts"), torch.device(device)
-    if place.type == "cuda" and not torch.cuda.is_available():
-        typer.echo(f"bench-cuda needs a GPU, and torch {torch.__version__} sees none", err=True)
-        raise typer.Exit(2)
-    if place.type == "cuda":
-        torch.backends.cudnn.allow_tf32 = False  # or the tolerance of float32 would not hold
+def main(part: str, device: str, tiny: bool = False, rounds: int = 3) -> None:
+    torch.backends.cudnn.allow_tf32 = False  # or the tolerance of float32 would not hold
     torch.manual_seed(0)
-    deadline, results, skipped = time.monotonic() + 60 * minutes, [], []
-    for case in (case for name in names for case in PARTS[name](place, tiny)):
-        if time.monotonic() > deadline:
-            skipped.append(case.name)
-        else:
-            typer.echo(f"Measuring {case.name}", err=True)
-            results += measure_case(case, place, rounds)
-
-    hardware = torch.cuda.get_device_name(place) if place.type == "cuda" else "The CPU, not a GPU"
-    text = f"{hardware}, torch {torch.__version__}, Lampwork {lw.__version__}.\n\n{as_table(results)}\n"
-    text += f"\nLeft out after {minutes:g} minutes: {'; '.join(skipped)}.\n" if skipped else ""
-    output.mkdir(parents=True, exist_ok=True)
-    (output / "cuda.md").write_text(text, "utf-8")
-    finite = json.loads(json.dumps({"hardware": hardware, "results": results}), parse_constant=lambda _: None)
-    (output / "cuda.json").write_text(json.dumps(finite, indent=2) + "\n")
-    typer.echo(text)
-    if not all(one["ok"] for one in results):
-        raise typer.Exit(1)
+    for case in PARTS[part](torch.device(device), tiny):
+        for result in measure_case(case, torch.device(device), rounds):
+            print(json.dumps(result), flush=True)
 
 
 if __name__ == "__main__":
