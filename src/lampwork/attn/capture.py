@@ -42,7 +42,7 @@ def _rising(offsets: Tensor, tokens: int) -> Tensor:
 
 
 def capturable(backend: Backend) -> Backend:
-    """The GPU libraries read indices on the device. Plain torch would slice by them, and gets a padded batch instead."""
+    """The GPU libraries read indices on the device. Plain torch would slice by them, so it gets a padded batch."""
     if not backend.is_plain_torch:
         return backend
     forward = functools.partial(_as_padded_batch, backend.forward)

@@ -1,28 +1,21 @@
-"""What differs between the supported versions of torch. No other module asks which version it has."""
+"""What differs between the supported versions of torch. No other module asks which version it has.
+
+A warm start imports this, so it imports neither Dynamo nor sympy until they are needed.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any
 
 import torch
-from torch._dynamo import source as sources
-from torch._dynamo import variables
 from torch._guards import Guard, Source
-from torch.fx.experimental import symbolic_shapes
 
 _VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
-_sources: Any = sources
-_shapes: Any = symbolic_shapes
-_variables: Any = variables
 
-DictKey: Any = (
-    _variables.hashable.HashableTracker if _VERSION >= (2, 12) else _variables.dicts.ConstDictVariable._HashableTracker
-)
-"""What Dynamo wraps the keys of a traced dict or set in."""
-
-CONTEXT_VARIABLE_SOURCES: tuple[type, ...] = (_sources.ContextVarGetSource,) if _VERSION >= (2, 14) else ()
-"""Earlier versions break the graph at `ContextVar.get`."""
+EFFICIENT_KERNEL_TAKES_GROUPED_HEADS = _VERSION >= (2, 14) and torch.version.hip is None
+"""Of the kernels behind `scaled_dot_product_attention`."""
 
 UNGUARDED_KEY_READERS = ("_iter_operand_keys", "_operand_keys") if _VERSION >= (2, 14) else ()
 """The methods of `SetVariable` that read a dict's keys without guarding them."""
@@ -31,9 +24,22 @@ OWN_FRAME_CACHE: dict[str, Any] = {"isolate_recompiles": True} if _VERSION >= (2
 """Options that keep one function's decisions about a frame from every other. Earlier versions have none."""
 
 
+def dict_key_class() -> Any:
+    """What Dynamo wraps the keys of a traced dict or set in."""
+    if _VERSION >= (2, 12):
+        return import_module("torch._dynamo.variables.hashable").HashableTracker
+    return import_module("torch._dynamo.variables.dicts").ConstDictVariable._HashableTracker
+
+
+def reads_context_variable(source: Source) -> bool:
+    """Versions before 2.14 break the graph at `ContextVar.get`."""
+    return _VERSION >= (2, 14) and type(source) is import_module("torch._dynamo.source").ContextVarGetSource
+
+
 def size_hint(size: int | torch.SymInt, fallback: int) -> int:
     """The value that a size had in the example, or `fallback` where it comes from data. It adds no guard."""
-    hint = _shapes.optimization_hint if _VERSION >= (2, 12) else _shapes.size_hint
+    shapes = import_module("torch.fx.experimental.symbolic_shapes")
+    hint = shapes.optimization_hint if _VERSION >= (2, 12) else shapes.size_hint
     return int(hint(size, fallback=fallback))
 
 
@@ -59,5 +65,5 @@ def guard_subject(guard: Guard) -> tuple[Source, dict[str, Any]]:
     source: Any = guard.originating_source
     if _VERSION >= (2, 12) or guard.create_fn_name() != "HASATTR":
         return source, getattr(guard.create_fn, "keywords", {})
-    source = source.base if isinstance(source, _sources.NNModuleSource) else source
+    source = source.base if isinstance(source, import_module("torch._dynamo.source").NNModuleSource) else source
     return source.base, {"attr": getattr(source, "member", "__code__")}

@@ -13,7 +13,7 @@ from typing import Any
 from torch._dynamo.variables import BuiltinVariable, ConstantVariable, VariableTracker
 from torch._guards import Source
 
-from lampwork.compat.differences import DictKey
+from lampwork.compat.differences import dict_key_class
 from lampwork.compat.dynamo_setup import value_at
 from lampwork.compat.patches import patched
 
@@ -29,7 +29,8 @@ class Addresses:
     @contextlib.contextmanager
     def watched(self) -> Iterator[None]:
         """Call this under Dynamo's lock."""
-        call_function, keys_are_equal = BuiltinVariable.call_function, DictKey.__eq__
+        dict_key = dict_key_class()
+        call_function, keys_are_equal = BuiltinVariable.call_function, dict_key.__eq__
 
         def call(builtin: BuiltinVariable, tx: Any, args: Any, kwargs: Any) -> VariableTracker:
             if builtin.fn is id and len(args) == 1 and not kwargs and (source := args[0].realize().source):
@@ -41,7 +42,7 @@ class Addresses:
             are_addresses = type(key.vt) is _Address and type(getattr(other, "vt", None)) is _Address
             return bool(key.vt.is_python_equal(other.vt) if are_addresses else keys_are_equal(key, other))
 
-        with patched(BuiltinVariable, call_function=call), patched(DictKey, __eq__=equal):
+        with patched(BuiltinVariable, call_function=call), patched(dict_key, __eq__=equal):
             yield
 
 

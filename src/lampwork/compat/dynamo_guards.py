@@ -16,7 +16,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._functorch._aot_autograd.utils import saved_tensors_hooks_are_inlineable, top_saved_tensors_hooks
 from torch._guards import Guard, Source
 
-from lampwork.compat.differences import CONTEXT_VARIABLE_SOURCES, guard_subject
+from lampwork.compat.differences import guard_subject, reads_context_variable
 from lampwork.compat.dynamo_setup import guarded_values
 from lampwork.compat.tracing import Assumption, Inexpressible, Path, user_line
 
@@ -176,7 +176,7 @@ class GuardReader:
                 return Path(_ITEMS[kind], (self.path(source.base), self.path(source.index)))
             index = source.unpack_slice() if getattr(source, "index_is_slice", False) else source.index
             return self.path(source.base).then(_ITEMS[kind], index)
-        if kind in CONTEXT_VARIABLE_SOURCES:
+        if reads_context_variable(source):
             return self.path(source.base).then("in_context", *[source.default_value] * source.has_default)
         if kind is sources.DefaultsSource:
             return self.path(source.base).then("attr", source.field).then("item", source.idx_key)

@@ -25,7 +25,7 @@ class CapturedPiece:
     ) -> None:
         """Captures the step, and computes nothing. `moving` are positions of inputs, and `kept` of outputs."""
         tensors = {n: x for n, x in enumerate(inputs) if isinstance(x, Tensor)}
-        # Outside inference mode, and each with a version of its own, which tells of any write that the step does not list.
+        # Outside inference mode, and each with a version of its own, which tells of writes that the step omits.
         with torch.inference_mode(False):
             static = {n: _alias(x) for n, x in tensors.items() if n not in moving}
         with gpu.capturing() as self._graph:

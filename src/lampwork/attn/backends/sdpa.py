@@ -11,7 +11,7 @@ from torch import Tensor
 
 from lampwork.attn.backends.base import Backend, Feature, Support, by_recomputing, capability
 from lampwork.attn.problem import Problem
-from lampwork.compat.sdpa import EFFICIENT_KERNEL_TAKES_GROUPED_HEADS
+from lampwork.compat.differences import EFFICIENT_KERNEL_TAKES_GROUPED_HEADS
 from lampwork.compat.state import constant_to_dynamo
 from lampwork.ir.attention import UNLIMITED, by_sequence, visible
 
