@@ -12,8 +12,12 @@ import lampwork as lw
 pytestmark = pytest.mark.usefixtures("accelerator")
 X = torch.randn(2, 8)
 STREAMS_AT_THE_START = """
-from torch._dynamo.variables.streams import SymbolicStreamState
-print(len(SymbolicStreamState().cur_stream_stack))
+import torch
+from torch._dynamo.symbolic_convert import InstructionTranslator
+def backend(graph, _):
+    print(len(InstructionTranslator.current_tx().symbolic_stream_state.cur_stream_stack))
+    return graph
+torch.compile(lambda x: x + 1, backend=backend)(torch.ones(1))
 """
 
 
@@ -25,7 +29,7 @@ def _fresh_start():
 
 
 def test_dynamo_believes_it_here_and_in_a_new_process(capsys):
-    exec(STREAMS_AT_THE_START)
+    exec(STREAMS_AT_THE_START, {})
     assert capsys.readouterr().out == "1\n"
     assert subprocess.check_output([sys.executable, "-c", STREAMS_AT_THE_START], text=True) == "1\n"
 

@@ -61,6 +61,7 @@ def test_a_pool_reuses_only_what_no_tensor_owns(monkeypatch):
 
 def test_an_operators_python_runs_at_the_capture_alone(monkeypatch):
     session = Session(monkeypatch).warm_up()
+    session.side.wait_stream(session.cuda.default)
     with session.cuda.stream(session.side):
         mixed(session.x)
     session.cuda.default.wait_stream(session.side)

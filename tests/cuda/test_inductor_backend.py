@@ -64,9 +64,9 @@ def start(x, function=square, **options):
     return reasons if lw.counters.traces > traces else None
 
 
-def test_a_graph_is_loaded_under_its_own_tag(x, written):
+def test_a_graph_is_loaded_under_its_own_tag(x, written, request):
     assert [start(x), start(x)] == [["nothing was stored for it"], None]
-    assert start(x, cache_tag="another") == ["nothing was stored for it"]
+    assert start(x, cache_tag=f"another {request.node.nodeid}") == ["nothing was stored for it"]
     assert len(set(written)) == 2
 
 

@@ -17,6 +17,7 @@ from torch.testing import assert_close
 
 import lampwork as lw
 from examples import data_parallel, tensor_parallel
+from tests.versions import SINGLE
 
 CASES = {}
 STRICTLY = {"fullgraph": True, "strict": True}
@@ -156,8 +157,8 @@ def exchange(x):
     collectives.all_reduce(x + 1, "min", world)
     first = collectives.all_reduce(x.t() * 2, "sum", world)
     dist.all_reduce(last, dist.ReduceOp.MAX)
-    gathered = collectives.all_gather_single(x, 0, world)
-    scattered = collectives.reduce_scatter_single(x, "sum", 0, world)
+    gathered = getattr(collectives, f"all_gather_{SINGLE}")(x, 0, world)
+    scattered = getattr(collectives, f"reduce_scatter_{SINGLE}")(x, "sum", 0, world)
     return scattered + 1, gathered + 1, last, collectives.broadcast(first + 1, 1, world) + 1
 
 

@@ -114,10 +114,8 @@ def raising(x):
     raise KeyError("mine")
 
 
-def asserting(x):
-    rank = x.ndim
-    assert rank == 1
-    return x
+exec("def asserting(x): assert x.ndim == 1", scope := {})  # from text, so that pytest does not rewrite the assertion
+asserting = scope["asserting"]
 
 
 @pytest.mark.parametrize("fullgraph", [False, True])

@@ -5,6 +5,7 @@ import torch
 from torch.testing import assert_close
 
 import lampwork as lw
+from tests.versions import MASKED_BATCH_OF_ONE_RECOMPILES
 
 transformers = pytest.importorskip("transformers")
 diffusers = pytest.importorskip("diffusers")
@@ -33,7 +34,7 @@ def test_an_encoder_is_one_graph_for_any_batch_and_length(dynamic):
         assert (type(actual), list(actual), actual.attentions) == (type(expected), list(expected), None)
         assert actual[0] is actual.last_hidden_state
         assert_close(actual, expected)
-    assert is_one_graph_with_an_entry(fast)
+    assert (lw.explain(fast).graphs, lw.explain(fast).notes) == (1 + MASKED_BATCH_OF_ONE_RECOMPILES, [])
 
 
 def test_a_config_takes_effect_at_the_next_call():

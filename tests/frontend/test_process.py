@@ -1,6 +1,7 @@
 """Threads, forks, Ctrl-C and memory."""
 
 import gc
+import inspect
 import multiprocessing
 import signal
 import sys
@@ -148,6 +149,8 @@ def test_deleting_a_compiled_model_frees_its_weights_and_graphs(inplace, breaks)
     fast(X), fast(X[:1])
     references += map(weakref.ref, fast.parameters())
     del fast
+    if (3, 12) <= sys.version_info < (3, 12, 4):  # there, `inspect` keeps the last 128 classes that it has looked at
+        inspect._shadowed_dict_from_mro_tuple.cache_clear()
     for _ in range(3):  # Dynamo lets go of a piece when its function has been collected
         gc.collect()
     assert [reference() for reference in references] == [None] * len(references)

@@ -50,7 +50,7 @@ class Loan(NamedTuple):
 
 class Arena:
     def __init__(self):
-        self.file = os.memfd_create("arena")
+        self.file = ctypes.CDLL(None).memfd_create(b"arena", 0)  # conda's Python has no os.memfd_create
         os.ftruncate(self.file, ARENA_BYTES)
         self.memory = mmap.mmap(self.file, ARENA_BYTES)
         self.start = ctypes.addressof(ctypes.c_char.from_buffer(self.memory))

@@ -9,6 +9,7 @@ import lampwork as lw
 from benchmarks.measure import TOLERANCE, relative_error
 from benchmarks.model_zoo import padded_tokens
 from benchmarks.workloads import FirstOutput
+from tests.versions import MASKED_BATCH_OF_ONE_RECOMPILES
 
 SMALL = {"hidden_size": 48, "intermediate_size": 80, "num_hidden_layers": 2, "num_attention_heads": 4}
 
@@ -63,6 +64,6 @@ def unet():
 def test_one_native_graph_serves_every_size(build):
     model, calls = build()
     fast = lw.compile(model, fullgraph=True, strict=True, dynamic=True)
-    with lw.counters.expect(graphs=1):
+    with lw.counters.expect(graphs=1 + (build is encoder and MASKED_BATCH_OF_ONE_RECOMPILES)):
         for call in calls:
             assert relative_error(fast(*call), model(*call)) < TOLERANCE

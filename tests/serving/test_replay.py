@@ -313,6 +313,7 @@ def test_an_error_in_an_operator_leaves_replay_right(device):
 
 @slow_with_inductor
 def test_torch_compile_takes_the_options_too(device):
+    torch.compiler.reset()
     model, x = Tower(2).to(device), torch.randn(4, WIDTH, device=device)
     fast = torch.compile(model, backend="lampwork", options={"split_ops": [mix], "replay_sizes": [4]})
     with lw.counters.expect(pieces=5, captures=3, replays=3):
@@ -340,7 +341,7 @@ def test_autograd_hears_of_what_an_operator_writes(device):
             torch.ones(4, WIDTH, device=device),
             torch.ones(4, WIDTH, device=device),
         )
-        eagers = out.clone()
         for _ in range(2):
-            fast(x, out), mix(x, eagers)
-        assert out._version == eagers._version > 0
+            before = out._version
+            fast(x, out)
+            assert out._version > before

@@ -11,6 +11,7 @@ import enum
 import functools
 import hashlib
 import os
+import sys
 import types
 from typing import Any
 
@@ -58,6 +59,8 @@ def _lasting_name(value: Any) -> str | None:
         return None if stands_for is None else f"member {_qualified(type(value))}.{value.name} {stands_for}"
     if isinstance(value, _BUILT_IN) and isinstance(getattr(value, "__self__", None), types.ModuleType | type | None):
         return f"built-in {_qualified(value)}"
+    if isinstance(value, _BUILT_IN) and getattr(sys.modules.get(value.__module__), value.__name__, None) is value:
+        return f"built-in {value.__module__}.{value.__name__}"  # pybind11 binds each function to a record of its own
     if isinstance(value, contextvars.ContextVar):  # what it holds is guarded apart
         return f"context variable {value.name}"
     if value is None or type(value) is bool:

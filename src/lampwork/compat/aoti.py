@@ -22,13 +22,14 @@ from torch import Tensor, fx
 from lampwork.codegen.targets import Target, cpu_features
 from lampwork.compat import aoti_hosting, aten
 from lampwork.compat.aoti_hosting import Host, Site
+from lampwork.compat.differences import AOT_INDUCTOR_SETTINGS, inductor_march
 from lampwork.compat.patches import patched
 from lampwork.errors import PackageError, ToolchainError
 
 _SETTINGS = {
     "aot_inductor.package": False,
     "aot_inductor.embed_kernel_binary": True,  # so that a GPU's kernels need no files of their own
-    "aot_inductor.enable_line_tables": False,
+    **AOT_INDUCTOR_SETTINGS,
     "aot_inductor.precompile_headers": False,  # which takes longer than the one build that it serves
     "triton.autotune_at_compile_time": True,  # otherwise it would run the graph, and we have no real inputs
     "cpp.dynamic_threads": True,
@@ -70,9 +71,16 @@ def compile_ahead(graph: fx.GraphModule, target: Target, device: torch.device) -
     examples = _take_only_tensors(graph, device)
     _host_custom_operators(graph)
     settings: dict[str, Any] = dict(_SETTINGS)
+    march = "native"
     if platform.machine() == "x86_64":
-        settings["cpp.march"], settings["cpp.simdlen"] = _X86[target.name]
-    with tempfile.TemporaryDirectory() as folder, config.patch(settings), host.serving(), _sums_of_any_length():
+        march, settings["cpp.simdlen"] = _X86[target.name]
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        config.patch(settings),
+        inductor_march(march),
+        host.serving(),
+        _sums_of_any_length(),
+    ):
         library = Path(folder, "model.so")
         try:
             with torch.no_grad(), torch._export.utils._compiling_state_context():

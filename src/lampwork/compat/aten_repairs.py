@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -46,6 +47,7 @@ _RESIZES = {
     "upsample_bicubic2d": 2,
     "upsample_trilinear3d": 3,
 }
+_composites_are_eager = ContextVar("lampwork_composites_are_eager", default=False)
 
 
 def has_unfaithful_fake(operator: Operator, arguments: Sequence[Any]) -> bool:
@@ -121,6 +123,9 @@ def eager_composites() -> Iterator[None]:
 
     They spell a resize as indexing, wrongly where one side keeps its length, and an idle dropout as a copy.
     """
+    if _composites_are_eager.get():  # for a branch, inside the walk of its graph
+        yield
+        return
     keys = autograd, composite = DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd
     changes: list[tuple[Operator, DispatchKey, Any]] = [(_aten.dropout.default, key, None) for key in keys]
     for name, rank in _RESIZES.items():
@@ -128,6 +133,7 @@ def eager_composites() -> Iterator[None]:
         changes += [(plain, key, None) for key in keys if key in plain.py_kernels]
         changes += [(by_scales, autograd, None), (by_scales, composite, functools.partial(_resize, plain, rank))]
     with contextlib.ExitStack() as stack:
+        stack.callback(_composites_are_eager.reset, _composites_are_eager.set(True))
         for operator, key, kernel in changes:
             stack.callback(operator._dispatch_cache.clear)
             stack.enter_context(patched_entry(operator.py_kernels, key, kernel))

@@ -19,6 +19,7 @@ from lampwork.compat import aten_control
 from lampwork.compat.aten_calls import Expansion, Ref, Unlowerable
 from lampwork.compat.aten_recorder import Recorder, Rules, Snapshot, require_plain, snapshot
 from lampwork.compat.aten_repairs import eager_composites, typical_memory_formats
+from lampwork.compat.differences import backports
 from lampwork.compat.symbolic import SYMBOLIC, Numbers
 from lampwork.ir.nodes import SourceLine, SymbolSource, leaves
 from lampwork.ir.sizes import Symbol, as_atom
@@ -99,6 +100,7 @@ class Walk:
                 stack.enter_context(shape_env.ignore_fresh_unbacked_symbols())
             if self.is_symbolic:
                 stack.enter_context(enable_python_dispatcher())
+                stack.enter_context(backports())
                 stack.enter_context(eager_composites())
                 stack.enter_context(typical_memory_formats())
             stack.enter_context(self.fake_mode)

@@ -5,12 +5,18 @@ A warm start imports this, so it imports neither Dynamo nor sympy until they are
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+import functools
+import operator
+import sys
+from collections.abc import Callable, Iterator
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch._guards import Guard, Source
+
+from lampwork.compat.patches import patched, patched_entry
 
 _VERSION = tuple(int(part) for part in torch.__version__.split(".")[:2])
 
@@ -22,6 +28,68 @@ UNGUARDED_KEY_READERS = ("_iter_operand_keys", "_operand_keys") if _VERSION >= (
 
 OWN_FRAME_CACHE: dict[str, Any] = {"isolate_recompiles": True} if _VERSION >= (2, 13) else {}
 """Options that keep one function's decisions about a frame from every other. Earlier versions have none."""
+
+
+AOT_INDUCTOR_SETTINGS = {"aot_inductor.enable_line_tables": False} if _VERSION >= (2, 13) else {}
+
+TRACING_CLEARS_FUNCTION_MODES = _VERSION < (2, 12)
+"""Whether `compile_frame` takes them off the stack itself. Otherwise its caller must."""
+
+
+@contextlib.contextmanager
+def backports() -> Iterator[None]:
+    """Gives a trace the fixes that later versions have."""
+    with contextlib.ExitStack() as stack:
+        if _VERSION < (2, 13):  # it guards on whether a pooled size is even
+            stack.enter_context(patched(import_module("torch._meta_registrations"), div_rtn=operator.floordiv))
+        if _VERSION < (2, 12):
+            answers = import_module("torch._dynamo.variables.torch").tracing_state_functions()
+            stack.enter_context(patched_entry(answers, torch.compiler.is_exporting, torch.compiler.is_exporting()))
+            fakes, op = (
+                import_module("torch._subclasses.fake_impls").op_implementations_dict,
+                torch.ops.aten.slice.Tensor,
+            )
+            stack.enter_context(patched_entry(fakes, op, functools.partial(_slice, fakes[op])))
+        yield
+
+
+def _slice(
+    original: Any, mode: Any, op: Any, x: torch.Tensor, dim: int = 0, start: Any = None, end: Any = None, step: Any = 1
+) -> Any:
+    """Version 2.11 takes the length of a slice that may be clipped or empty for one that depends on data."""
+    holds = import_module("torch.fx.experimental.symbolic_shapes").guard_or_false
+
+    def clip(bound: Any, size: Any) -> Any:
+        if holds(bound >= 0):
+            return bound if holds(bound <= size) else size if holds(bound > size) else torch.sym_min(bound, size)
+        if holds(bound < 0):
+            return bound + size if holds(bound >= -size) else torch.sym_max(bound + size, 0)
+        return None
+
+    if x.dim() and step > 0:
+        shape, strides = list(x.shape), list(x.stride())
+        first = clip(0 if start is None else start, shape[dim])
+        last = shape[dim] if end is None or (type(end) is int and end == sys.maxsize) else clip(end, shape[dim])
+        if first is not None and last is not None:
+            length = last - first if holds(last >= first) else torch.sym_max(last - first, 0)
+            offset = x.storage_offset() + first * strides[dim]
+            shape[dim], strides[dim] = (length + step - 1) // step, strides[dim] * step
+            return x.as_strided(shape, strides, offset)
+    return original(mode, op, x, dim, start, end, step)
+
+
+def inductor_march(march: str) -> contextlib.AbstractContextManager[Any]:
+    """Has Inductor build for an instruction set. Before 2.13 it has no such setting, and builds for this CPU."""
+    if _VERSION >= (2, 13):
+        return import_module("torch._inductor.config").patch({"cpp.march": march})  # type: ignore[no-any-return]
+    builder = import_module("torch._inductor.cpp_builder")
+    native = builder._get_optimization_cflags
+
+    def flags(*args: Any, **keywords: Any) -> tuple[list[str], list[str]]:
+        compiling, linking = native(*args, **keywords)
+        return [f"march={march}" if flag == "march=native" else flag for flag in compiling], linking
+
+    return patched(builder, _get_optimization_cflags=flags)
 
 
 def dict_key_class() -> Any:

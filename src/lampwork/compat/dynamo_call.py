@@ -22,7 +22,7 @@ from torch._guards import CompileContext, GuardsSet, compile_context
 from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from lampwork.compat import dynamo_setup
-from lampwork.compat.differences import inlined_torch_function
+from lampwork.compat.differences import TRACING_CLEARS_FUNCTION_MODES, inlined_torch_function
 from lampwork.compat.dynamo_addresses import Addresses
 from lampwork.compat.dynamo_guards import GuardReader
 from lampwork.compat.dynamo_sizes import SizeHistory
@@ -76,7 +76,7 @@ class TracedCall:
         self.call, self.scope = call, scope
         self._id = convert_frame.get_compile_id({})
         self._addresses = Addresses()
-        with self._session(), self._addresses.watched():
+        with self._session(clears_modes=not TRACING_CLEARS_FUNCTION_MODES), self._addresses.watched():
             try:
                 self._result = convert_frame.compile_frame(
                     _call.__code__, scope, call._asdict(), vars(builtins), _NO_CELLS, backend, True, set()
@@ -149,14 +149,14 @@ class TracedCall:
         self._output.tracing_context.guards_context.dynamo_guards = GuardsSet()
 
     @contextlib.contextmanager
-    def _session(self) -> Iterator[None]:
+    def _session(self, clears_modes: bool = True) -> Iterator[None]:
         with (
             compile_context(CompileContext(self._id)),
             get_metrics_context(),
             dynamo_timed("lampwork"),
             patched(torch.compiler, _is_compiling_flag=True),
             _use_lazy_graph_module(True),
-            function_modes,
+            function_modes if clears_modes else contextlib.nullcontext(),
         ):
             yield
 

@@ -25,6 +25,7 @@ from torch.fx.experimental import _config
 from torch.utils.checkpoint import checkpoint
 
 from lampwork.compat.aten_repairs import true_bounds
+from lampwork.compat.differences import backports
 from lampwork.compat.dynamo_results import taking_plain_integers
 from lampwork.compat.dynamo_sets import guarding_keys_of_sets
 from lampwork.compat.dynamo_sizes import NeedsSpecialSizes, SizeHistory, checking_sizes, guard_special_sizes
@@ -61,6 +62,7 @@ _SETTINGS = {
     "assume_static_by_default": True,  # SizeHistory says what is dynamic
     "specialize_float": False,
     "skip_nnmodule_hook_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
     "skip_tensor_guards_with_matching_dict_tags": False,  # `.to(dtype)` changes a parameter but not its module
     "invalidate_compile_context_weakrefs": True,  # they would block `swap_tensors`
     "recompile_limit": sys.maxsize,  # the limit is ours to keep
@@ -78,6 +80,7 @@ def settings() -> Iterator[None]:
     with (
         torch._dynamo.config.patch(_SETTINGS),
         shape_config.patch(use_duck_shape=False),
+        backports(),
         true_bounds(),
         checking_sizes(),
         taking_plain_integers(),

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 
 from lampwork.compat.state import opaque_to_dynamo
 from lampwork.driver.dispatcher import DISPATCHER, Dispatcher, Request
@@ -56,7 +57,9 @@ class ClassDispatcher(Dispatcher):
 
         @opaque_to_dynamo
         def compiled_call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-            return dispatch(eager_call.__get__(module), args, kwargs)
+            if is_dynamo_compiling():  # not every version of it can bind a method
+                return eager_call(module, *args, **kwargs)
+            return dispatch(types.MethodType(eager_call, module), args, kwargs)
 
         return {"__call__": compiled_call, DISPATCHER: self}
 
@@ -110,7 +113,9 @@ def _twin_class(base: type[nn.Module]) -> type[nn.Module]:
 
     @opaque_to_dynamo
     def compiled_forward(twin: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return twin._lampwork_dispatcher.dispatch(base.forward.__get__(twin._lampwork_original), args, kwargs)
+        if is_dynamo_compiling():
+            return base.forward(twin._lampwork_original, *args, **kwargs)
+        return twin._lampwork_dispatcher.dispatch(types.MethodType(base.forward, twin._lampwork_original), args, kwargs)
 
     def copier(make_copy: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
         return lambda twin, *memo: _twin(make_copy(twin._lampwork_original, *memo), twin._lampwork_dispatcher)

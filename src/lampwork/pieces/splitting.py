@@ -98,7 +98,8 @@ def _require_splittable(graph: fx.GraphModule, final_modes: list[fx.Node]) -> No
 
 
 def _connect(graph: fx.GraphModule, pieces: list[Piece], homes: dict[fx.Node, Piece]) -> None:
-    givers = {examples.as_symbol(example_of(node)): node for node in graph.graph.find_nodes(op="placeholder")}
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    givers = {symbol: placeholders[source.position] for symbol, source in examples.symbol_sources(placeholders).items()}
 
     def sources(node: fx.Node) -> list[fx.Node]:
         found = [one for one in node.all_input_nodes if not _is_switch(one)]

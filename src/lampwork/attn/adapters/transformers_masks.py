@@ -18,7 +18,6 @@ from transformers.masking_utils import (
     prepare_padding_mask,
     sdpa_mask,
 )
-from transformers.modeling_utils import PreTrainedModel
 
 from lampwork.attn.api import Causal
 from lampwork.compat.state import constant_to_dynamo
@@ -62,6 +61,8 @@ def follows_sdpa(config_class: type) -> bool:
 
 @functools.cache
 def _follows_sdpa(config_class: type) -> bool:
+    from transformers import PreTrainedModel  # not above, since importing it runs the adapter, which imports this
+
     if getattr(config_class, "model_type", "").startswith(_NEED_FULL_MASKS):
         return False
     models = [model for model in _descendants(PreTrainedModel) if model.config_class is config_class]
