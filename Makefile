@@ -46,9 +46,10 @@ gpu: ## Run the CUDA tests and benchmarks within ten minutes, and write build/be
 	[ ! -d $(WHEELS) ] || $(PYTHON) -m pip install --quiet --no-index --no-deps --upgrade --target build/gpu $(WHEELS)/*.whl
 	PYTHONPATH=$(CURDIR)/src:$(CURDIR)/build/gpu $(PYTHON) -m benchmarks.gpu $(ARGS)
 
-gpu-wheels: ## Download the pure-Python wheels that `make gpu` needs on a machine without a network
-	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --dest $(WHEELS) \
-		diffusers expecttest importlib_metadata platformdirs 'typer>=0.29'
+# Lampwork's own wheel only brings its entry points. The code that runs is in src.
+gpu-wheels: ## Gather the pure-Python wheels that `make gpu` needs on a machine without a network
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir $(WHEELS) \
+		. diffusers expecttest importlib_metadata platformdirs 'typer>=0.29'
 
 lint: $(VENV)/.has-extra-dev ## Check style, types and the layers
 	$(BIN)/ruff check .

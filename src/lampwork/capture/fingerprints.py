@@ -59,8 +59,12 @@ def _lasting_name(value: Any) -> str | None:
         return None if stands_for is None else f"member {_qualified(type(value))}.{value.name} {stands_for}"
     if isinstance(value, _BUILT_IN) and isinstance(getattr(value, "__self__", None), types.ModuleType | type | None):
         return f"built-in {_qualified(value)}"
-    if isinstance(value, _BUILT_IN) and getattr(sys.modules.get(value.__module__), value.__name__, None) is value:
-        return f"built-in {value.__module__}.{value.__name__}"  # pybind11 binds each function to a record of its own
+    # pybind11 binds each function to a record of its own.
+    if (
+        type(value) is types.BuiltinFunctionType
+        and vars(sys.modules.get(value.__module__, sys)).get(value.__name__) is value
+    ):
+        return f"built-in {value.__module__}.{value.__name__}"
     if isinstance(value, contextvars.ContextVar):  # what it holds is guarded apart
         return f"context variable {value.name}"
     if value is None or type(value) is bool:

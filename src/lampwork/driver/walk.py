@@ -107,7 +107,8 @@ class Helper:
         self.module: ModuleType | None = None
         self.obstacle: str | None = None
         """Why it cannot be built, if that is known."""
-        self.forget_thread()
+        self._thread: threading.Thread | None = None
+        self._starting = threading.Lock()
 
     def start(self, options: Options) -> None:
         with self._starting:
@@ -135,8 +136,7 @@ class Helper:
             self.obstacle = str(error).partition("\n")[0] or repr(error)
 
     def forget_thread(self) -> None:
-        self._thread: threading.Thread | None = None
-        self._starting = threading.Lock()
+        self._thread, self._starting = None, threading.Lock()
 
 
 helper = Helper()
