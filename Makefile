@@ -10,7 +10,7 @@ WHEELS := build/wheels
 BIN := $(VENV)/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 
-.PHONY: test-slow test-torches test-install bench-overhead bench-shapes bench-decode profile tools test-neon test-avx512 bench-threads help demo test test-attention gpu gpu-wheels lint format bench bench-generate bench-attention bench-serving bench-packages bench-offload models scaling conformance fuzz
+.PHONY: test-slow test-torches test-install bench-overhead bench-shapes bench-decode profile tools test-neon test-avx512 bench-threads help demo test test-attention gpu gpu-wheels lint format bench bench-generate bench-attention bench-serving bench-packages bench-offload models scaling conformance fuzz fuzz-python
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-15s %s\n", $$1, $$2 }' Makefile
@@ -108,6 +108,9 @@ fuzz: $(VENV)/.has-extra-test ## Run random programs, with the C under AddressSa
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) $$(gcc -print-file-name=libstdc++.so.6)" \
 	ASAN_OPTIONS=detect_leaks=0:malloc_context_size=0 LAMPWORK_CC=gcc LAMPWORK_CACHE=0 \
 	$(BIN)/python -m tests.fuzz.sweep --sanitize $(ARGS)
+
+fuzz-python: $(VENV)/.has-extra-test ## Run random Python around the operators, with changes and restarts between calls
+	$(BIN)/python -m tests.fuzz.python_sweep $(ARGS)
 
 # Each program that the tests run, with the Debian packages that bring it. Generated code must build under gcc and
 # clang, Inductor needs g++, the HTML report is opened in chromium, and NEON runs under qemu.

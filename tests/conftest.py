@@ -1,11 +1,14 @@
 """Keeps a test run apart from the user's settings and caches."""
 
 import os
+import sys
 import tempfile
+import traceback
 
 import pytest
 import torch
 
+from lampwork.compat import tracing
 from lampwork.driver import archive
 from tests.accelerator.mode import accelerator, machine, pytest_generate_tests  # noqa: F401 (fixtures and a hook)
 from tests.engines import device, engine  # noqa: F401 (fixtures)
@@ -64,3 +67,21 @@ def _own_shelves(request, monkeypatch):
     """Tests share what the C compiler has built, but none loads the graphs of another."""
     make_key = archive.make_key
     monkeypatch.setattr(archive, "make_key", lambda *parts: make_key(*parts, request.node.nodeid))
+
+
+@pytest.fixture(autouse=True)
+def _hooks_do_not_fail(monkeypatch):
+    """An error in one of our hooks into Dynamo would pass for a graph break, and the answer would still be right."""
+    faults, untraceable = [], tracing.Untraceable.__init__
+
+    def note(error, *args, **keywords):
+        untraceable(error, *args, **keywords)
+        cause = sys.exc_info()[1]
+        if cause is not None and "Unsupported" not in type(cause).__name__:
+            *_, last = traceback.extract_tb(cause.__traceback__)
+            if "lampwork/compat/" in last.filename and not last.line.startswith("raise "):
+                faults.append("".join(traceback.format_exception(cause)[-4:]))
+
+    monkeypatch.setattr(tracing.Untraceable, "__init__", note)
+    yield
+    assert not faults, faults[0]

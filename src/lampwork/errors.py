@@ -1,5 +1,8 @@
 """The exceptions that Lampwork raises."""
 
+UNEQUAL_KEYS_AND_VALUES = "attention needs as many values as keys"
+"""A program's message where eager has no check, and reads out of bounds."""
+
 
 class LampworkError(Exception):
     """The base of every error that is Lampwork's own."""
@@ -19,6 +22,10 @@ class ToolchainError(LampworkError):
 
 class PackageError(LampworkError):
     """A model cannot be packaged, or a package cannot be loaded."""
+
+
+class FakeKernelError(LampworkError):
+    """A custom operator returned something other than its fake kernel said."""
 
 
 class OffloadError(LampworkError):

@@ -1,3 +1,4 @@
+import functools
 import math
 import random
 
@@ -172,3 +173,57 @@ def test_equal_inputs_give_equal_bits(kernels, name):
     outputs = [torch.empty(convolve(image, weight, **settings).shape) for _ in range(8)]
     kernels.run([kernels.describe_convolution(image, weight, output, **settings) for output in outputs], 3)
     assert all(torch.equal(output, outputs[0]) for output in outputs)
+
+
+def _outlier(image, weight, size):
+    image[0, 5, 9, 10] = size
+
+
+def _one_pixel(image, weight):
+    image.zero_()[..., 9, 9] = 1
+
+
+def _dark_corner(image, weight):
+    image[..., :4, :4] *= 1e-4
+
+
+def _filters_that_copy(image, weight):
+    weight[7:9].zero_()[:, 40, 1, 1] = 1
+
+
+def _outlier_that_meets_zeros(image, weight):
+    weight *= torch.eye(3)[1].outer(torch.eye(3)[1])
+    image[0, :, 3, 3] = 1e6
+
+
+def _outlier_for_one_filter(image, weight):
+    weight[1:, 5] = 0
+    image[0, 5, 9, 10] = 1e5
+
+
+UNEVEN = {
+    **{f"outlier of {size:g}": functools.partial(_outlier, size=size) for size in (1e2, 1e3, 1e4, 1e6, 1e12)},
+    **{one.__name__: one for one in (_one_pixel, _dark_corner, _filters_that_copy)},
+    **{one.__name__: one for one in (_outlier_that_meets_zeros, _outlier_for_one_filter)},
+}
+
+
+@pytest.mark.parametrize("name", UNEVEN)
+def test_an_output_depends_on_its_own_window(kernels, name):
+    torch.manual_seed(0)
+    image, weight = torch.randn(1, 48, 28, 28), torch.randn(50, 48, 3, 3)
+    UNEVEN[name](image, weight)
+    output = torch.empty(1, 50, 28, 28)
+    kernels.run([kernels.describe_convolution(image, weight, output, padding=1)], 2)
+    error = (output - convolve(image, weight, padding=1)).abs()
+    assert (error <= 1e-5 * convolve(image.abs(), weight.abs(), padding=1)).all()
+
+
+@pytest.mark.parametrize("first_filter_is_long", [False, True])
+@pytest.mark.parametrize("step", [1, 1 / 16])
+def test_sums_of_short_numbers_are_exact(kernels, step, first_filter_is_long):
+    image, weight = torch.randint(-9, 10, (1, 48, 28, 28)).float(), torch.randint(-99, 100, (50, 48, 3, 3)) * step * 1.0
+    weight[0] = torch.randn(48, 3, 3) if first_filter_is_long else weight[0]
+    output = torch.empty(1, 50, 28, 28)
+    kernels.run([kernels.describe_convolution(image, weight, output, padding=1)], 2)
+    assert output[:, 1:].equal(convolve(image, weight, padding=1).float()[:, 1:])

@@ -207,5 +207,26 @@ def test_float_weights_are_laid_out_for_the_rows(each_target, rows, kernel):
     frozen = lw.compile(model, freeze=True)
     assert_close(frozen(x), expected := model(x), atol=1e-5, rtol=1e-5)
     assert kernel in lw.explain(frozen).source
-    model.weight.data.zero_()  # which torch does not see, so it tells that the copy is read
+    model.weight.data[1, 1] = 100  # one value is not noticed, so it tells that the copy is read
     assert_close(frozen(x), expected, atol=1e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{"freeze": True}, {"quantize": "int8"}], ids=["frozen", "int8"])
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_whole_weight_that_changes_unseen_by_torch_is_followed(options, mode):
+    with mode():
+        model, x = nn.Sequential(nn.Linear(128, 128), nn.BatchNorm1d(128)).eval(), torch.randn(256, 128)
+        weight, update = model[0].weight, torch.randn(128, 4) @ torch.randn(4, 128) / 1e3
+        fast = lw.compile(model, **options)
+        changes = [
+            lambda: weight.data.add_(update),
+            lambda: weight.data.mul_(torch.rand(128, 128) < 0.1),
+            lambda: weight.data.mul_(-2),
+            lambda: model[1].running_var.data.mul_(4),
+            lambda: weight.data.zero_(),
+            lambda: weight.data.copy_(update),
+        ]
+        fast(x)
+        for change in changes:
+            change()
+            assert fast(x).equal(lw.compile(copy.deepcopy(model), **options)(x))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from lampwork.backends.base import Executable
+from lampwork.backends.base import Executable, Run
+from lampwork.compat.state import modes_restored_on_error
 
 if TYPE_CHECKING:
     from torch import fx
@@ -14,5 +15,19 @@ if TYPE_CHECKING:
 
 
 def compile_eager(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Executable:
+    return Executable(run_in_torch(graph))
+
+
+def run_in_torch(graph: fx.GraphModule) -> Run:
+    """A graph has a `with` block as a node at each end, so an error inside one would leave its setting changed."""
     _ = graph.code  # Dynamo puts off generating `forward` until someone asks for the code
-    return Executable(graph.forward)
+    forward: Run = graph.forward
+    names = (getattr(node.target, "__name__", "") for node in graph.graph.nodes)
+    if not any(name.startswith(("_set_grad_enabled", "_enter_")) for name in names):
+        return forward
+
+    def run(*arguments: Any) -> Sequence[Any]:
+        with modes_restored_on_error():
+            return forward(*arguments)
+
+    return run

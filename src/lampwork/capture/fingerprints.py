@@ -55,16 +55,13 @@ def _lasting_name(value: Any) -> str | None:
         return f"function {_qualified(value)} {_digest(value.__code__)}"
     if isinstance(value, enum.Enum):
         # A trace reads a member's value with no guard of its own.
-        stands_for = encode(value.value) if is_literal(value.value) else _lasting_name(value.value)
+        stands_for = _stands_for(value)
         return None if stands_for is None else f"member {_qualified(type(value))}.{value.name} {stands_for}"
     if isinstance(value, _BUILT_IN) and isinstance(getattr(value, "__self__", None), types.ModuleType | type | None):
         return f"built-in {_qualified(value)}"
-    # pybind11 binds each function to a record of its own.
-    if (
-        type(value) is types.BuiltinFunctionType
-        and vars(sys.modules.get(value.__module__, sys)).get(value.__name__) is value
-    ):
-        return f"built-in {value.__module__}.{value.__name__}"
+    if isinstance(value, types.BuiltinFunctionType):  # pybind11 binds each function to a record of its own
+        is_named = getattr(sys.modules.get(value.__module__), value.__name__, None) is value
+        return f"built-in {value.__module__}.{value.__name__}" if is_named else None
     if isinstance(value, contextvars.ContextVar):  # what it holds is guarded apart
         return f"context variable {value.name}"
     if value is None or type(value) is bool:
@@ -83,7 +80,13 @@ def _outline(kind: type) -> str:
         # What torch's classes have is fixed for its version, but for what importing more of it adds.
         members = {} if _qualified(base).startswith(("torch.", "builtins.")) else vars(base)
         outline.append((_qualified(base), sorted(name for name, one in members.items() if type(one) in _METHODS)))
+    if issubclass(kind, enum.Enum):  # a trace finds members by name and by value with no guard
+        outline += [(name, [str(_stands_for(member))]) for name, member in kind.__members__.items()]
     return _hash(outline)
+
+
+def _stands_for(member: enum.Enum) -> Any:
+    return encode(member.value) if is_literal(member.value) else _lasting_name(member.value)
 
 
 def _hash(parts: Any) -> str:

@@ -14,6 +14,7 @@ from lampwork.capture.draft import Draft, is_own_attribute
 from lampwork.capture.fingerprints import THIS_PROCESS, Fingerprints, is_lasting
 from lampwork.capture.literals import Literal, is_literal
 from lampwork.capture.methods import guard_methods
+from lampwork.capture.observed import write_observations
 from lampwork.capture.operations import CHECKS
 from lampwork.compat import process_groups
 from lampwork.compat.state import MODULE_MEMBERS, THREADS, TensorFacts, global_settings
@@ -47,6 +48,7 @@ def write_guards(draft: Draft, traced: TracedCall) -> None:
 
     aspects.check_addresses()
     guard_methods(draft, aspects, traced.code)
+    write_observations(draft, traced.observations)
     if (ranks := process_groups.assumed(traced.code, draft.values)) is not None:
         draft.check("ranks", (), *ranks)
     for name in traced.untraced():
@@ -236,6 +238,12 @@ class Aspects:
             self._check("tensor", step, *TensorFacts.of(tensor)._replace(shape=shape, strides=strides))
         else:
             self._draft.check("alias", (step, first), line=self._line)
+
+    def very_tensor(self, step: int) -> None:
+        """Assigning to its `data` can change all about a tensor but its identity."""
+        self.identity(step)
+        if type(tensor := self._value(step)) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided:
+            self.tensor(step, tuple(tensor.shape), tensor.stride())
 
     def truth(self, step: int) -> None:
         self._check("holds", step)

@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+import numpy
 import torch
 
+from lampwork.compat.observations import NUMPY_SCALARS
 from lampwork.compat.tracing import Inexpressible
 
 Literal = Any
@@ -26,6 +28,7 @@ _DECODERS: dict[str, Callable[..., Any]] = {
     "range": range,
     "ellipsis": lambda: ...,
     "device": torch.device,
+    "numpy": lambda name, number: numpy.dtype(name).type(number),
     "torch": lambda name: getattr(torch, name),
 }
 
@@ -50,6 +53,8 @@ def encode(value: Any) -> Literal:
         return "device", str(value)
     if kind in _NAMED_IN_TORCH:
         return "torch", str(value).removeprefix("torch.")
+    if kind in NUMPY_SCALARS:
+        return "numpy", kind.__name__, encode(value.item())
     if value is ...:
         return ("ellipsis",)
     raise Inexpressible(f"it depends on the value of a {kind.__qualname__}")

@@ -13,21 +13,13 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from lampwork.capture.draft import Draft
-from lampwork.compat.tracing import is_fixed
+from lampwork.compat.tracing import WRAPPED_FUNCTIONS, is_fixed
 
 if TYPE_CHECKING:
     from lampwork.capture.guards import Aspects
 
 _Route = tuple[tuple[str, Any], ...]
 """Reads, each an operation and its literal."""
-
-_WRAPPERS: dict[type, tuple[str, ...]] = {
-    property: ("fget", "fset", "fdel"),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    types.MethodType: ("__func__",),
-    functools.cached_property: ("func",),
-}
 
 
 def guard_methods(draft: Draft, aspects: Aspects, traced: Iterable[types.CodeType]) -> None:
@@ -85,5 +77,5 @@ def _functions(value: Any, route: _Route, seen: set[int]) -> Iterator[tuple[_Rou
                 reads = ("attr", "__mro__"), ("item", position), ("class_item", name)
                 yield from _functions(member, (*route, *reads), seen)
     else:
-        for name in _WRAPPERS.get(type(value), ()):
+        for name in WRAPPED_FUNCTIONS.get(type(value), ()):
             yield from _functions(getattr(value, name), (*route, ("attr", name)), seen)

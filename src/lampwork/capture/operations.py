@@ -116,7 +116,7 @@ CHECKS: Operations = {
     "holds": bool,
     "ranks": process_groups.still_hold,
 }
-"""The linker sees to four more: "settings", "tensor", "distinct" for several tensors, and "process"."""
+"""The linker sees to five more: "settings", "tensor", "distinct" for several tensors, "observed" and "process"."""
 
 BUILDS: Operations = {
     "tuple": lambda *items: items,

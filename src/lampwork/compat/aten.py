@@ -238,6 +238,11 @@ def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
+def ends_recomputation(error: Exception) -> bool:
+    """Whether it is how a checkpoint stops running its region again, once it has all that was saved."""
+    return type(error).__name__ == "_StopRecomputationError"
+
+
 @functools.cache
 def parallel_entry() -> int | None:
     """The address of `GOMP_parallel` in the OpenMP runtime that torch has loaded."""

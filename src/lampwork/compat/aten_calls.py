@@ -86,6 +86,8 @@ class Expansion:
     """The outputs that share the memory of an argument or another output, but not its history."""
     versioned: set[int] = field(default_factory=set)
     """The arguments that autograd would know to be written. It misses batch statistics, and writes through `data`."""
+    combined: set[tuple[int, int]] = field(default_factory=set)
+    """Pairs of arguments of which one operator writes the first and reads the second."""
     aliased: set[int] = field(default_factory=set)
     """The arguments that shared memory with another when they were traced."""
     is_faithful: bool = False

@@ -15,11 +15,13 @@ from torch.utils._python_dispatch import _pop_mode_temporarily
 from lampwork.compat.aten_calls import DIVISION_BY_ZERO, Unlowerable
 from lampwork.compat.aten_recorder import Recorder
 from lampwork.compat.control_flow import Cond, WhileLoop
+from lampwork.compat.python_numbers import range_condition
 from lampwork.compat.symbolic import SYMBOLIC
 
 Compile: TypeAlias = Callable[[fx.GraphModule], Callable[..., Sequence[Any]]]
 
 _ASSERTIONS = (torch._check, torch.ops.aten._assert_scalar.default)
+_OUT_OF_RANGE = "arithmetic on Python numbers left the range of int64 or float64"
 _DIVISIONS = (operator.truediv, operator.floordiv, operator.mod)
 
 
@@ -38,7 +40,12 @@ def run(recorder: Recorder, function: Callable[..., Any], args: Any, keywords: A
     if function is torch.nn.functional.one_hot:
         return _one_hot(*args, **keywords)
     if not isinstance(function, HigherOrderOperator):
-        return function(*args, **keywords)
+        result = function(*args, **keywords)
+        if (condition := range_condition(function, args, result)) is False:
+            raise Unlowerable("it computes with an integer of more than 64 bits")
+        if condition is not True:
+            recorder.record(torch.ops.aten._assert_scalar.default, (condition, _OUT_OF_RANGE), {}, None)
+        return result
     with _pop_mode_temporarily():
         return _run_control(recorder, function, args, compile_branch)
 

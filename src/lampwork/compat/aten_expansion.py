@@ -115,6 +115,7 @@ class _Expander(Walk):
         return self.storages - 1
 
     def argument(self, position: int, example: Any) -> Any:
+        """Its storage has the number of its position."""
         self.note_argument(position, example, self.new_storage())
         if not isinstance(example, Tensor):
             return example
@@ -151,6 +152,10 @@ class _Expander(Walk):
                 self.records[key] = record
         storages += [self.new_storage() for _ in range(record.storages - len(storages))]
         self.writes.update(storages[storage] for storage in record.written)
+        if record.written:
+            given = {storage for tensor in tensors if (storage := tensor.ref.storage) in self.expansion.inputs}
+            targets = given.intersection(storages[storage] for storage in record.written)
+            self.expansion.combined |= {(target, other) for target in targets for other in given - {target}}
 
         def place(leaf: Any) -> Any:
             if isinstance(leaf, Ref):

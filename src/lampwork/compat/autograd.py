@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import graphlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,7 +18,6 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, fx
 from torch._C._autograd import CreationMeta, _get_creation_meta
-from torch.autograd.graph import Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import checkpoint
@@ -26,14 +26,12 @@ from lampwork.compat import aten, aten_control
 from lampwork.compat.aten_calls import Call, Expansion, Formula, Ref, Unlowerable
 from lampwork.compat.aten_recorder import Recorder, Rules, snapshot
 from lampwork.compat.aten_walk import Walk, as_number, autocast_dtype, example_of, first_line, source_line
+from lampwork.compat.autograd_parts import Edge, Subgraph, edge_of, partition, placeholder_for, run_backward
 from lampwork.compat.dynamo_setup import lock
 from lampwork.ir.nodes import SourceLine, SymbolSource, leaves, map_leaves
 from lampwork.ir.sizes import Symbol, symbols_of
 
 _NO_DERIVATIVE = re.compile(r"derivative for .* is not implemented|no autograd formula was registered")
-_MOST_PARTS = 8
-"""Each costs a backward program, so a graph with more is left as one."""
-
 _Backward: TypeAlias = tuple[list[Ref], list[Call], list[Ref | None]]
 """The gradients that come in, the calls, and the gradients that go out."""
 
@@ -53,13 +51,20 @@ class Route(NamedTuple):
     is_view: bool = False
 
 
+class Link(NamedTuple):
+    """A tensor that a part's gradients go to: an argument with the history that it came with, an output or a carrier."""
+
+    source: Literal["argument", "output", "carrier"]
+    number: int
+
+
 @dataclass
 class Part:
-    """Carriers whose histories meet. Each part is a node of its own, so a backward pass through one spares the rest."""
+    """One node of autograd's graph. `autograd_parts.py` says how they are chosen."""
 
     carriers: list[int]
-    differentiable: list[int]
-    """The arguments that they lead back to."""
+    inputs: list[Link]
+    subgraph: Subgraph
     saved: list[int] = field(default_factory=list)
     """Which of the saved tensors it needs."""
 
@@ -70,9 +75,10 @@ class Differentiated:
     """Its outputs are the graph's, the carriers, the saved tensors, and then the sizes that backward needs."""
     routes: list[Route | None]
     carriers: int
-    """How many tensors stand for the graph in autograd, each with a gradient of its own."""
+    """How many tensors the parts give a history to. Those that only pass between parts hold no values."""
     saved: list[Ref]
     parts: list[Part]
+    """Each comes after those that its inputs come from."""
     rewritten: dict[int, int]
     """For each argument that a write has given a new history, its carrier."""
     backward: Callable[[tuple[int, ...]], Expansion]
@@ -88,8 +94,8 @@ def differentiate(
     return _Differentiator(graph, rules, compile_branch).trace(graph, example_inputs)
 
 
-class _Writable(torch.autograd.Function):
-    """The same memory, as a tensor that is no leaf and no view, so that the graph may write to it."""
+class Alias(torch.autograd.Function):
+    """The same memory, as a tensor that is no leaf and no view, so that either may be written and keep its history."""
 
     @staticmethod
     def forward(context: Any, leaf: Tensor) -> Tensor:
@@ -107,8 +113,9 @@ class _Differentiator(Walk):
         self.recorder = Recorder(rules, ())
         self.notes: list[tuple[SourceLine | None, torch.dtype | None]] = []
         """The source line and the autocast of each recorded call."""
-        self.leaves: dict[int, Tensor] = {}
         self.carriers: list[Tensor] = []
+        self.edges: list[Edge] = []
+        """Of each carrier."""
         self.parts: list[Part] = []
         self.saved: list[Ref] = []
         self.rereadings: list[Call] = []
@@ -141,6 +148,8 @@ class _Differentiator(Walk):
             )
             rewritten = {position: self.carrier(arguments[position]) for position in changed}
             routes = [self.route(output, outputs, arguments) for output in outputs]
+            ends = {(history, 0): Link("argument", n) for n, history in histories.items() if history is not None}
+            self.make_parts(outputs, routes, rewritten, ends)
             results = self.describe([*outputs, *self.carriers])
             self.keep_floats()
 
@@ -150,7 +159,6 @@ class _Differentiator(Walk):
         forward.detached_outputs = {
             place for place, output in enumerate(outputs) if self.is_detached(output, arguments)
         }
-        self.parts = _parts(self.carriers, {histories[position]: position for position in self.leaves})
         self.choose_saved()
         forward.outputs = (*results, *self.saved, *(symbol.expr for symbol in self.symbols))
         forward.whole_outputs = set(range(len(forward.outputs)))
@@ -171,9 +179,8 @@ class _Differentiator(Walk):
         self.recorder.introduce(fake)
         if not real.requires_grad:
             return fake
-        self.leaves[position] = fake.requires_grad_()
         with torch.enable_grad():
-            return _Writable.apply(fake)  # type: ignore[no-untyped-call]
+            return Alias.apply(fake.requires_grad_())  # type: ignore[no-untyped-call]
 
     def constant(self, tensor: Tensor, fake: Tensor) -> Tensor:
         self.recorder.constants.setdefault(self.recorder.introduce(fake), tensor)
@@ -223,7 +230,7 @@ class _Differentiator(Walk):
             use_reentrant=False,
             preserve_rng_state=False,
             determinism_check="none",
-            context_fn=lambda: (contextlib.nullcontext(), same_draws()),
+            context_fn=lambda: (contextlib.nullcontext(), _Reusable(same_draws)),
         )
         only_read = [(tensor, version) for tensor, version in before if _version(tensor) == version]
         return result
@@ -252,6 +259,35 @@ class _Differentiator(Walk):
             return None
         is_shared = sum(other is base or getattr(other, "_base", None) is base for other in outputs) > 1
         return Route("carrier", self.carrier(base if is_shared else output), is_shared and output is not base)
+
+    def make_parts(
+        self, outputs: Sequence[Any], routes: Sequence[Route | None], rewritten: dict[int, int], ends: dict[Edge, Link]
+    ) -> None:
+        """A view that is remade from its base gets its history from torch, so the graph stops there too."""
+        bases: dict[Link, int | None] = {}
+        for place, (output, route) in enumerate(zip(outputs, routes, strict=True)):
+            if route and route.is_view:
+                link = ends.setdefault(edge_of(output), Link("output", place))
+                bases[link] = route.number if route.source == "carrier" else rewritten.get(route.number)
+        self.edges = [edge_of(carrier) for carrier in self.carriers]
+        subgraphs = partition(self.edges, ends)
+        between = [edge for subgraph in subgraphs for edge in subgraph.entries if edge not in self.edges]
+        with self.recorder:
+            self.carriers += map(placeholder_for, between)
+        self.edges += between
+
+        numbers = {edge: number for number, edge in enumerate(self.edges)}
+        links = {edge: Link("carrier", number) for edge, number in numbers.items()} | ends
+        parts = [
+            Part([numbers[edge] for edge in one.entries], [links[edge] for edge in one.exits], one) for one in subgraphs
+        ]
+        homes = {carrier: place for place, part in enumerate(parts) for carrier in part.carriers}
+        bases |= {Link("carrier", carrier): carrier for carrier in homes}
+        needs = {
+            place: [homes[base] for link in part.inputs if (base := bases.get(link)) is not None]
+            for place, part in enumerate(parts)
+        }
+        self.parts = [parts[place] for place in graphlib.TopologicalSorter(needs).static_order()]
 
     def is_detached(self, output: Any, arguments: Sequence[Any]) -> bool:
         if not isinstance(output, Tensor) or output.requires_grad:
@@ -316,15 +352,14 @@ class _Differentiator(Walk):
         return [trace]
 
     def _trace_backward(self, present: tuple[int, ...]) -> _Backward:
-        carriers = [self.carriers[number] for number in present]
-        inputs = [self.leaves[position] for position in self.part_of(present[0]).differentiable]
         self.recorder.calls, self.notes = [], []
         with self.faking(), torch.autocast("cpu", enabled=False), torch.autograd.set_multithreading_enabled(False):
-            tangents = [torch.empty_like(carrier) for carrier in carriers]
+            tangents = [torch.empty_like(self.carriers[number]) for number in present]
             for tangent in tangents:
                 self.recorder.introduce(tangent)
             with self.recorder:
-                grads = torch.autograd.grad(carriers, inputs, tangents, True, allow_unused=True)
+                incoming = {self.edges[number]: tangent for number, tangent in zip(present, tangents, strict=True)}
+                grads = run_backward(self.part_of(present[0]).subgraph, incoming)
             described = self.describe(tangents), self.take_calls(), self.describe(list(grads))
         if any(isinstance(part, Formula) for call in described[1] for part in leaves((call.arguments, call.keywords))):
             described[1][:0] = self.rereadings
@@ -346,6 +381,17 @@ class _Differentiator(Walk):
         )
 
 
+class _Reusable(contextlib.ExitStack):
+    """`checkpoint` enters one context for every backward pass, and a generator's can be entered only once."""
+
+    def __init__(self, make: Callable[[], contextlib.AbstractContextManager[None]]) -> None:
+        super().__init__()
+        self._make = make
+
+    def __enter__(self) -> Any:
+        return self.enter_context(self._make())
+
+
 def _plain_base(tensor: Tensor) -> Tensor:
     """What `as_strided` can remake a view from, history and all, or else the tensor itself."""
     base = tensor._base
@@ -353,29 +399,6 @@ def _plain_base(tensor: Tensor) -> Tensor:
         return tensor
     is_expanded = any(statically_known_true(step == 0) for step in base.stride())
     return tensor if is_expanded else base  # autograd would share a gradient out among the repeats
-
-
-def _parts(carriers: Sequence[Tensor], positions: dict[Node, int]) -> list[Part]:
-    """`positions` has the history that each argument came with."""
-    groups = list(range(len(carriers)))
-    reached: list[set[int]] = [set() for _ in carriers]
-    finders: dict[Node, int] = {}
-    for number, carrier in enumerate(carriers):
-        waiting = [carrier.grad_fn]
-        while waiting:
-            if (node := waiting.pop()) is None:
-                continue
-            if node in positions:
-                reached[number].add(positions[node])
-            elif node not in finders:
-                finders[node] = number
-                waiting += [earlier for earlier, _ in node.next_functions]
-            elif (met := groups[finders[node]]) != number:
-                groups = [number if group == met else group for group in groups]
-    if len(set(groups)) > _MOST_PARTS:
-        groups = [0] * len(groups)
-    members = [[number for number, own in enumerate(groups) if own == group] for group in dict.fromkeys(groups)]
-    return [Part(numbers, sorted({position for n in numbers for position in reached[n]})) for numbers in members]
 
 
 @contextlib.contextmanager

@@ -92,6 +92,16 @@ def inductor_march(march: str) -> contextlib.AbstractContextManager[Any]:
     return patched(builder, _get_optimization_cflags=flags)
 
 
+def forget_special_methods() -> None:
+    """Dynamo remembers which a class has, though a program may add one."""
+    if _VERSION >= (2, 12):
+        import_module("torch._dynamo.variables.object_protocol")._get_cached_slots.cache_clear()
+    if _VERSION >= (2, 14):
+        base = import_module("torch._dynamo.variables.base")
+        base._tp_type.cache_clear()
+        base._compute_slotdefs.cache_clear()
+
+
 def dict_key_class() -> Any:
     """What Dynamo wraps the keys of a traced dict or set in."""
     if _VERSION >= (2, 12):

@@ -25,6 +25,8 @@ from lampwork.compat import dynamo_setup
 from lampwork.compat.differences import TRACING_CLEARS_FUNCTION_MODES, inlined_torch_function
 from lampwork.compat.dynamo_addresses import Addresses
 from lampwork.compat.dynamo_guards import GuardReader
+from lampwork.compat.dynamo_hooks import state_of
+from lampwork.compat.dynamo_reads import Reads
 from lampwork.compat.dynamo_sizes import SizeHistory
 from lampwork.compat.patches import patched
 from lampwork.compat.tracing import Assumption, Call, Cause, Inexpressible, Path, is_fixed, is_part_of_dynamo
@@ -93,6 +95,7 @@ class TracedCall:
         self.bytecode: types.CodeType = self._result.bytecode
         self.code: list[types.CodeType] = list(self._output.tracing_context.traced_code)
         """Every function that was traced."""
+        self.observations = state_of(self._output, Reads).observations
 
     @property
     def graph_outputs(self) -> int:
@@ -132,7 +135,7 @@ class TracedCall:
 
     def hold(self) -> HeldCall:
         """Leaves the trace with Dynamo: its guards decide, and its bytecode runs."""
-        with self._session(), dynamo_setup.settings(), function_modes.temp_restore_stack():
+        with self._session(), dynamo_setup.settings(is_restartable=True), function_modes.temp_restore_stack():
             for source in self._addresses.taken:
                 self._output.guards.add(source.make_guard(GuardBuilder.ID_MATCH))
             guards = _Guards(_call.__code__, self._output)

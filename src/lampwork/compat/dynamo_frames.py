@@ -20,6 +20,7 @@ from torch._dynamo.types import ConvertFrameReturn, DynamoFrameType, FrameAction
 from lampwork.compat import dynamo_setup
 from lampwork.compat.differences import OWN_FRAME_CACHE
 from lampwork.compat.dynamo_sizes import SizeHistory
+from lampwork.compat.stand_ins import STAND_INS
 from lampwork.compat.tracing import Call, Cause, Untraceable, user_line
 
 
@@ -27,7 +28,7 @@ class Supervisor(Protocol):
     """Decides what may be compiled, compiles it, and hears what came of it."""
 
     def admits(self, function: str, graphs: int, objection: Cause | None) -> bool: ...
-    def compile_graph(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]: ...
+    def compile_frame(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]: ...
     def timing(self, first_phase: str) -> AbstractContextManager[None]: ...
     def traced(self) -> None: ...
     def broke(self, cause: Cause) -> None: ...
@@ -46,7 +47,7 @@ class FrameCompiler:
         weak = weakref.proxy(supervisor)
 
         def backend(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-            return dynamo_setup.compile_graph(weak.compile_graph, graph, example_inputs)
+            return dynamo_setup.compile_graph(weak.compile_frame, graph, example_inputs)
 
         self._torchdynamo_orig_backend = backend
         self._convert = convert_frame.ConvertFrameAssert(backend, one_graph=False)
@@ -58,7 +59,7 @@ class FrameCompiler:
     def __call__(self, frame: DynamoFrameType, *arguments: Any, skip: int = 0) -> ConvertFrameReturn:
         """Dynamo calls this, under its lock, for a frame that its cache has nothing for."""
         code = frame.f_code
-        if code is _enter.__code__:
+        if code is _enter.__code__ or code in STAND_INS:
             return ConvertFrameReturn()
         if code in self._given_up:
             return self._given_up[code]

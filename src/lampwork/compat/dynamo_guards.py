@@ -104,7 +104,7 @@ class GuardReader:
                 # Hooks matter to a graph only if they were traced into it. Any others are applied as it runs.
                 if saved_tensors_hooks_are_inlineable(top_saved_tensors_hooks()):
                     raise Inexpressible("hooks on saved tensors are traced into the graph")
-            elif kind not in _SETTINGS and (assumption := self._assumption(kind, guard)):
+            elif kind not in (*_SETTINGS, "OBSERVED") and (assumption := self._assumption(kind, guard)):
                 yield assumption
         # Dynamo has no guard for these; the way in which it looks into them checks their keys.
         for source in sorted(self._output.guard_on_key_order, key=lambda source: source.name):
@@ -115,7 +115,7 @@ class GuardReader:
         (source, keywords), line = guard_subject(guard), user_line(guard.user_stack)
         if kind == "TENSOR_MATCH":
             if match_on_id_for_tensor(guard):
-                return Assumption("identity", self.path(source), (), line)
+                return Assumption("very_tensor", self.path(source), (), line)
             layout = self._output.input_source_to_sizes_strides[source]
             return Assumption("tensor", self.path(source), (_static(layout["size"]), _static(layout["stride"])), line)
         if kind == "DUPLICATE_INPUT":

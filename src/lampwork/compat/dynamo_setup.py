@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import gc
 import os
-import random
 import re
 import sys
 import traceback
@@ -25,9 +24,16 @@ from torch.fx.experimental import _config
 from torch.utils.checkpoint import checkpoint
 
 from lampwork.compat.aten_repairs import true_bounds
-from lampwork.compat.differences import backports
+from lampwork.compat.differences import backports, forget_special_methods
+from lampwork.compat.dynamo_autograd import eagers_autograd
+from lampwork.compat.dynamo_effects import UNDO, Effects, noting_effects
+from lampwork.compat.dynamo_hooks import state_of
+from lampwork.compat.dynamo_numpy import numpys_semantics
+from lampwork.compat.dynamo_operators import guarding_operators
+from lampwork.compat.dynamo_reads import guarding_reads
 from lampwork.compat.dynamo_results import taking_plain_integers
-from lampwork.compat.dynamo_sets import guarding_keys_of_sets
+from lampwork.compat.dynamo_semantics import pythons_semantics
+from lampwork.compat.dynamo_sets import faithful_sets
 from lampwork.compat.dynamo_sizes import NeedsSpecialSizes, SizeHistory, checking_sizes, guard_special_sizes
 from lampwork.compat.dynamo_streams import without_streams
 from lampwork.compat.dynamo_trims import trimmed
@@ -61,9 +67,6 @@ _SETTINGS = {
     "allow_unspec_int_on_nn_module": True,  # a counter on a module becomes dynamic, rather than recompile for ever
     "assume_static_by_default": True,  # SizeHistory says what is dynamic
     "specialize_float": False,
-    "skip_nnmodule_hook_guards": False,
-    "skip_guards_on_constant_func_defaults": False,
-    "skip_tensor_guards_with_matching_dict_tags": False,  # `.to(dtype)` changes a parameter but not its module
     "invalidate_compile_context_weakrefs": True,  # they would block `swap_tensors`
     "recompile_limit": sys.maxsize,  # the limit is ours to keep
     "accumulated_recompile_limit": sys.maxsize,
@@ -73,18 +76,41 @@ _SETTINGS = {
     "enable_compiler_collectives": False,  # a rank that recompiles alone would wait for the others for ever
 }
 
+_SOUND_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,  # `.to(dtype)` changes a parameter but not its module
+}
+
 
 @contextlib.contextmanager
-def settings() -> Iterator[None]:
+def mends(*, is_restartable: bool) -> Iterator[None]:
+    """All that keeps a trace to eager's answer. `is_restartable` says that the graph is that of a whole call."""
+    forget_special_methods()
+    with (
+        torch._dynamo.config.patch(_SOUND_SETTINGS),
+        backports(),
+        true_bounds(),
+        checking_sizes(),
+        guarding_reads(),
+        guarding_operators(),
+        pythons_semantics(),
+        numpys_semantics(),
+        faithful_sets(),
+        eagers_autograd(),
+        noting_effects(is_restartable=is_restartable),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def settings(*, is_restartable: bool) -> Iterator[None]:
     # Without duck shaping, sizes that happen to be equal stay independent.
     with (
         torch._dynamo.config.patch(_SETTINGS),
         shape_config.patch(use_duck_shape=False),
-        backports(),
-        true_bounds(),
-        checking_sizes(),
+        mends(is_restartable=is_restartable),
         taking_plain_integers(),
-        guarding_keys_of_sets(),
         without_streams(),
     ):
         yield
@@ -92,7 +118,7 @@ def settings() -> Iterator[None]:
 
 def attempt(trace: Callable[[], _Result], sizes: SizeHistory, frame: types.CodeType | None = None) -> _Result:
     """Runs a trace of a frame, or of a whole call. It raises `Untraceable`, or whatever the backend raised."""
-    with lock, collector_paused(), _random_state_kept(), settings(), trimmed(), sizes.in_force(frame):
+    with lock, collector_paused(), settings(is_restartable=frame is None), trimmed(), sizes.in_force(frame):
         if sizes.was_asked:
             # First with sizes of 1 symbolic like any other. Valid programs can fail to trace that way.
             try:
@@ -112,6 +138,7 @@ def compile_graph(compiler: Compiler, graph: fx.GraphModule, example_inputs: Seq
     output = InstructionTranslator.current_tx().output
     add_missing_guards(output)
     _guard_storage_offsets(output, graph)
+    graph.meta[UNDO] = state_of(output, Effects).undo(graph)
     if shape_config.backed_size_oblivious:
         guard_special_sizes(graph, output.shape_env)
     try:
@@ -237,16 +264,6 @@ def collector_paused() -> Iterator[None]:
     finally:
         if running:
             gc.enable()
-
-
-@contextlib.contextmanager
-def _random_state_kept() -> Iterator[None]:
-    """Dynamo keeps torch's random state, but Python's only under its frame hook."""
-    state = random.getstate()
-    try:
-        yield
-    finally:
-        random.setstate(state)
 
 
 def _stack_at(code: types.CodeType) -> traceback.StackSummary:

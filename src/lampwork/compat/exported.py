@@ -7,7 +7,7 @@ share no memory.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -25,6 +25,7 @@ from lampwork.compat.aten_calls import Expansion
 from lampwork.compat.aten_walk import LEAST_SIZES, example_of, fake_mode_of
 from lampwork.compat.custom_operators import only_overload
 from lampwork.compat.examples import symbols_in
+from lampwork.compat.exported_sizes import COMPARISONS
 from lampwork.compat.symbolic import SYMBOLIC, Numbers
 from lampwork.errors import PackageError
 from lampwork.ir.nodes import leaves
@@ -59,6 +60,26 @@ class Flattened:
     """These two have a leaf for `packaging/trees.py`, for each of the user's."""
     devices: list[torch.device] = field(default_factory=list)
 
+    def require_unshared(self, written: Collection[int]) -> None:
+        """A package gives each weight memory of its own. `written` are positions among the graph's arguments."""
+        weights = self.weights.items()
+        for position, (name, weight) in enumerate(weights, len(self.sources)):
+            for other_name, other in weights if position in written else ():
+                if other is not weight and _share_memory(weight, other):
+                    raise PackageError(
+                        f"the model writes to {name}, which shares memory with {other_name}; "
+                        "keep one buffer, and take the view of it in `forward`"
+                    )
+
+
+def _share_memory(one: Tensor, other: Tensor) -> bool:
+    def byte_range(x: Tensor) -> tuple[int, int]:
+        last = sum((size - 1) * stride for size, stride in zip(x.shape, x.stride(), strict=True))
+        return x.data_ptr(), x.data_ptr() + (last + 1) * x.itemsize * bool(x.numel())
+
+    (start, end), (other_start, other_end) = byte_range(one), byte_range(other)
+    return one.device == other.device and max(start, other_start) < min(end, other_end)
+
 
 def flatten(program: ExportedProgram) -> Flattened:
     return _Flattener(program).flatten()
@@ -71,7 +92,7 @@ class _Flattener:
         self.copies: dict[fx.Node, Any] = {}
         self.by_name: dict[str, fx.Node] = {}
         """What a mutation's target is."""
-        self.floors = exported_sizes.floors(_all_nodes(program))
+        self.floors = exported_sizes.floors(_all_nodes(program), program.graph_module.meta.get(COMPARISONS, ()))
         placeholders = program.graph.find_nodes(op="placeholder")
         specs = list(zip(program.graph_signature.input_specs, placeholders, strict=True))
         self.specs = [(spec, node) for spec, node in specs if spec.kind is not InputKind.TOKEN]

@@ -2,21 +2,93 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
-from typing import Any
+import contextlib
+import itertools
+import operator
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
+import sympy
 import torch
 from torch import fx
 
 from lampwork.compat import aten
 from lampwork.compat.aten_walk import example_of
+from lampwork.compat.patches import patched
 
 _ASSUMED = 2
+_LARGER_SIZES = tuple(map(sympy.Integer, (_ASSUMED, _ASSUMED + 1, 2**20)))
 
 
-def floors(nodes: Iterable[fx.Node]) -> dict[Any, int]:
-    """For some symbols, the least value at which the nodes do what they were traced to."""
+COMPARISONS = "lampwork_comparisons"
+"""In the `meta` of an exported graph: those of sizes that the model's Python made."""
+
+_RELATIONS = {f"__{name}__": getattr(operator, name) for name in ("eq", "ne", "lt", "le", "gt", "ge")}
+_TORCHS_MACHINERY = re.compile(re.escape(torch.__path__[0]) + "/(?!nn/)")
+
+
+class Comparison(NamedTuple):
+    relation: Callable[[Any, Any], Any]
+    left: torch.SymInt
+    right: torch.SymInt | int
+
+
+@contextlib.contextmanager
+def noting_comparisons() -> Iterator[list[Comparison]]:
+    """Such as `if len(x) == 1`, which torch answers from its assumption and leaves no trace of."""
+    found: list[Comparison] = []
+
+    def noting(name: str) -> Callable[..., Any]:
+        original = getattr(torch.SymInt, name)
+
+        def compare(size: torch.SymInt, *other: Any) -> Any:
+            is_models = not _TORCHS_MACHINERY.match(sys._getframe(1).f_code.co_filename)
+            if is_models and all(isinstance(one, int | torch.SymInt) for one in other):
+                found.append(Comparison(_RELATIONS.get(name, operator.ne), size, *(other or [0])))
+            return original(size, *other)
+
+        return compare
+
+    with patched(torch.SymInt, **{name: noting(name) for name in (*_RELATIONS, "__bool__")}):
+        yield found
+
+
+def _raise_floors(found: dict[Any, int], comparison: Comparison) -> None:
+    """Until it comes out as it was traced for all the small sizes that are left."""
+    relation, left, right = comparison
+    shape_env = left.node.shape_env
+    sides = [
+        shape_env.replace(one.node.expr) if isinstance(one, torch.SymInt) else sympy.Integer(one)
+        for one in (left, right)
+    ]
+    symbols = sorted(sides[0].free_symbols | sides[1].free_symbols, key=str)
+    hints = shape_env.backed_var_to_val
+    if not (symbols and hints.keys() >= set(symbols)):
+        return
+
+    def at(values: Sequence[Any]) -> bool | None:
+        with contextlib.suppress(ZeroDivisionError, TypeError):
+            return bool(relation(*(int(side.xreplace(dict(zip(symbols, values, strict=True)))) for side in sides)))
+        return None
+
+    # One that does not come out the same for all larger sizes has left a guard, which the package checks.
+    traced = at([hints[symbol] for symbol in symbols])
+    if any(at(values) != traced for values in itertools.product(_LARGER_SIZES, repeat=len(symbols))):
+        return
+    for values in itertools.product(*([hints[symbol], sympy.S.One, sympy.S.Zero] for symbol in symbols)):
+        small = [(value, symbol) for value, symbol in zip(values, symbols, strict=True) if value < _ASSUMED]
+        if small and all(value >= found.get(symbol, 0) for value, symbol in small) and at(values) != traced:
+            value, symbol = min(small, key=operator.itemgetter(0))
+            found[symbol] = int(value) + 1
+
+
+def floors(nodes: Iterable[fx.Node], comparisons: Iterable[Comparison]) -> dict[Any, int]:
+    """For some symbols, the least value at which the model does what it was traced to."""
     found: dict[Any, int] = {}
+    for comparison in comparisons:
+        _raise_floors(found, comparison)
     for node in nodes:
         for dimension, needed in _needs(node):
             shape = example_of(node.all_input_nodes[0]).shape

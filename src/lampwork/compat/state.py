@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Callable, Sequence
+import traceback
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -110,6 +112,22 @@ def observer() -> str | None:
     if torch.jit.is_tracing() or torch.fx._symbolic_trace.is_fx_symbolic_tracing():
         return "another tracer is active"
     return None
+
+
+@contextlib.contextmanager
+def modes_restored_on_error() -> Iterator[None]:
+    """Grad mode and autocast."""
+    grad_mode = torch.is_grad_enabled()
+    casts = [(name, torch.is_autocast_enabled(name), torch.get_autocast_dtype(name)) for name in ("cpu", "cuda")]
+    try:
+        yield
+    except BaseException as error:
+        traceback.clear_frames(error.__traceback__)  # they hold the guard of an inference mode that was entered
+        torch.set_grad_enabled(grad_mode)
+        for name, is_enabled, dtype in casts:
+            torch.set_autocast_enabled(name, is_enabled)
+            torch.set_autocast_dtype(name, dtype)
+        raise
 
 
 def opaque_to_dynamo(function: _Function) -> _Function:

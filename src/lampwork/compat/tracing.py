@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sysconfig
 import traceback
@@ -16,6 +17,15 @@ import lampwork
 
 _NOT_THE_USERS = tuple(f"{package.__path__[0]}{os.sep}" for package in (torch, lampwork))
 _STANDARD_LIBRARY = (f"{sysconfig.get_path('stdlib')}{os.sep}", "<frozen ")
+
+WRAPPED_FUNCTIONS: dict[type, tuple[str, ...]] = {
+    property: ("fget", "fset", "fdel"),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    types.MethodType: ("__func__",),
+    functools.cached_property: ("func",),
+}
+"""The attributes in which each kind of member keeps its functions."""
 
 
 class Call(NamedTuple):
@@ -60,6 +70,15 @@ class Cause:
 
     def __str__(self) -> str:
         return f"{self.line}: {self.reason}" if self.line else self.reason
+
+
+class Undo(NamedTuple):
+    """What it takes to make a call again after its graph has failed."""
+
+    is_possible: bool
+    overwritten: tuple[int, ...] = ()
+    draws: bool = False
+    written: tuple[int, ...] = ()
 
 
 class Inexpressible(Exception):

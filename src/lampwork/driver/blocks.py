@@ -11,10 +11,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from lampwork.compat import aten
 from lampwork.compat.state import opaque_to_dynamo
 from lampwork.driver.api import make_request
 from lampwork.driver.dispatcher import DISPATCHER, Request
 from lampwork.driver.modules import ClassDispatcher, eager_class
+from lampwork.ir.nodes import leaves
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _Kind = type[nn.Module] | str
@@ -112,6 +114,7 @@ def _varying_numbers(blocks: Sequence[nn.Module]) -> tuple[str, ...]:
 class _BlockDispatcher(ClassDispatcher):
     def __init__(self, base: type[nn.Module], request: Request, varying: tuple[str, ...]) -> None:
         self.varying = varying
+        self._layout_is_lost: dict[tuple[Any, ...], bool] = {}
         super().__init__(base, request)
 
     def members(self) -> dict[str, Any]:
@@ -126,12 +129,23 @@ class _BlockDispatcher(ClassDispatcher):
 
     @opaque_to_dynamo
     def call(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        """The first block's tokens are often laid out unlike the others'. One copy or view spares it a graph."""
+        """The first block's tokens are often laid out unlike the others'. One copy or view spares it a graph.
+
+        That is right only if the layout does not reach the block's result, which one eager call finds out.
+        """
         if torch.compiler.is_dynamo_compiling():
             return forward(*args, **kwargs)
         originals = {id(x): x for x in (*args, *kwargs.values()) if type(x) is Tensor and _is_oddly_laid(x)}
         if not originals or not self.options.enabled:
             return self.dispatch(forward, args, kwargs)
+        transposed = (*(_order_of(x) for x in args), *((name, _order_of(x)) for name, x in kwargs.items()))
+        if not all(x.is_contiguous() for x in originals.values()):
+            if transposed not in self._layout_is_lost:
+                result = forward(*args, **kwargs)
+                self._layout_is_lost[transposed] = _owes_nothing_to(result, originals.values())
+                return result
+            if not self._layout_is_lost[transposed]:
+                return self.dispatch(forward, args, kwargs)
         copies = {key: x.view(x.shape) if x.is_contiguous() else x.contiguous() for key, x in originals.items()}
         result = self.dispatch(
             forward,
@@ -148,6 +162,16 @@ class _BlockDispatcher(ClassDispatcher):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _BlockDispatcher, (self.base, self.request, self.varying)
+
+
+def _order_of(argument: Any) -> tuple[int, ...] | None:
+    return argument.dim_order() if type(argument) is Tensor and _is_oddly_laid(argument) else None
+
+
+def _owes_nothing_to(result: Any, arguments: Iterable[Tensor]) -> bool:
+    memories = {aten.memory_of(x) for x in arguments}
+    tensors = (x for x in leaves(result) if isinstance(x, Tensor))
+    return all(x.layout == torch.strided and x.is_contiguous() and aten.memory_of(x) not in memories for x in tensors)
 
 
 def _is_oddly_laid(x: Tensor) -> bool:

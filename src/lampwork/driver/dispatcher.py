@@ -18,6 +18,7 @@ import torch
 
 from lampwork.backends.base import NeedsTracing
 from lampwork.backends.choice import warm_up
+from lampwork.backends.restart import GraphFailed
 from lampwork.capture import write_entry
 from lampwork.capture.profile_keeper import ProfileKeeper, forget_profiles
 from lampwork.capture.signature import Signature
@@ -30,7 +31,7 @@ from lampwork.driver.linker import Mismatch, Routine, link
 from lampwork.driver.objections import objection
 from lampwork.driver.recompiles import Ledger
 from lampwork.driver.walk import MISS, helper
-from lampwork.errors import PerformanceWarning, UnsupportedError
+from lampwork.errors import FakeKernelError, PerformanceWarning, UnsupportedError
 from lampwork.phases import phase
 
 if TYPE_CHECKING:
@@ -98,6 +99,9 @@ class Memory:
     lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
     """Held while a graph is loaded or traced."""
 
+    def discard(self, routine: Routine) -> None:
+        self.routines, self.may_load = tuple(one for one in self.routines if one is not routine), False
+
 
 class Dispatcher:
     """Holds no module: what is called comes with each call, so weights can be freed and copies share their graphs."""
@@ -123,7 +127,8 @@ class Dispatcher:
         self.memory = Memory(ledger, profile, exhausted=not self.options.enabled)
 
     @opaque_to_dynamo
-    def dispatch(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def dispatch(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_fresh: bool = False) -> Any:
+        """`is_fresh` says that a graph has just been traced for this very call."""
         if torch.compiler.is_dynamo_compiling():  # something around this call is being compiled, and takes it in
             return target(*args, **kwargs)
         memory = self.memory
@@ -132,8 +137,23 @@ class Dispatcher:
                 if (result := routine.walk.run(target, args, kwargs)) is not MISS:
                     return result
             except NeedsTracing:
-                memory.routines, memory.may_load = tuple(one for one in memory.routines if one is not routine), False
-        return self._miss(memory, Call(target, args, kwargs))
+                memory.discard(routine)
+            except GraphFailed as failure:
+                error = failure.error
+                if not isinstance(error, FakeKernelError) or is_fresh:
+                    break
+                memory.discard(routine)  # what the fake kernel reads may have changed
+        else:
+            return self._miss(memory, Call(target, args, kwargs))
+        return self._restart(memory, Call(target, args, kwargs), error)
+
+    def _restart(self, memory: Memory, call: Call, error: Exception) -> Any:
+        """Outside the handler, so that eager's error is not shown as following from ours."""
+        if isinstance(error, FakeKernelError):
+            raise error
+        result = call.run_eagerly()
+        memory.ledger.note(f"a call ran eagerly, because its graph failed: {str(error).partition(chr(10))[0]}")
+        return result
 
     def _miss(self, memory: Memory, call: Call) -> Any:
         if watcher := observer():
@@ -141,7 +161,11 @@ class Dispatcher:
             return call.run_eagerly()
         for held in memory.held:
             if held.accepts(call):
-                return held.run(*call)
+                try:
+                    return held.run(*call)
+                except GraphFailed as failure:
+                    error = failure.error
+                return self._restart(memory, call, error)
         if memory.exhausted:
             return call.run_eagerly()
         if memory.pieces:
@@ -151,11 +175,11 @@ class Dispatcher:
             self.signature.check_dims(self.dynamic, call)
         self._warn_of_gradients(memory.ledger, call)
         try:
-            self._learn(memory, call)
+            was_traced = self._learn(memory, call)
         except Untraceable as failure:
             cause, raised = failure.cause, failure.raised
         else:
-            result = self.dispatch(*call)
+            result = self.dispatch(*call, is_fresh=was_traced)
             helper.start(self.options)  # only now, so that the first result does not wait for it
             return result
 
@@ -166,23 +190,23 @@ class Dispatcher:
         self._give_up_on_one_graph(memory, cause)
         return self.dispatch(*call) if result is MISS else result
 
-    def _learn(self, memory: Memory, call: Call) -> None:
-        """Afterwards something in `memory` applies to the call."""
+    def _learn(self, memory: Memory, call: Call) -> bool:
+        """Afterwards something in `memory` applies to the call. Returns whether it took a trace."""
         with memory.lock:
             if _applies(memory, call):  # another thread has seen to it meanwhile
-                return
+                return False
             ledger, graphs = memory.ledger, len(memory.routines) + len(memory.held)
             if not ledger.admits(self.name, graphs, self._objection(memory, call)):
                 memory.exhausted = True
-                return
+                return False
             ledger.refuse_if_forbidden()
             with ledger.timing("the cache"):
-                self._load_or_trace(memory, call, self.options.read_again())
+                return self._load_or_trace(memory, call, self.options.read_again())
 
-    def _load_or_trace(self, memory: Memory, call: Call, options: Options) -> None:
+    def _load_or_trace(self, memory: Memory, call: Call, options: Options) -> bool:
         if not (options.cache and memory.may_load and options.backend in ("auto", "native", "inductor")):
             self._trace(memory, call, options, None)
-            return
+            return True
         arguments = {"fullgraph": self.request.fullgraph, "dynamic": self.dynamic, "varying": self.varying}
         archive = Archive(self.definition, arguments, options)
         if not self._load(memory, call, archive):
@@ -190,6 +214,8 @@ class Dispatcher:
             with contextlib.nullcontext() if _needs_gradients(call) else archive.locked():
                 if not self._load(memory, call, archive):
                     self._trace(memory, call, options, archive)
+                    return True
+        return False
 
     def _load(self, memory: Memory, call: Call, archive: Archive) -> bool:
         if loaded := archive.load(call, self.scope, self.signature.positional):

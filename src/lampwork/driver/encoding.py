@@ -14,6 +14,7 @@ from lampwork.backends import inductor
 from lampwork.backends.base import Executable
 from lampwork.backends.native import calls, script, workload
 from lampwork.backends.native.program import Program
+from lampwork.backends.restart import Undoing
 from lampwork.capture import literals
 from lampwork.compat import aten, custom_operators
 from lampwork.compat.aten_calls import Ref
@@ -27,7 +28,7 @@ from lampwork.runtime.library import Library
 _RECORDS: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
-        *(Executable, BySize, steps.SplitGraph, steps.Step, steps.Live, steps.Input),
+        *(Executable, Undoing, BySize, steps.SplitGraph, steps.Step, steps.Live, steps.Input),
         *(calls.Conforming, calls.Detaching, calls.LeavingGradMode, calls.WithConstants, calls.Writing, calls.Spare),
         *(Program, script.Script, script.Allocate, script.Release, script.Call, script.Result, script.Failure),
         script.Constant,

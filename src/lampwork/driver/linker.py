@@ -13,6 +13,8 @@ from lampwork.capture import operations
 from lampwork.capture.entry import Entry, Step
 from lampwork.capture.fingerprints import THIS_PROCESS, Fingerprints, is_lasting
 from lampwork.capture.literals import decode, is_immutable
+from lampwork.capture.observed import watch_again
+from lampwork.compat.observations import Watch
 from lampwork.compat.state import SettingsCheck, TensorFacts, tensors_check
 from lampwork.compat.tracing import Call
 from lampwork.driver.walk import CHECK, Instruction, Walk
@@ -28,6 +30,7 @@ class Routine:
     """Where the walk keeps the value of each step that has one."""
     origins: Sequence[int]
     """The step that each instruction came from."""
+    watch: Watch | None
 
 
 class Mismatch(Exception):
@@ -59,6 +62,7 @@ class _Linker:
         self._tensors: dict[int, TensorFacts] = {}
         self._origins: list[int] = []
         self._fingerprint = Fingerprints()
+        self._watch: Watch | None = None
 
     def link(self) -> Routine:
         first, middle = len(operations.ARGUMENTS), len(self._entry.guards)
@@ -72,7 +76,7 @@ class _Linker:
                 raise
         recipe = [one for number in range(middle, len(self._steps)) if (one := self._recipe_step(number))]
         walk = Walk(guards, recipe, self._constants, self._registers[self._entry.result])
-        return Routine(self._entry, walk, self._registers, self._origins)
+        return Routine(self._entry, walk, self._registers, self._origins, self._watch)
 
     def _guard(self, number: int) -> Instruction | None:
         """Links a guard and tries it on the call."""
@@ -86,6 +90,12 @@ class _Linker:
                     return self._define(number, literals)
                 case "settings":
                     function, literals = SettingsCheck(json.loads(literals[0])).passes, []
+                case "observed":
+                    if isinstance(watch := watch_again(inputs, *literals), str):
+                        raise Mismatch(watch)
+                    self._watch, self._values[number] = watch, True
+                    self._origins.append(number)
+                    return Instruction(operation, self._constant(watch.holds), (), CHECK)
                 case "process":
                     _require(literals[0] == THIS_PROCESS, step)
                     return None

@@ -27,16 +27,17 @@ def objection(routines: Sequence[Routine], call: Call, parameters: Sequence[str]
             values = {number: registers[register] for number, register in routine.registers.items()}
             failure, number = _Failure(routine.entry, values, call, parameters), routine.origins[position]
             nearness = not failure.is_about_form(number), round(position / len(routine.walk.guards), 1)
-            ranked.append((nearness, failure, number))
+            ranked.append((nearness, failure, number, routine.watch))
     if not ranked:
         return None
-    _, failure, number = max(ranked, key=lambda one: one[0])
-    return failure.cause(number)
+    _, failure, number, watch = max(ranked, key=lambda one: one[0])
+    return Cause(watch.change() or "") if watch and failure.is_observed(number) else failure.cause(number)
 
 
 def mismatch_cause(entry: Entry, mismatch: Mismatch, call: Call, parameters: Sequence[str]) -> Cause:
     """Why an entry could not be linked."""
-    return _Failure(entry, mismatch.values, call, parameters).cause(mismatch.number)
+    failure = _Failure(entry, mismatch.values, call, parameters)
+    return Cause(str(mismatch)) if failure.is_observed(mismatch.number) else failure.cause(mismatch.number)
 
 
 class _Failure:
@@ -50,6 +51,9 @@ class _Failure:
         if step.operation in operations.READS or step.operation in operations.CONSTANTS:
             return Cause(f"{self._name(number)} no longer exists", self._line_that_uses(number))
         return Cause(self._reason(step), step.line or self._line_that_uses(*step.inputs))
+
+    def is_observed(self, number: int) -> bool:
+        return self._steps[number].operation == "observed"
 
     def is_about_form(self, number: int) -> bool:
         """Whether the arguments are passed another way, which says least about a call."""

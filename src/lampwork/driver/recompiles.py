@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
@@ -10,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 from lampwork import logs
 from lampwork.backends.choice import compile_graph
+from lampwork.backends.eager import run_in_torch
+from lampwork.backends.restart import Undoing, falling_back
 from lampwork.compat.tracing import Cause
 from lampwork.errors import PerformanceWarning, RecompileError
 from lampwork.phases import format_phases, phase
@@ -86,14 +89,25 @@ class Ledger:
             raise RecompileError(f"{function} needs a new graph inside no_recompile() ({reason})")
 
     def compile_graph(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        from lampwork.pieces.compiler import compile_in_pieces  # it needs what only tracing does
+        from lampwork.compat.dynamo_effects import UNDO  # these need what only tracing does
+        from lampwork.pieces.compiler import compile_in_pieces
 
         self.refuse_if_forbidden()
         with phase("the backend"):
-            self.compiled = compile_in_pieces(
+            compiled = compile_in_pieces(
                 graph, example_inputs, self._options.read_again(), compile_graph, self._parameters, self._dynamic
             )
+        is_possible, *undo = graph.meta.get(UNDO, [False])
+        self.compiled = dataclasses.replace(compiled, run=Undoing(compiled.run, *undo)) if is_possible else compiled
         return self.compiled.run
+
+    def compile_frame(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        """For Dynamo to dispatch. If the program fails, or is given tensors that it was not made for, torch runs."""
+        from lampwork.compat.arguments import ArgumentCheck
+
+        check, in_torch = ArgumentCheck(graph), run_in_torch(graph)
+        run = falling_back(self.compile_graph(graph, example_inputs), in_torch)
+        return lambda *arguments: (run if check.passes(arguments) else in_torch)(*arguments)
 
     def traced(self) -> None:
         """Takes into use the graph of the admitted trace, if it has one."""

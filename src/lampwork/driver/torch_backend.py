@@ -1,4 +1,4 @@
-"""`torch.compile(model, backend="lampwork")`. Dynamo then does the dispatching, with torch's settings and guards."""
+"""`torch.compile(model, backend="lampwork")`. Dynamo then dispatches, with torch's settings and our guards."""
 
 from __future__ import annotations
 
@@ -26,8 +26,14 @@ def torch_backend(
     resolved = config.resolve(**(options or {}))
     if not resolved.enabled:
         return compile_eager(graph, example_inputs, resolved).run
+    from lampwork.compat import dynamo_backend, dynamo_setup
+
     ledger = Ledger(resolved)
     ledger.admits("a function given to torch.compile", graphs=0, objection=None)
-    run = ledger.compile_graph(graph, example_inputs)
+    if dynamo_backend.is_tracing():
+        dynamo_backend.require_mends()
+        run = dynamo_setup.compile_graph(ledger.compile_frame, graph, example_inputs)
+    else:
+        run = ledger.compile_frame(graph, example_inputs)
     ledger.traced()
     return run

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lampwork.compat import aten
 from lampwork.compat.aten_calls import Ref
+from lampwork.errors import UNEQUAL_KEYS_AND_VALUES
 from lampwork.ir import nodes
 from lampwork.ir.attention import UNLIMITED, Pattern, Sequences
 from lampwork.ir.builder import Array, Builder, Operand, broadcast_shapes
@@ -102,7 +103,8 @@ def attend(
 ) -> tuple[Array, Array]:
     """On (batch, head, token, dim). Also returns the log-sum-exp, which torch makes 0 for a query that sees nothing."""
     b = query.builder
-    b.require_equal(value.shape[2], key.shape[2])
+    if value.shape[2] != key.shape[2]:
+        b.check(b.cast(value.shape[2], torch.int64).eq(key.shape[2]), RuntimeError, UNEQUAL_KEYS_AND_VALUES)
     if query.dtype in TUNED:
         output, total = map(_swapped, _run_forward(_named(query, key, value, scale, mask), _top_left(causal)))
         return output, total.eq(-math.inf).select(0, total)

@@ -84,12 +84,14 @@ def multiply_add(a: Array, b: Array, c: Array) -> Array:
 
 @lowers("add.Tensor", "add.Scalar")
 def add(b: Builder, out: Ref, x: Operand, y: Operand, alpha: Operand) -> Array:
+    require_representable(b, alpha, widened(out.dtype))
     first, second, scale = promote(b, out.dtype, x, y, alpha)
     return first + second if equals(alpha, 1) else multiply_add(second, scale, first)
 
 
 @lowers("sub.Tensor", "sub.Scalar")
 def sub(b: Builder, out: Ref, x: Operand, y: Operand, alpha: Operand) -> Array:
+    require_representable(b, alpha, widened(out.dtype))
     first, second, scale = promote(b, out.dtype, x, y, alpha)
     return first - second if equals(alpha, 1) else multiply_add(second, -scale, first)
 
@@ -264,14 +266,21 @@ def sign(x: Array) -> Array:
 pointwise("fmax")(lambda x, y: is_nan(x).select(y, is_nan(y).select(x, x.apply("maximum", y))))
 pointwise("fmin")(lambda x, y: is_nan(x).select(y, is_nan(y).select(x, x.apply("minimum", y))))
 pointwise("heaviside")(lambda x, at_zero: x.eq(0).select(at_zero, (x > 0).to(x.dtype)))
-pointwise("clamp_min", "clamp_min.Tensor")(lambda x, least: x.apply("maximum", least))
-pointwise("clamp_max", "clamp_max.Tensor")(lambda x, most: x.apply("minimum", most))
 
 
-@pointwise("clamp", "clamp.Tensor")
-def clamp(x: Array, least: Array | None, most: Array | None) -> Array:
-    x = x if least is None else x.apply("maximum", least)
-    return x if most is None else x.apply("minimum", most)
+@lowers("clamp", "clamp.Tensor")
+def clamp(b: Builder, out: Ref, x: Array, least: Operand | None, most: Operand | None) -> Array:
+    (result,) = promote(b, out.dtype, x)
+    for bound, primitive in ((least, "maximum"), (most, "minimum")):
+        if bound is not None:
+            if not is_tensor(bound):
+                require_representable(b, bound, out.dtype)
+            result = result.apply(primitive, *promote(b, out.dtype, bound))
+    return result
+
+
+lowers("clamp_min", "clamp_min.Tensor")(lambda b, out, x, least: clamp(b, out, x, least, None))
+lowers("clamp_max", "clamp_max.Tensor")(lambda b, out, x, most: clamp(b, out, x, None, most))
 
 
 @lowers("nan_to_num")
@@ -292,19 +301,29 @@ def where(b: Builder, out: Ref, condition: Array, if_true: Array, if_false: Arra
 
 @lowers("masked_fill.Scalar", "masked_fill.Tensor")
 def masked_fill(b: Builder, out: Ref, x: Array, mask: Array, value: Operand) -> Array:
-    require_representable(value, out.dtype)
+    require_representable(b, value, out.dtype)
     return mask.to(torch.bool).select(b.cast(value, out.dtype), x)
 
 
-def require_representable(number: Operand, dtype: torch.dtype) -> None:
-    """Eager refuses a number that would overflow, so that call is left to it."""
-    if isinstance(number, int | float) and dtype != torch.bool:
-        if dtype.is_floating_point:
-            overflows = math.isfinite(number) and abs(number) > torch.finfo(dtype).max
-        else:
-            overflows = not torch.iinfo(dtype).min <= number <= torch.iinfo(dtype).max
-        if overflows:
+def require_representable(b: Builder, number: Operand, dtype: torch.dtype) -> None:
+    """Eager refuses a number that would overflow. A constant is left to it, and one that varies is checked."""
+    if dtype == torch.bool or (isinstance(number, Array) and number.rank):
+        return
+    limits = torch.finfo(dtype) if dtype.is_floating_point else torch.iinfo(dtype)
+    if isinstance(number, int | float):
+        if not (limits.min <= number <= limits.max or (dtype.is_floating_point and not math.isfinite(number))):
             raise Declined
+        return
+    kind = number.dtype if isinstance(number, Array) else torch.int64
+    if kind != torch.bool and (torch.finfo if kind.is_floating_point else torch.iinfo)(kind).max > limits.max:
+        value = b.cast(number, torch.float64)
+        fits = (value >= float(limits.min)) & (value <= float(limits.max))
+        fits = fits | value.ne(value) | abs(value).eq(math.inf) if dtype.is_floating_point else fits
+        b.check(
+            fits,
+            RuntimeError,
+            f"value cannot be converted to type {str(dtype).removeprefix('torch.')} without overflow",
+        )
 
 
 # ---- questions

@@ -26,13 +26,13 @@ lowers("ones", "ones_like", "new_ones")(lambda b, out, *_: 1)
 @lowers("scalar_tensor")
 def scalar(b: Builder, out: Ref, number: Operand, *_: Any) -> Operand:
     if out.dtype in (torch.float32, torch.float64) or not out.dtype.is_floating_point:
-        require_representable(number, out.dtype)
+        require_representable(b, number, out.dtype)
     return number
 
 
 @lowers("full", "full_like", "fill.Scalar", "fill.Tensor")
 def full(b: Builder, out: Ref, _: Any, number: Operand, *options: Any) -> Operand:
-    require_representable(number, out.dtype)
+    require_representable(b, number, out.dtype)
     return number
 
 

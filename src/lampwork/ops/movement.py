@@ -62,7 +62,7 @@ def _margins(rank: int, amounts: Sequence[Size]) -> list[Size]:
 
 @lowers("constant_pad_nd")
 def constant_pad(b: Builder, out: Ref, x: Array, amounts: Sequence[Size], fill: Operand) -> Array:
-    require_representable(fill, out.dtype)
+    require_representable(b, fill, out.dtype)
     return pad(x, _margins(x.rank, amounts), out.shape, fill)
 
 

@@ -76,7 +76,7 @@ def _elements(
     b: Builder, target: Target, dimension: int, index: Array, source: Operand
 ) -> tuple[Array, Indexer, Position]:
     index, size = with_an_axis(index), _size(target, dimension)
-    require_representable(source, target.dtype)
+    require_representable(b, source, target.dtype)
     values = b.cast(source, target.dtype)
     values = b.view(values, index.shape, lambda *at: at[: values.rank])
     return values, _along(target, dimension), checked(index, size, RuntimeError, out_of_bounds(dimension, size))
@@ -146,7 +146,7 @@ def index_copy(b: Builder, target: Target, dimension: int, index: Array, source:
 
 @updates(*_both("index_fill.int_Scalar", "index_fill.int_Tensor"))
 def index_fill(b: Builder, target: Target, dimension: int, index: Array, value: Operand) -> None:
-    require_representable(value, target.dtype)
+    require_representable(b, value, target.dtype)
     walked, position = _slices(target, dimension, index, IndexError, wraps=True)
     target.scatter(b.broadcast(b.cast(value, target.dtype), walked), _along(target, dimension), [position])
 

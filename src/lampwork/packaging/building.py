@@ -79,6 +79,7 @@ def build(flat: Flattened, options: Options) -> Built:
             expansion.calls.insert(0, Call(_ASSERT, (condition, message), {}, None))
 
     run, written = planner.compile(expansion, range(len(symbols), len(symbols) + len(flat.weights)))
+    flat.require_unshared(written)
     plans, scripts, libraries = map(list, zip(*planner.programs, strict=True))
     needs_torch = any(isinstance(action, script.Call) for action in scripts[0].actions)
     given = range(len(symbols) + len(flat.weights), expansion.arguments)

@@ -13,6 +13,7 @@ import re
 import stat
 import struct
 import threading
+import weakref
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
@@ -30,6 +31,7 @@ BLOCK = 8 << 20
 """The weights have a CRC-32 for each block of this many bytes, so that several threads can check them."""
 
 _PAGE = 4096
+_ENDING_BYTES = 256
 _PADDING_FIELD = 0x776C
 _LOCAL_HEADER = struct.Struct("<26x2H")
 _ZIP64_FIELD_BYTES = 20
@@ -140,7 +142,8 @@ class Container:
     """Reads a package, and loads none of its code. Use it inside `reading`."""
 
     def __init__(self, file: Any) -> None:
-        self._file, self._size = file, os.fstat(file.fileno()).st_size
+        self._file, self._status = file, os.fstat(file.fileno())
+        self._size = self._status.st_size
         self._archive = zipfile.ZipFile(file)
         names = self._archive.namelist()
         if len(names) > MOST_MEMBERS or len(set(names)) != len(names):
@@ -194,6 +197,9 @@ class Container:
             raise PackageError("its weights are compressed or cut short")
         return start, entry.file_size
 
+    def watch(self, path: Path) -> Watch:
+        return Watch(path, self._file.fileno(), self._status, self._weights_place(), self.manifest)
+
     def map_weights(self) -> memoryview:
         """Pages are shared with every other process that maps them, until they are written."""
         start, size = self._weights_place()
@@ -206,26 +212,61 @@ class Container:
         return memoryview(aligned)
 
     def verify_weights(self, threads: int) -> None:
-        """The file is read, so that none of it comes to count as resident."""
-        (start, size), checksums = self._weights_place(), self.manifest["weight_checksums"]
-        blocks, passed = range(0, size, BLOCK), []
+        _verify_weights(self._file.fileno(), *self._weights_place(), self.manifest["weight_checksums"], threads)
 
-        def check(share: range) -> None:
-            buffer = memoryview(bytearray(1 << 18))
-            for first in share:
-                end, checksum = min(first + BLOCK, size), 0
-                for at in range(first, end, len(buffer)):
-                    count = os.preadv(self._file.fileno(), [buffer[: end - at]], start + at)
-                    checksum = zlib.crc32(buffer[:count], checksum)
-                passed.append(checksums[first // BLOCK : first // BLOCK + 1] == [checksum])
 
-        # Each thread has its own blocks: without the GIL, a shared iterator may give one block to two of them.
-        sharers = max(min(threads, len(blocks)), 1)
-        workers = [threading.Thread(target=check, args=(blocks[n::sharers],)) for n in range(1, sharers)]
-        for worker in workers:
-            worker.start()
-        check(blocks[::sharers])
-        for worker in workers:
-            worker.join()
-        if passed != [True] * len(checksums):
-            raise PackageError("its weights have been altered")
+class Watch:
+    """Mapped weights follow their file, so a call must know that nobody has written into it."""
+
+    def __init__(
+        self, path: Path, file: int, status: os.stat_result, place: tuple[int, int], manifest: dict[str, Any]
+    ) -> None:
+        self._path, self._file, self._status, self._place, self._manifest = path, os.dup(file), status, place, manifest
+        weakref.finalize(self, os.close, self._file)
+        self._ending = self._read_ending()
+
+    def require_unchanged(self) -> None:
+        now, then = os.fstat(self._file), self._status
+        if now.st_ctime_ns == then.st_ctime_ns and now.st_size == then.st_size:
+            return
+        if now.st_size != then.st_size or self._read_ending() != self._ending or not self._survives(now):
+            raise PackageError(f"{self._path} was overwritten after it was loaded; load it again")
+        self._status = now  # it was only renamed, deleted or touched
+
+    def _read_ending(self) -> bytes:
+        """The zip's directory ends with the checksum of the manifest, which has those of everything else."""
+        return os.pread(self._file, _ENDING_BYTES, max(self._status.st_size - _ENDING_BYTES, 0))
+
+    def _survives(self, now: os.stat_result) -> bool:
+        """Writing even the same bytes again would undo what the model has written to its buffers."""
+        if now.st_mtime_ns == self._status.st_mtime_ns:
+            return True
+        with contextlib.suppress(PackageError):
+            _verify_weights(self._file, *self._place, self._manifest["weight_checksums"], 1)
+            return not self._manifest["writes_weights"]
+        return False
+
+
+def _verify_weights(file: int, start: int, size: int, checksums: list[int], threads: int) -> None:
+    """The file is read, so that none of it comes to count as resident."""
+    blocks, passed = range(0, size, BLOCK), []
+
+    def check(share: range) -> None:
+        buffer = memoryview(bytearray(1 << 18))
+        for first in share:
+            end, checksum = min(first + BLOCK, size), 0
+            for at in range(first, end, len(buffer)):
+                count = os.preadv(file, [buffer[: end - at]], start + at)
+                checksum = zlib.crc32(buffer[:count], checksum)
+            passed.append(checksums[first // BLOCK : first // BLOCK + 1] == [checksum])
+
+    # Each thread has its own blocks: without the GIL, a shared iterator may give one block to two of them.
+    sharers = max(min(threads, len(blocks)), 1)
+    workers = [threading.Thread(target=check, args=(blocks[n::sharers],)) for n in range(1, sharers)]
+    for worker in workers:
+        worker.start()
+    check(blocks[::sharers])
+    for worker in workers:
+        worker.join()
+    if passed != [True] * len(checksums):
+        raise PackageError("its weights have been altered")

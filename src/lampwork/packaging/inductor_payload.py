@@ -48,6 +48,7 @@ def inductor_payload(flat: Flattened, call: Mapping[str, Any], target: Target, o
     _, outputs = ports_of(call, given, map(layout, results))  # now, so that a refusal does not wait for the build
     with exported.collecting_guards(flat.graph) as conditions:
         compiled = aoti.compile_ahead(flat.graph, target, device)
+    flat.require_unshared(compiled.written)
     given = [one._replace(is_written=n in compiled.written) for n, one in enumerate(given, first_input)]
     inputs, _ = ports_of(call, given, map(layout, results))
     relations = conditions(numbers)

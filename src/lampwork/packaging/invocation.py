@@ -16,6 +16,7 @@ from lampwork.packaging import arrays
 from lampwork.packaging.arrays import Arrays
 from lampwork.packaging.dtypes import DTYPES
 from lampwork.packaging.weights import Place
+from lampwork.runtime import signals
 from lampwork.runtime.blocks import Block
 from lampwork.runtime.cores import usable_cores
 from lampwork.runtime.library import Library
@@ -81,8 +82,10 @@ def _blank_error() -> array[int]:
     return array("B", bytes(_ERROR.size))
 
 
-def _exception(error: array[int]) -> Exception:
+def _exception(error: array[int]) -> BaseException:
     kind, message = (part.partition(b"\0")[0].decode(errors="replace") for part in _ERROR.unpack(error))
+    if kind == "InterruptedError":
+        return signals.interruption()
     found = getattr(builtins, kind, None)
     return found(message) if isinstance(found, type) and issubclass(found, Exception) else PackageError(message)
 

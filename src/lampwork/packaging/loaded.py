@@ -17,7 +17,7 @@ from lampwork.codegen.targets import runnable_targets
 from lampwork.errors import PackageError
 from lampwork.packaging import arrays, container, trees
 from lampwork.packaging.arrays import Arrays
-from lampwork.packaging.container import Container
+from lampwork.packaging.container import Container, Watch
 from lampwork.packaging.dtypes import name_of
 from lampwork.packaging.invocation import InC, Weights
 from lampwork.packaging.weights import Place, read_places
@@ -54,7 +54,7 @@ def load(path: str | os.PathLike[str], threads: int | None = None, *, verify: bo
             engine = InC(manifest, libraries[0])
         else:
             engine = _engine_in_torch(manifest, libraries, members)
-        return Package(path, manifest, target, engine, mapped, threads)
+        return Package(path, manifest, target, engine, mapped, package.watch(path), threads)
 
 
 def _choose_target(offered: Sequence[str], wanted: str) -> str:
@@ -85,10 +85,17 @@ class Package:
     """Callable like the model that was exported, with torch tensors or NumPy arrays. It gives what it is given."""
 
     def __init__(
-        self, path: Path, manifest: dict[str, Any], target: str, engine: Engine, mapped: memoryview, threads: int | None
+        self,
+        path: Path,
+        manifest: dict[str, Any],
+        target: str,
+        engine: Engine,
+        mapped: memoryview,
+        watch: Watch,
+        threads: int | None,
     ) -> None:
         self.path, self.target, self.threads = path, target, threads
-        self._manifest, self._engine = manifest, engine
+        self._manifest, self._engine, self._watch = manifest, engine, watch
         self._places, self._mapped = read_places(mapped), mapped
         first = ctypes.addressof(ctypes.c_char.from_buffer(mapped))
         self._weights = {name: (place, first + place.start, mapped) for name, place in self._places.items()}
@@ -119,7 +126,10 @@ class Package:
         library = arrays.torch_arrays() if is_torchs else arrays.numpy_arrays()
         threads = self.threads or (torch.get_num_threads() if torch else self._cores)
         with self._turn:
-            return self._engine(self._bound, inputs, library, threads)
+            self._watch.require_unchanged()
+            outputs = self._engine(self._bound, inputs, library, threads)
+            self._watch.require_unchanged()
+        return outputs
 
     def load_weights(self, weights: Mapping[str, Any]) -> None:
         """Replaces some weights by copies of these, by their names in the `state_dict`. A running call has the old."""
@@ -138,6 +148,7 @@ class Package:
                 raise ValueError(f"weight {name} is tied to another that was given other values")
             replacements[stored] = place, address, array
         with self._changing:
+            self._watch.require_unchanged()
             updated = self._weights | replacements
             self._bound, self._weights = self._engine.bind(updated), updated
 

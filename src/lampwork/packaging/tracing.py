@@ -10,7 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from lampwork.compat import exported, pytrees
+from lampwork.compat import exported, pytrees, stand_ins
+from lampwork.compat.exported_sizes import COMPARISONS, noting_comparisons
+from lampwork.compat.patches import patched
 from lampwork.errors import PackageError
 
 _OWNER = "lampwork_owner"
@@ -56,7 +58,10 @@ def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_sh
 
     @torch.no_grad()
     def export() -> ExportedProgram:
-        return torch.export.export(module, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
+        with noting_comparisons() as comparisons, patched(nn.TransformerEncoder, forward=stand_ins.encode):
+            program = torch.export.export(module, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
+        program.graph_module.meta[COMPARISONS] = comparisons
+        return program
 
     try:
         program = export()

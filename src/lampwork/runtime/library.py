@@ -13,11 +13,12 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 from lampwork.errors import LampworkError
+from lampwork.runtime import signals
 from lampwork.runtime.cores import most_threads
 from lampwork.store.scratch import private_copy
 
 INTERFACE_VERSION = 1
-DONE, HOST_FAILED, OUT_OF_MEMORY = 0, -1, -2
+DONE, HOST_FAILED, OUT_OF_MEMORY, INTERRUPTED = 0, -1, -2, -3
 FIRST_DETAIL_SLOT, FIRST_ARGUMENT_SLOT = 1, 5
 
 
@@ -107,6 +108,8 @@ class Library:
         _host.complete(library, parallel)
         if hasattr(library, "lw_limit_threads"):  # an older package has none
             library.lw_limit_threads(ctypes.byref(thread_limit))
+        if hasattr(library, "lw_heed_signals"):
+            library.lw_heed_signals(ctypes.byref(signals.table))
         self._library, self.host = library, ctypes.addressof(_host.table)
         self.run = self._entry("lw_run")
 

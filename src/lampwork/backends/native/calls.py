@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lampwork.backends.base import NeedsTracing, Run
-from lampwork.backends.native.overlap import OverlapCheck
+from lampwork.backends.native.overlap import OverlapCheck, overlaps_in_part
 from lampwork.backends.native.program import Program, gatherer, require_as_traced, symbol_reader
 from lampwork.compat import aten
 from lampwork.compat.aten_calls import Expansion, Ref
@@ -44,7 +44,8 @@ def rewrapped(run: Run, replace: Callable[[Program], Run]) -> Run:
 def guarded(run: Run, expansion: Expansion, written: set[int], for_overlap: Spare) -> Run:
     if written:
         tensors, symbols = tuple(expansion.all_inputs), tuple(expansion.symbols.values())
-        run = Writing(run, tensors, symbols, frozenset(written), tuple(expansion.versioned), for_overlap)
+        versioned, combined = tuple(expansion.versioned), tuple(sorted(expansion.combined))
+        run = Writing(run, tensors, symbols, frozenset(written), versioned, for_overlap, combined)
     if expansion.detached_outputs:
         run = Detaching(run, frozenset(expansion.detached_outputs))
     return WithConstants(run, tuple(expansion.constants.values())) if expansion.constants else run
@@ -164,12 +165,18 @@ class Writing(Wrapper):
     written: frozenset[int]
     versioned: tuple[int, ...]
     for_overlap: Spare
+    combined: tuple[tuple[int, int], ...] = ()
+    """As in `Expansion`. If such a pair overlaps in part, only eager knows whether to raise, and what comes out."""
 
     def __post_init__(self) -> None:
         self._overlap = OverlapCheck(self.tensors, self.written, self.symbols)
         self._versioned = gatherer(self.versioned)
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
-        run = self.for_overlap.get() if self._overlap.finds_any(arguments) else self.run
+        run = self.run
+        if self._overlap.finds_any(arguments):
+            if any(overlaps_in_part(arguments[target], arguments[source]) for target, source in self.combined):
+                raise RuntimeError("an operator writes to an argument that overlaps another of its operands")
+            run = self.for_overlap.get()
         aten.note_writes(self._versioned(arguments))
         return run(*arguments)

@@ -12,6 +12,7 @@ from torch import fx
 
 from lampwork import logs
 from lampwork.backends.base import UNGUARDED, Executable, Run
+from lampwork.backends.eager import run_in_torch
 from lampwork.backends.native import calls
 from lampwork.backends.native.anatomy import dissect
 from lampwork.backends.native.draws import quicken_draws
@@ -145,7 +146,7 @@ class Compiler:
         _log.info("a graph runs in torch, because %s", reason)
         targets = [node.target for node in graph.graph.nodes if node.op.startswith("call_")]
         self.fallback_ops += [getattr(target, "__name__", str(target)) for target in targets]
-        return graph.forward
+        return run_in_torch(graph)
 
     def require_native(self, lowered: Lowered) -> None:
         for name, origin in lowered.fallbacks:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
+from lampwork.backends.native.samples import Samples
 from lampwork.backends.native.script import Constant
 from lampwork.compat import aten
 from lampwork.runtime.blocks import Block, lay_out
@@ -30,6 +31,10 @@ class Prepared(NamedTuple):
     state: list[int]
     addresses: list[int]
     places: list[_Place]
+    samples: Samples
+
+    def is_of(self, state: list[int]) -> bool:
+        return self.state == state and self.samples.are_unchanged()
 
 
 _shared: weakref.WeakValueDictionary[Hashable, _Place] = weakref.WeakValueDictionary()
@@ -45,13 +50,13 @@ class Constants:
         self._lock = threading.Lock()
 
     def of(self, arguments: Sequence[Any]) -> Prepared:
-        """They are worked out again if torch has seen a weight change."""
+        """They are worked out again if a weight has changed."""
         weights = self._weights(arguments)
         key, state = tuple(map(id, weights)), _state(weights)
-        if (prepared := self._prepared.get(key)) and prepared.state == state:
+        if (prepared := self._prepared.get(key)) and prepared.is_of(state):
             return prepared
         with self._lock:
-            if not ((prepared := self._prepared.get(key)) and prepared.state == state):
+            if not ((prepared := self._prepared.get(key)) and prepared.is_of(state)):
                 if prepared is None:
                     self._forget_with_any(weights, key)
                 prepared = self._prepared[key] = self._prepare(arguments, state)
@@ -66,7 +71,7 @@ class Constants:
         addresses = [place.address for place in places]
         self._fill(arguments, addresses)  # one that is shared is written again, with the bytes that it has
         _shared.update((name, place) for name, place in zip(names, places, strict=True) if name)
-        return Prepared(state, addresses, places)
+        return Prepared(state, addresses, places, Samples(self._weights(arguments)))
 
     def _forget_with_any(self, weights: Sequence[Tensor], key: tuple[int, ...]) -> None:
         owner = weakref.ref(self)

@@ -12,7 +12,8 @@ from lampwork.backends.base import Run
 from lampwork.backends.native.calls import laid_out
 from lampwork.backends.native.overlap import overlaps
 from lampwork.compat import aten
-from lampwork.compat.autograd import Differentiated, Part
+from lampwork.compat.autograd import Alias, Differentiated, Link, Part
+from lampwork.compat.state import opaque_to_dynamo
 from lampwork.errors import UnsupportedError
 
 
@@ -28,6 +29,7 @@ class Differentiable:
         self.traced, self.forward, self.backward, self.written, self.eager = traced, forward, backward, written, eager
         inputs = traced.forward.inputs
         self.tensors = list(inputs)
+        self.rewrites = {carrier: position for position, carrier in traced.rewritten.items()}
         rewritten = {inputs[position].storage for position in traced.rewritten}
         self.saves_a_copy = [ref.storage in rewritten for ref in traced.saved]
         """Giving an argument its new history counts as a write, after which autograd would refuse to unpack it."""
@@ -37,24 +39,31 @@ class Differentiable:
         if self.written and traced.carriers and overlaps(arguments, self.tensors, self.written):
             return self.eager(*arguments)  # gradients then flow between arguments, by ways that no trace has seen
         with torch.enable_grad():
-            results = self.forward(*arguments)
-            outputs = list(results[: len(traced.routes)])
-            carriers: dict[int, Tensor] = {}
-            for part in traced.parts:
-                inputs = map(arguments.__getitem__, part.differentiable)
-                tied = _Node.apply(self, part, results, *inputs)  # type: ignore[no-untyped-call]
-                carriers.update(zip(part.carriers, tied, strict=True))
-            for position, carrier in traced.rewritten.items():
-                arguments[position].copy_(carriers[carrier])  # of memory onto itself: only the history moves
-            for place, (output, route) in enumerate(zip(outputs, traced.routes, strict=True)):
-                if route is not None:
-                    base = arguments[route.number] if route.source == "argument" else carriers[route.number]
-                    outputs[place] = (
-                        base.as_strided(output.shape, output.stride(), output.storage_offset())
-                        if route.is_view
-                        else base
-                    )
-        return outputs
+            return self._tie(arguments, self.forward(*arguments))
+
+    def _tie(self, arguments: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+        traced = self.traced
+        tied = {Link("argument", position): Alias.apply(arguments[position]) for position in traced.rewritten}  # type: ignore[no-untyped-call]
+
+        def find(link: Link) -> Any:
+            if link not in tied:
+                tied[link] = arguments[link.number] if link.source == "argument" else output(link.number)
+            return tied[link]
+
+        def output(place: int) -> Any:
+            if (route := traced.routes[place]) is None:
+                return results[place]
+            base = arguments[route.number] if route.source == "argument" else tied[Link("carrier", route.number)]
+            view = results[place]
+            return base.as_strided(view.shape, view.stride(), view.storage_offset()) if route.is_view else base
+
+        for part in traced.parts:
+            carriers = _Node.apply(self, part, results, *map(find, part.inputs))  # type: ignore[no-untyped-call]
+            for number, carrier in zip(part.carriers, carriers, strict=True):
+                if (position := self.rewrites.get(number)) is not None:
+                    carrier = arguments[position].copy_(carrier)  # of memory onto itself: only the history moves
+                tied[Link("carrier", number)] = carrier
+        return [find(Link("output", place)) for place in range(len(traced.routes))]
 
 
 class _Node(torch.autograd.Function):
@@ -68,12 +77,13 @@ class _Node(torch.autograd.Function):
         context.save_for_backward(*saved)
         # A hook need only give back the same values.
         context.strides = [tensor.stride() for tensor in saved] if aten.saved_tensor_hooks() else None
-        context.programs, context.carriers = owner.backward, part.carriers
+        context.programs, context.carriers, context.saves = owner.backward, part.carriers, bool(saved)
         context.sizes = results[first_saved + len(owner.traced.saved) :]
         context.set_materialize_grads(False)
         return tuple(results[first_carrier + carrier].detach() for carrier in part.carriers)
 
     @staticmethod
+    @opaque_to_dynamo
     def backward(context: Any, *grads: Tensor | None) -> Any:
         if torch.is_grad_enabled():
             raise UnsupportedError(
@@ -85,7 +95,8 @@ class _Node(torch.autograd.Function):
         }
         if not given:
             return (None,) * len(context.needs_input_grad)
-        saved = map(laid_out, context.saved_tensors, context.strides) if context.strides else context.saved_tensors
+        saved = context.saved_tensors if context.saves else ()  # like eager's, a node that saves nothing can run again
+        saved = map(laid_out, saved, context.strides) if context.strides else saved
         return None, None, None, *context.programs(tuple(given))(*saved, *context.sizes, *given.values())
 
 

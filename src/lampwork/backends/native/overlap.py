@@ -24,6 +24,10 @@ def overlaps(arguments: Sequence[Any], tensors: Sequence[int], written: Collecti
     return False
 
 
+def overlaps_in_part(one: Tensor, other: Tensor) -> bool:
+    return not one.is_set_to(other) and overlaps((one, other), (0, 1), (0,))
+
+
 class _Placement(NamedTuple):
     """Of a call that had no overlap."""
 

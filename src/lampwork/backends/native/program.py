@@ -19,10 +19,10 @@ from lampwork.backends.native.constants import Constants, Prepare, Prepared
 from lampwork.backends.native.script import Script
 from lampwork.backends.native.workload import Workload
 from lampwork.compat import aten
-from lampwork.errors import LampworkError
+from lampwork.errors import FakeKernelError
 from lampwork.ir.nodes import SymbolSource, leaves
 from lampwork.ir.sizes import Atom, evaluate
-from lampwork.runtime import library
+from lampwork.runtime import library, signals
 from lampwork.runtime.library import Entry, Library
 
 _SLOT_BYTES = 8
@@ -65,6 +65,7 @@ class Frame:
     def serve(self, request: int) -> None:
         for deed in self.requests[request]:
             deed(self)
+        self.slots[0] = library.DONE
 
     def allocate(self, slot: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> None:
         self.tensors[slot] = tensor = aten.allocate_quickly(shape, strides, dtype)
@@ -206,6 +207,10 @@ def _addresses(tensors: Sequence[Tensor]) -> list[int]:
 def _failure(program: Script, status: int, frame: Frame) -> BaseException:
     if status == library.OUT_OF_MEMORY:
         return torch.OutOfMemoryError("not enough memory for the intermediate values of a compiled graph")
+    if status == library.INTERRUPTED:
+        return signals.interruption()
+    if status == library.HOST_FAILED and frame.error is None:  # a signal's handler raised before the request began
+        return KeyboardInterrupt()
     if frame.error is not None:
         error, frame.error = frame.error, None  # its traceback holds the frame
         return error
@@ -301,10 +306,12 @@ def _received(frame: Frame, leaf: Any, result: script.Result, function: object) 
     tensor = leaf if isinstance(leaf, Tensor) else torch.tensor(leaf or 0, dtype=result.dtype, device="cpu")
     for dimension, slot in result.learned:
         frame.slots[slot] = tensor.shape[dimension]
-    if isinstance(leaf, Tensor) and not result.is_relied_on:
-        return tensor
     values: dict[Atom, int] = {symbol: frame.slots[slot] for symbol, slot in result.symbols}
     shape, strides = ([evaluate(size, values) for size in sizes] for sizes in (result.shape, result.strides))
+    if isinstance(leaf, Tensor) and not result.is_relied_on:
+        if not (isinstance(function, aten.Operator) and aten.is_built_in(function)):  # Python may have used its sizes
+            require_as_traced(tensor, result.dtype, shape, function)
+        return tensor
     if leaf is not None:
         require_as_traced(tensor, result.dtype, shape, function)
     if leaf is None or aten.is_lazy(tensor) or list(tensor.stride()) != strides:
@@ -314,6 +321,6 @@ def _received(frame: Frame, leaf: Any, result: script.Result, function: object) 
 
 def require_as_traced(tensor: Tensor, dtype: torch.dtype, shape: Sequence[int], maker: object) -> None:
     if tensor.dtype != dtype or tensor.shape != tuple(shape):
-        raise LampworkError(
+        raise FakeKernelError(
             f"{maker} returned {tensor.dtype}{list(tensor.shape)}, but its fake kernel says {dtype}{list(shape)}"
         )

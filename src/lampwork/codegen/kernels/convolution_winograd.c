@@ -6,6 +6,9 @@
  *
  * and the outputs are interpolated from the sums. Lanes hold channels throughout, so any number of tiles will do. A
  * task transforms the inputs and filters that it needs, a few channels at a time, and keeps none of them.
+ *
+ * The transforms mix all of a tile's inputs, so an output's error is about a millionth of the tile's largest value, and
+ * not of its own window's products. Wherever the two may be far apart, the output is computed again directly.
  */
 #include "convolution.h"
 
@@ -71,6 +74,44 @@ LW_INLINE void interpolate(const lw_vf *m, int64_t from, lw_vf *y, int64_t to) {
     y[3 * to] = plus(plus(m[5 * from], A * A, odd_a), B * B, odd_b);
 }
 
+/* ---- Filters that need direct sums ---- */
+
+enum { FEWEST_TERMS = 6, SHORT_BITS = 11 };
+
+typedef struct {
+    lw_vf total, squares, largest;
+    lw_vi is_long;
+} survey;
+
+static void survey_taps(survey *s, const lw_vf *taps, int64_t count) {
+    for (int64_t i = 0; i < count; i++) s->largest = lw_at_least(s->largest, lw_abs(taps[i]));
+    /* Adding this power of two rounds a tap to the SHORT_BITS bits that start at the largest's first. */
+    const lw_vf rounder = (lw_vf)((lw_vi)s->largest & 0x7f800000) * (float)(1 << (24 - SHORT_BITS));
+    for (int64_t i = 0; i < count; i++) {
+        const lw_vf size = lw_abs(taps[i]);
+        s->total += size, s->squares = lw_fma(size, size, s->squares);
+        s->is_long |= (size + rounder) - rounder != size;
+    }
+}
+
+/* Short numbers, such as small integers, may have exact sums. And with few terms, nothing averages a small input out. */
+static lw_vi need_direct_sums(survey s, lw_range outputs) {
+    return (~s.is_long | (s.total * s.total < FEWEST_TERMS * s.squares)) & lw_first_lanes(outputs.count);
+}
+
+/* For a vector of filters, whose first channels are in `taps`. Those mostly settle it. A filter of zeros suits any form. */
+static bool suit_winograd(const lw_convolution_problem *c, lw_range outputs, const lw_vf *taps, lw_vf *spare) {
+    survey s = {0};
+    survey_taps(&s, taps, LEAST_CHANNELS * TAPS);
+    for (int64_t k = LEAST_CHANNELS, inputs = c->in_channels / c->groups; k < inputs; k += LEAST_CHANNELS) {
+        if (!lw_any(need_direct_sums(s, outputs))) return true;
+        const lw_range channels = {k, lw_lesser(inputs - k, LEAST_CHANNELS)};
+        lw_read_filters(c, outputs, channels, spare);
+        survey_taps(&s, spare, channels.count * TAPS);
+    }
+    return !lw_any(need_direct_sums(s, outputs) & (s.largest != 0));
+}
+
 /* ---- A task ---- */
 
 /* A band is a row of tiles. Bands are numbered through the whole batch. */
@@ -80,7 +121,13 @@ typedef struct {
     lw_range bands, tile_columns, outputs;
     int64_t first_input, inputs, tiles;
     int64_t input_pitch, sum_pitch; /* vectors from one point to the next: odd, to spread them over the cache's sets */
+    bool *suited;                   /* for each vector of outputs, what `suit_winograd` said */
 } task;
+
+/* The task's first `lw_read_filters` of some outputs has left their first channels in `pixels`. */
+static void survey_filters(const task *t, lw_range outputs) {
+    t->suited[(outputs.first - t->outputs.first) / LW_LANES] = suit_winograd(t->problem, outputs, t->w->pixels, t->w->spare);
+}
 
 /* The outputs of the task's bands from `band` on, up to the end of their image and rounded up to whole tiles. */
 static lw_patch patch_from(const task *t, int64_t band) {
@@ -121,6 +168,7 @@ static void transform_filters(const task *t, lw_range outputs, lw_range inputs) 
     lw_block panels = lw_panels((float *)t->w->filters, CHANNELS_AT_ONCE);
     for (int64_t v = 0; v < lw_vectors(outputs.count); v++) {
         lw_read_filters(t->problem, vector_of(outputs, v), inputs, t->w->pixels);
+        if (inputs.first == 0) survey_filters(t, vector_of(outputs, v));
         for (int64_t k = 0; k < inputs.count; k++) {
             lw_vf half[SPAN * 3], *to = lw_at(panels, k, v);
             LW_UNROLL for (int j = 0; j < 3; j++) evaluate_filter(t->w->pixels + k * TAPS + j, 3, half + j, 3);
@@ -194,6 +242,7 @@ static void multiply_few_tiles(const task *t, lw_range inputs) {
             const lw_range channels = {k, lw_lesser(inputs.count - k, FEW_TILES_CHANNELS)};
             const lw_matrix next = lw_from(following, 0, k * TAPS);
             lw_read_filters(t->problem, outputs, (lw_range){inputs.first + k, channels.count}, t->w->pixels);
+            if (inputs.first + k == 0) survey_filters(t, outputs);
             LW_UNROLL for (int row = 0; row < SPAN; row++)
                 add_row_of_points(row, t, channels, t->w->sums + v * POINTS * t->sum_pitch, inputs.first + k > 0,
                                   next.data, next.row_stride * lw_bytes(next.type));
@@ -203,44 +252,79 @@ static void multiply_few_tiles(const task *t, lw_range inputs) {
 
 /* ---- Results ---- */
 
-/* The transforms mix a tile's inputs, so an infinity or NaN among them would spoil outputs whose windows miss it. */
-static __attribute__((cold)) void convolve_directly(const task *t, lw_patch out, lw_vf *sums) {
+/* Leaves a patch's outputs in rows that are `pitch` vectors apart. */
+static __attribute__((cold)) void convolve_directly(const task *t, lw_patch out, lw_vf *sums, int64_t pitch) {
     lw_vf *pixels = t->w->inputs, *taps = t->w->filters;
-    int64_t width = out.columns.count, pitch = width + SPAN - SIDE;
-    for (int64_t p = 0; p < out.rows.count * width; p++) sums[p] = (lw_vf){0};
+    const int64_t width = out.columns.count, count = out.rows.count * width, row = width + SPAN - SIDE;
+    for (int64_t p = 0; p < count; p++) sums[p / width * pitch + p % width] = (lw_vf){0};
     for (int64_t v = 0; v < lw_vectors(t->inputs); v++) {
         lw_range channels = vector_of((lw_range){t->first_input, t->inputs}, v);
         lw_read_pixels(t->problem, inputs_of(t->problem, out, channels), pixels, t->w->spare);
         lw_read_filters(t->problem, out.channels, (lw_range){v * LW_LANES, channels.count}, taps);
-        for (int64_t p = 0; p < out.rows.count * width; p++) {
-            const float *window = (const float *)(pixels + p / width * pitch + p % width);
-            lw_vf sum = {0};
+        for (int64_t p = 0; p < count; p++) {
+            const float *window = (const float *)(pixels + p / width * row + p % width);
+            lw_vf sum[TAPS] = {0};
             for (int64_t k = 0; k < channels.count; k++)
                 LW_UNROLL for (int tap = 0; tap < TAPS; tap++)
-                    sum += window[(tap / 3 * pitch + tap % 3) * LW_LANES + k] * taps[k * TAPS + tap];
-            sums[p] += sum;
+                    sum[tap] = plus(sum[tap], window[(tap / 3 * row + tap % 3) * LW_LANES + k], taps[k * TAPS + tap]);
+            LW_UNROLL for (int tap = 1; tap < TAPS; tap++) sum[0] += sum[tap];
+            sums[p / width * pitch + p % width] += sum[0];
         }
     }
 }
 
-/* Returns whether the outputs are all finite. */
-static bool transform_outputs(const task *t, const lw_vf *sums, lw_patch out, lw_vf *pixels) {
+/* As shares of a tile's scale. An output below NOISE may be nothing but error, as that of a window of zeros is. A few are
+ * below SMALL by chance, but more mean that an outlier or an edge has set the scale. */
+#define NOISE 0x1p-17f
+#define SMALL 0x1p-9f
+enum { SMALL_BY_CHANCE = LW_LANES / 4 + 1 };
+
+/* Computes again what is doubtful in one tile. */
+static __attribute__((cold)) void mend_tile(const task *t, lw_patch tile, lw_vf *pixels, int64_t pitch, lw_vf noise,
+                                            bool is_all_doubtful) {
+    const lw_vi lanes = lw_first_lanes(tile.channels.count);
+    if (is_all_doubtful) return convolve_directly(t, tile, pixels, pitch);
+    for (int64_t i = 0; i < tile.rows.count; i++) {
+        for (int64_t j = 0; j < tile.columns.count; j++) {
+            const lw_patch one = {tile.image, 0, tile.channels, {tile.rows.first + i, 1}, {tile.columns.first + j, 1}};
+            lw_vf *pixel = pixels + i * pitch + j;
+            if (lw_any((lw_abs(*pixel) < noise) & lanes)) convolve_directly(t, one, pixel, pitch);
+        }
+    }
+}
+
+static void transform_outputs(const task *t, const lw_vf *sums, lw_patch out, lw_vf *pixels) {
     const int64_t pitch = t->sum_pitch, height = out.rows.count, width = out.columns.count;
-    lw_vf zeros = {0}; /* the outputs times zero */
+    const lw_vi lanes = lw_first_lanes(out.channels.count);
+    const int allowed = (int)lw_lesser(SMALL_BY_CHANCE, lw_greater(out.channels.count - 1, 1));
     for (int64_t y = 0; y < height; y += SIDE) {
         for (int64_t x = 0; x < width; x += SIDE, sums++) {
-            lw_vf half[SIDE * SPAN];
+            const int64_t rows = lw_lesser(height - y, SIDE), columns = lw_lesser(width - x, SIDE);
+            lw_vf half[SIDE * SPAN], tile[SIDE * SIDE], *corner = pixels + y * width + x;
             for (int j = 0; j < SPAN; j++) interpolate(sums + j * pitch, SPAN * pitch, half + j, SPAN);
-            for (int64_t i = 0, columns = width - x; i < lw_lesser(height - y, SIDE); i++) {
-                lw_vf row[SIDE];
-                interpolate(half + i * SPAN, 1, row, 1);
-                LW_UNROLL for (int j = 0; j < SIDE; j++)
-                    if (j < columns) pixels[(y + i) * width + x + j] = row[j];
-                zeros = plus(zeros, 0, (row[0] + row[1]) + (row[2] + row[3]));
+            LW_UNROLL for (int i = 0; i < SIDE; i++) interpolate(half + i * SPAN, 1, tile + i * SIDE, 1);
+
+            /* The sums at A and -A also hear of an input that meets only taps of zero. */
+            lw_vf scale = (lw_abs(sums[(SPAN + 1) * pitch]) + lw_abs(sums[(2 * SPAN + 2) * pitch])) * (1.0f / 16);
+            lw_vf total = scale, least = lw_splat(__builtin_inff());
+            LW_UNROLL for (int p = 0; p < SIDE * SIDE; p++) scale = lw_at_least(scale, lw_abs(tile[p])), total += tile[p];
+            lw_vi small = {0};
+            LW_UNROLL for (int i = 0; i < SIDE; i++) {
+                LW_UNROLL for (int j = 0; j < SIDE; j++) {
+                    if (i >= rows || j >= columns) continue;
+                    const lw_vf size = lw_abs(corner[i * width + j] = tile[i * SIDE + j]);
+                    least = lw_at_most(least, size), small -= size < scale * SMALL;
+                }
+            }
+            /* An infinity or NaN among the inputs would spoil outputs whose windows miss it. */
+            const bool is_all_doubtful = lw_sum_lanes(__builtin_convertvector(small & lanes, lw_vf)) > allowed ||
+                                         lw_any((total * 0 != 0) & lanes);
+            if (is_all_doubtful || lw_any((least < scale * NOISE) & lanes)) {
+                const lw_patch part = {out.image, 0, out.channels, {out.rows.first + y, rows}, {out.columns.first + x, columns}};
+                mend_tile(t, part, corner, width, scale * NOISE, is_all_doubtful);
             }
         }
     }
-    return !lw_any((zeros != 0) & lw_first_lanes(out.channels.count));
 }
 
 static void deliver(const task *t) {
@@ -253,7 +337,8 @@ static void deliver(const task *t) {
             out.channels = vector_of(t->outputs, v);
             out.rows.count = lw_lesser(out.rows.count, c->out_size[LW_Y] - out.rows.first);
             out.columns.count = lw_lesser(out.columns.count, c->out_size[LW_X] - out.columns.first);
-            if (!transform_outputs(t, sums, out, t->w->pixels)) convolve_directly(t, out, t->w->pixels);
+            if (t->suited[v]) transform_outputs(t, sums, out, t->w->pixels);
+            else convolve_directly(t, out, t->w->pixels, out.columns.count);
             lw_deliver_pixels(c, out, t->w->pixels, t->w->spare);
         }
     }
@@ -320,9 +405,14 @@ bool lw_try_winograd(lw_thread *thread, const lw_convolution_problem *c) {
     double vectors = (double)c->batch * lw_volume(c->out_size) / LW_LANES;
     if (p.cost * thread->count >= vectors * c->in_channels * TAPS * (outputs + PATCH_COST)) return false;
 
+    /* One filter stands for the rest here, since the other forms are quicker than `convolve_directly`. */
+    workspace *w = thread->scratch;
+    lw_read_filters(c, (lw_range){0, 1}, (lw_range){0, LEAST_CHANNELS}, w->pixels);
+    if (!suit_winograd(c, (lw_range){0, 1}, w->pixels, w->spare)) return false;
+
     LW_FOR_TASKS(number, thread, c->groups * p.band_blocks * p.column_blocks * p.output_blocks) {
         int64_t digits = number;
-        task t = {.problem = c, .w = thread->scratch, .inputs = inputs};
+        task t = {.problem = c, .w = thread->scratch, .inputs = inputs, .suited = (bool[MOST_VECTORS]){0}};
         t.outputs = lw_share(outputs, LW_LANES, lw_take_digit(&digits, p.output_blocks), p.output_blocks);
         t.tile_columns = lw_share(tile_columns, 1, lw_take_digit(&digits, p.column_blocks), p.column_blocks);
         t.bands = lw_share(bands, 1, lw_take_digit(&digits, p.band_blocks), p.band_blocks);

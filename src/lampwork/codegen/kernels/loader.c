@@ -15,9 +15,22 @@
 
 #include "package.h"
 
+enum { ENDING_BYTES = 256 };
+
+typedef struct {
+    const unsigned char *data;
+    uint64_t bytes;
+    uint32_t crc;
+    bool is_compressed;
+} member;
+
 struct lw_model {
     unsigned char *file;
     uint64_t file_bytes;
+    int descriptor;
+    int64_t changed, written;           /* the file's times when it was last found whole */
+    unsigned char ending[ENDING_BYTES]; /* of the zip's directory, which has the checksum of the manifest */
+    member stored_weights;
     const lw_description *description;
     bool (*invoke)(const lw_invocation *, lw_error *);
     lw_host host;
@@ -36,13 +49,6 @@ static bool refuse(lw_error *error, const char *kind, const char *message, const
 #define DAMAGED(message, detail) refuse(error, "PackageError", message, detail)
 
 /* ---- The zip ---- */
-
-typedef struct {
-    const unsigned char *data;
-    uint64_t bytes;
-    uint32_t crc;
-    bool is_compressed;
-} member;
 
 /* A little-endian number, which reads as 0 outside the file. */
 static uint64_t number_at(const lw_model *m, uint64_t at, int bytes) {
@@ -151,9 +157,30 @@ static int choose_threads(int asked) {
 
 /* ---- Opening ---- */
 
+static int64_t nanoseconds(struct timespec time) { return time.tv_sec * INT64_C(1000000000) + time.tv_nsec; }
+
+static bool read_ending(const lw_model *m, unsigned char ending[ENDING_BYTES]) {
+    return pread(m->descriptor, ending, ENDING_BYTES, (off_t)m->file_bytes - ENDING_BYTES) == ENDING_BYTES;
+}
+
+/* Mapped weights follow their file, so nobody may have written into it. It may have been renamed, deleted or touched. */
+static bool is_unchanged(lw_model *m, lw_error *error) {
+    struct stat status;
+    unsigned char ending[ENDING_BYTES];
+    bool is_whole = fstat(m->descriptor, &status) == 0 && (uint64_t)status.st_size == m->file_bytes;
+    if (is_whole && nanoseconds(status.st_ctim) != __atomic_load_n(&m->changed, __ATOMIC_RELAXED)) {
+        is_whole = read_ending(m, ending) && !memcmp(ending, m->ending, ENDING_BYTES);
+        if (is_whole && nanoseconds(status.st_mtim) != __atomic_load_n(&m->written, __ATOMIC_RELAXED))
+            is_whole = !m->description->writes_weights && is_intact(&m->stored_weights);
+        if (is_whole) __atomic_store_n(&m->written, nanoseconds(status.st_mtim), __ATOMIC_RELAXED);
+        if (is_whole) __atomic_store_n(&m->changed, nanoseconds(status.st_ctim), __ATOMIC_RELAXED);
+    }
+    return is_whole || DAMAGED("the package was overwritten after it was opened; open it again", "");
+}
+
 static bool map_file(lw_model *m, const char *path, lw_error *error) {
     struct stat status;
-    const int file = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    const int file = m->descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
     if (file < 0)
         return refuse(error, errno == ENOENT ? "FileNotFoundError" : "OSError", "cannot open the package: ",
                       strerror(errno));
@@ -161,8 +188,9 @@ static bool map_file(lw_model *m, const char *path, lw_error *error) {
         /* Private, so that pages are shared with other processes until this model writes to its own buffers. */
         void *mapped = mmap(NULL, status.st_size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file, 0);
         if (mapped != MAP_FAILED) m->file = mapped, m->file_bytes = status.st_size;
+        m->changed = nanoseconds(status.st_ctim), m->written = nanoseconds(status.st_mtim);
+        read_ending(m, m->ending);
     }
-    close(file);
     return m->file || DAMAGED("the package is empty, or cannot be mapped", "");
 }
 
@@ -245,6 +273,7 @@ static bool load(lw_model *m, lw_error *error) {
         return DAMAGED("the package was built by the inductor backend, so it needs Python and torch", "");
     if (!find_library(m, &library, error)) return false;
     if (!read_member(m, "weights.safetensors", &weights, error)) return false;
+    m->stored_weights = weights;
     void *handle = load_library(&library);
     const char *reason = handle ? NULL : dlerror();
     if (!handle) return DAMAGED("cannot load the package's library: ", reason ? reason : strerror(errno));
@@ -277,6 +306,7 @@ lw_model *lw_open(const char *path, int threads, lw_error *error) {
 
 void lw_close(lw_model *m) {
     if (!m) return;
+    if (m->descriptor >= 0) close(m->descriptor);
     if (m->file) munmap(m->file, m->file_bytes);
     if (m->constants) munmap(m->constants, m->constant_bytes);
     pthread_mutex_destroy(&m->turn);
@@ -309,7 +339,7 @@ bool lw_call_model(lw_model *m, const lw_tensor *inputs, int input_count, lw_ten
     for (int n = 0; n < output_count; n++) outputs[n].data = NULL;
     const lw_invocation invocation = {&m->host, m->weights, inputs, allocate_output, outputs, m->threads};
     if (m->description->writes_weights) pthread_mutex_lock(&m->turn);
-    const bool went_well = m->invoke(&invocation, error);
+    const bool went_well = is_unchanged(m, error) && m->invoke(&invocation, error) && is_unchanged(m, error);
     if (m->description->writes_weights) pthread_mutex_unlock(&m->turn);
     for (int n = 0; !went_well && n < output_count; n++) free(outputs[n].data), outputs[n].data = NULL;
     return went_well;

@@ -151,10 +151,12 @@ static int allocate_outputs(void *context, int32_t request) {
         c->slots[plan->slot].pointer = c->invocation->allocate(c->invocation->context, i, &layout);
         if (!c->slots[plan->slot].pointer && count_elements(&layout)) return 1;
     }
+    c->slots[LW_STATUS_SLOT].size = LW_DONE;
     return 0;
 }
 
 static bool report(int status, const lw_slot *slots, lw_error *error) {
+    if (status == LW_INTERRUPTED) return fail(error, "InterruptedError", "a signal stopped the call");
     if (status < 0) return fail(error, "MemoryError", "not enough memory for a call of the package");
     const lw_failure *failure = package->failures + status - 1;
     fail(error, failure->kind, "%s", failure->message);

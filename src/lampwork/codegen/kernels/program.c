@@ -16,6 +16,9 @@ enum {
     WORK_OF_A_TASK = 1 << 15,
     TASKS_FOR_A_THREAD = 4,
     WORK_WORTH_A_TEAM = 1 << 17,
+    WORK_WORTH_STOPPING = 1 << 30,
+    NANOSECONDS_BETWEEN_LOOKS = 50 * 1000 * 1000,
+    STOPPING = 1 << 30,
 };
 #define LARGEST_ARENA (INT64_C(1) << 56)
 
@@ -72,6 +75,23 @@ static bool place_cells(frame *frame, lw_slot *cells, int count) {
     return memory != NULL;
 }
 
+/* ---- Signals ---- */
+
+static lw_signals *_Atomic signals_in_force;
+
+void lw_heed_signals(lw_signals *signals) { signals_in_force = signals; }
+
+static bool runs_handlers(void) { return signals_in_force && signals_in_force->thread == (uintptr_t)pthread_self(); }
+
+static bool handler_raises(void) {
+    lw_signals *signals = signals_in_force;
+    const int state = signals->lock();
+    const bool raises = signals->run_handlers() != 0;
+    if (raises) signals->take_error(signals->error, signals->error + 1, signals->error + 2);
+    signals->unlock(state);
+    return raises;
+}
+
 /* ---- Launches ---- */
 
 typedef struct {
@@ -80,12 +100,27 @@ typedef struct {
     lw_team *team;
     pthread_t caller;
     atomic_int helpers;
+    bool can_stop;
+    atomic_int begun; /* the launches that any thread has begun, and the bit STOPPING */
 } region;
 
 static int64_t now(void) {
     struct timespec time;
     clock_gettime(CLOCK_MONOTONIC, &time);
     return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
+
+/* Threads wait for each other's tasks, so when they stop, all of them finish the launches that any has begun. */
+static bool may_begin(region *region, int launch, int64_t *last_look) {
+    if (last_look && now() - *last_look > NANOSECONDS_BETWEEN_LOOKS) {
+        if (!(region->begun & STOPPING) && handler_raises()) region->begun |= STOPPING;
+        *last_look = now();
+    }
+    for (int begun = region->begun; launch >= (begun & ~STOPPING);) {
+        if (begun & STOPPING) return false;
+        if (atomic_compare_exchange_weak(&region->begun, &begun, launch + 1)) break;
+    }
+    return true;
 }
 
 static void walk(void *argument) {
@@ -100,7 +135,9 @@ static void walk(void *argument) {
         .team = region->team,
     };
     const lw_launch *launch = lw_this_program.launches + region->stage->first_launch;
-    for (const lw_launch *end = launch + region->stage->launches; launch < end; launch++) {
+    int64_t last_look = region->can_stop ? now() : 0;
+    for (int number = 0; number < region->stage->launches; number++, launch++) {
+        if (region->can_stop && !may_begin(region, number, index == 0 ? &last_look : NULL)) return;
         const int64_t start = frame->nanoseconds && index == 0 ? now() : 0;
         launch->kernel(&thread, &(lw_call){frame->slots, lw_this_program.buffers + launch->first_buffer, launch->check});
         if (launch->barrier || frame->nanoseconds) lw_barrier(&thread);
@@ -116,11 +153,13 @@ static bool run_launches(frame *frame, const lw_stage *stage) {
     int64_t team_bytes = (int64_t)sizeof(lw_team) + frame->threads * (int64_t)sizeof(lw_counter);
     if (!frame->workspace && !(frame->workspace = take(frame, buffer_bytes + team_bytes))) return false;
 
-    region region = {frame, stage, memset(frame->workspace + buffer_bytes, 0, (size_t)team_bytes), pthread_self(), 0};
+    region region = {frame, stage, memset(frame->workspace + buffer_bytes, 0, (size_t)team_bytes), pthread_self(), 0,
+                     frame->slots[stage->work].size >= WORK_WORTH_STOPPING && runs_handlers(), 0};
     if (frame->threads > 1 && frame->slots[stage->work].size >= WORK_WORTH_A_TEAM)
         frame->host->parallel(walk, &region, (unsigned)frame->threads, 0);
     else
         walk(&region);
+    if (region.begun & STOPPING) frame->slots[LW_STATUS_SLOT].size = LW_INTERRUPTED;
     return true;
 }
 
@@ -131,7 +170,12 @@ static int run_stage(frame *frame, const lw_stage *stage, void *context, duties 
         if (stage->measure) stage->measure(frame->slots);
         if (stage->cells && !place_cells(frame, frame->slots + stage->first_cell, stage->cells)) return LW_OUT_OF_MEMORY;
     }
-    if (duties != LAUNCHES && stage->request >= 0 && frame->host->serve(context, stage->request)) return LW_HOST_FAILED;
+    if (duties != LAUNCHES && stage->request >= 0) {
+        /* A handler that raised on the way into a callback would leave its result undefined. */
+        if (runs_handlers() && handler_raises()) return LW_INTERRUPTED;
+        frame->slots[LW_STATUS_SLOT].size = LW_HOST_FAILED;
+        if (frame->host->serve(context, stage->request) || frame->slots[LW_STATUS_SLOT].size) return LW_HOST_FAILED;
+    }
     if (stage->launches && !run_launches(frame, stage)) return LW_OUT_OF_MEMORY;
     return (int)frame->slots[LW_STATUS_SLOT].size;
 }

@@ -30,12 +30,13 @@ typedef struct {
     void *(*allocate)(size_t bytes); /* aligned to a page, or NULL */
     void (*release)(void *block);
     lw_parallel *parallel;
-    /* Does one of the program's numbered requests, such as running an operator, and returns 0 if that went well. */
+    /* Does one of the program's numbered requests, such as running an operator. If that went well it clears the status
+     * slot and returns 0. */
     int (*serve)(void *context, int32_t request);
 } lw_host;
 
 /* What `lw_run` returns. A positive status is the number of the check that failed. */
-enum { LW_DONE = 0, LW_HOST_FAILED = -1, LW_OUT_OF_MEMORY = -2 };
+enum { LW_DONE = 0, LW_HOST_FAILED = -1, LW_OUT_OF_MEMORY = -2, LW_INTERRUPTED = -3 };
 
 LW_EXPORT int lw_interface_version(void);
 LW_EXPORT int lw_run(const lw_host *host, void *context, lw_slot *slots, int threads);
@@ -68,6 +69,19 @@ typedef struct {
 
 /* Every later call reads `limit`, so it must last. */
 LW_EXPORT void lw_limit_threads(const lw_limit *limit);
+
+/* How Python gets to run its signal handlers during a long call. The functions are its own, from PyGILState_Ensure on. */
+typedef struct {
+    int (*lock)(void);
+    int (*run_handlers)(void);
+    void (*take_error)(void **type, void **value, void **traceback);
+    void (*unlock)(int);
+    uintptr_t thread; /* the one that runs handlers */
+    void *error[3];   /* what a handler raised, once a call has ended in LW_INTERRUPTED */
+} lw_signals;
+
+/* Every later call reads `signals`, so it must last. */
+LW_EXPORT void lw_heed_signals(lw_signals *signals);
 
 /* ---- What generated code defines ---- */
 
