@@ -12,9 +12,6 @@ import lampwork as lw
 from tests.fuzz.python_programs import PRELUDE, RESTART, generate
 from tests.semantics.scenarios import assert_same
 
-NATIVE_EVERY = 5
-"""The C compiler takes most of the time, and the Python around a graph is the same under any backend."""
-
 
 def load(text, changes, patch):
     module = types.ModuleType("fuzzed")
@@ -62,7 +59,9 @@ def tell(program, wrap):
 
 
 def check(seed):
-    program, backend = generate(seed), "eager" if seed % NATIVE_EVERY else "native"
+    """The C compiler takes most of the time, above all with gradients, so most programs run their graphs in torch."""
+    trains = seed % 2 == 1
+    program, backend = generate(seed, trains), "native" if seed % 10 == 0 or seed % 50 == 1 else "eager"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         expected = tell(program, lambda function: function)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 PRELUDE = """
 import abc, contextlib, enum, functools, math, os, random, torch
 G, log, table, state = 2, [], {"a": 1}, torch.zeros(3)
-weight, layer = torch.ones(3, requires_grad=True), torch.nn.Hardtanh(-50, 50)
+weight, layer = torch.ones(3), torch.nn.Hardtanh(-50, 50)
 Level = enum.IntEnum("Level", {"LOW": 1, "HIGH": 3})
 class Base(abc.ABC): pass
 class Box:
@@ -141,7 +141,7 @@ class _Writer:
             choose([2, 2, 2, 4, 4, 3, 1, 2**40]), choose([0, 1, 2, 9]), choose([(2, 3, 4), (0, 1, 2), (2, 0, 3)])
         )
 
-    def program(self):
+    def program(self, trains):
         text = f"def function(x, n, ids):\n    global G\n    a, b, k = x * weight, x + 1, 1\n{self.block(0)}\n"
         text += "    return a, b + a, k\n"
         # A change to something that the function does not mention would show nothing.
@@ -153,11 +153,11 @@ class _Writer:
         ]
         story = [self.call()]
         for _ in range(2):
-            story += [self.random.choice(mentioned)] * (self.random.random() < 0.7)
+            story += [self.random.choice(mentioned or CHANGES)] * (self.random.random() < 0.7)
             story += [RESTART] * (self.random.random() < 0.3)
             story.append(self.call() if self.random.random() < 0.6 else story[0])
-        return Program(text, story)
+        return Program(text + f"weight.requires_grad_({trains})\n", story)
 
 
-def generate(seed):
-    return _Writer(seed).program()
+def generate(seed, trains):
+    return _Writer(seed).program(trains)

@@ -8,7 +8,7 @@ from lampwork.compat import dynamo_setup, observations
 from tests.fuzz.python_judge import check
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(22))
 def test_a_program_agrees_with_eager(seed):
     check(seed)
 
@@ -24,5 +24,5 @@ def test_a_program_agrees_with_eager(seed):
 def test_a_planted_fault_is_caught(monkeypatch, owner, name, planted):
     monkeypatch.setattr(owner, name, planted)
     with pytest.raises(AssertionError, match="Seed"):
-        for seed in (seed for seed in range(1000, 1400) if seed % 5):
+        for seed in (seed for seed in range(1000, 1400) if seed % 10 > 1):
             check(seed)

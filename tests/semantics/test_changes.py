@@ -80,6 +80,7 @@ CHANGES = {
         "A.get.__closure__[0].cell_contents = 3",
         "A().get()",
     ),
+    "sign of a zero": ("G = 0.0", "G = -0.0", "torch.ones(1).copysign(G)"),
     "partial": ("p = functools.partial(lambda g: g, g=2)", "p.keywords['g'] = 3", "p()"),
     "frozen dataclass": (
         "@dataclasses.dataclass(frozen=True)\nclass A: g: list\na = A([2])",
@@ -114,8 +115,16 @@ CHANGES = {
         "G = 3",
         "A.g",
     ),
-    "metaclass __call__": ("G = 2\nclass M(type):\n def __call__(c): return G\nclass A(metaclass=M): pass", "G = 3", "A()"),
-    "metaclass __len__": ("G = 2\nclass M(type):\n def __len__(c): return G\nclass A(metaclass=M): pass", "G = 3", "len(A)"),
+    "metaclass __call__": (
+        "G = 2\nclass M(type):\n def __call__(c): return G\nclass A(metaclass=M): pass",
+        "G = 3",
+        "A()",
+    ),
+    "metaclass __len__": (
+        "G = 2\nclass M(type):\n def __len__(c): return G\nclass A(metaclass=M): pass",
+        "G = 3",
+        "len(A)",
+    ),
     "metaclass __instancecheck__": (
         "G = False\nclass M(type):\n def __instancecheck__(c, o): return G\nclass A(metaclass=M): pass",
         "G = True",
@@ -160,11 +169,19 @@ CHANGES = {
         "patch.setattr(torch.backends.mha, '_is_fastpath_enabled', False)",
         "torch.backends.mha.get_fastpath_enabled()",
     ),
-    "flag of a backend": ("", "patch.setattr(torch.backends.cudnn, 'benchmark', True)", "torch.backends.cudnn.benchmark"),
+    "flag of a backend": (
+        "",
+        "patch.setattr(torch.backends.cudnn, 'benchmark', True)",
+        "torch.backends.cudnn.benchmark",
+    ),
     "under allow_in_graph": ("G = 2\n@torch.compiler.allow_in_graph\ndef a(t): return t * G", "G = 3", "a(x)"),
-    "state under allow_in_graph": ("g = [2]\n@torch.compiler.allow_in_graph\ndef a(t): return t * g[0]", "g[0] = 3", "a(x)"),
+    "state under allow_in_graph": (
+        "g = [2]\n@torch.compiler.allow_in_graph\ndef a(t): return t * g[0]",
+        "g[0] = 3",
+        "a(x)",
+    ),
     "cleared cache": ("G = 2\n@functools.cache\ndef a(): return G", "G = 3\na.cache_clear()", "a()"),
-}  # fmt: skip
+}
 
 
 def load(patch, before, expression):

@@ -373,7 +373,7 @@ def message_of_an_error():
         messages = []
         for attempt in (
             lambda: {}["key"],
-            lambda: [][0],
+            lambda: [].pop(),
             lambda: int("x"),
             lambda: 1 / 0,
             lambda: x.shape[3],

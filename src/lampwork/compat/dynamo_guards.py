@@ -50,6 +50,9 @@ _ASPECTS = {
 # Every entry checks torch's global settings, and that no mode is active (a default device is one).
 _SETTINGS = {"GLOBAL_STATE", "GRAD_MODE", "DETERMINISTIC_ALGORITHMS", "TORCH_FUNCTION_STATE", "DEFAULT_DEVICE"}
 
+_OUR_OWN = {"OBSERVED", "SIGN_OF_ZERO"}
+"""Those that we add for Dynamo's dispatch. An entry has its own way to say each."""
+
 _LABELS = (  # they say something about their base, and have its value
     sources.NNModuleSource,
     sources.OptimizerSource,
@@ -104,7 +107,7 @@ class GuardReader:
                 # Hooks matter to a graph only if they were traced into it. Any others are applied as it runs.
                 if saved_tensors_hooks_are_inlineable(top_saved_tensors_hooks()):
                     raise Inexpressible("hooks on saved tensors are traced into the graph")
-            elif kind not in (*_SETTINGS, "OBSERVED") and (assumption := self._assumption(kind, guard)):
+            elif kind not in _SETTINGS | _OUR_OWN and (assumption := self._assumption(kind, guard)):
                 yield assumption
         # Dynamo has no guard for these; the way in which it looks into them checks their keys.
         for source in sorted(self._output.guard_on_key_order, key=lambda source: source.name):

@@ -56,6 +56,27 @@ def around(owner: Any, name: str, hook: Callable[..., Any]) -> contextlib.Abstra
 
 
 @contextlib.contextmanager
+def intercepting(name: str, hook: Callable[..., Any]) -> Iterator[None]:
+    """As `around`, for a method of the translator. A hook that returns NotImplemented leaves the call to the next.
+
+    These methods recurse once for each call that is traced, and so their hooks share one frame of Python's stack.
+    """
+    current = vars(Translator).get(name)
+    original, hooks = getattr(current, "hooks", (current, ()))
+    hooks = (*hooks, hook)
+
+    def intercepted(*args: Any, **keywords: Any) -> Any:
+        for one in hooks:
+            if (result := one(original, *args, **keywords)) is not NotImplemented:
+                return result
+        return original(*args, **keywords)
+
+    intercepted.hooks = original, hooks  # type: ignore[attr-defined]
+    with patched(Translator, **{name: intercepted}):
+        yield
+
+
+@contextlib.contextmanager
 def around_instructions(names: Iterable[str], hook: Callable[..., None]) -> Iterator[None]:
     """The same for the instructions that this Python has. `hook` also gets the translator and the instruction."""
     opcodes = {dis.opmap[name] for name in names if name in dis.opmap}

@@ -16,7 +16,7 @@ from torch._dynamo import utils
 from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.variables import ConstantVariable, builder
 
-from lampwork.compat.dynamo_hooks import Translator, around, break_graph, object_of
+from lampwork.compat.dynamo_hooks import around, break_graph, intercepting, object_of
 from lampwork.compat.observations import NUMPY_SCALARS, is_constant
 
 _REDUCTIONS = (numpy.prod, numpy.sum, numpy.max, numpy.min, numpy.mean, numpy.clip, numpy.round)
@@ -31,7 +31,7 @@ def numpys_semantics() -> Iterator[None]:
         around(builder.VariableBuilder, "_wrap", _wrap),
         around(ConstantVariable, "__init__", _new_constant),
         around(ConstantVariable, "as_proxy", _as_operand),
-        around(Translator, "call_function", _call),
+        intercepting("call_function", _call),
     ):
         stack.callback(utils.common_constant_types.difference_update, added)
         utils.common_constant_types.update(added)
@@ -55,10 +55,10 @@ def _as_operand(original: Callable[..., Any], variable: Any) -> Any:
     return value.item() if type(value := original(variable)) in NUMPY_SCALARS else value
 
 
-def _call(original: Callable[..., None], tx: Any, callee: Any, args: list[Any], keywords: dict[str, Any]) -> None:
+def _call(original: Callable[..., None], tx: Any, callee: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
     function = object_of(callee)
     if type(function) is not numpy.ufunc and not any(function is one for one in (*NUMPY_SCALARS, *_REDUCTIONS)):
-        return original(tx, callee, args, keywords)
+        return NotImplemented
     operands = [one.as_python_constant() for one in args if one.is_python_constant()]
     if not keywords and len(operands) == len(args) and all(is_constant(_as_tuple(one)) for one in operands):
         with (
@@ -66,7 +66,7 @@ def _call(original: Callable[..., None], tx: Any, callee: Any, args: list[Any], 
             numpy.errstate(all="raise"),
         ):  # whatever NumPy has to say, it says in Python
             if type(result := function(*operands)) in NUMPY_SCALARS:
-                return tx.push(ConstantVariable(result))  # type: ignore[no-any-return]
+                return tx.push(ConstantVariable(result))
     break_graph("NumPy computes with arrays in Python")
 
 

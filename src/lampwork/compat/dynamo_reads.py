@@ -32,6 +32,7 @@ from lampwork.compat.dynamo_hooks import (
     around_instructions,
     break_graph,
     current_frame,
+    intercepting,
     object_of,
     state_of,
 )
@@ -104,8 +105,8 @@ def guarding_reads() -> Iterator[None]:
         around(Translator, "_load_attr", _load_attribute),
         around(Translator, "load_builtin", _load_builtin),
         around(InliningInstructionTranslator, "get_globals_source_and_value", _find_globals),
-        around(Translator, "call_function", _call),
-        around(Translator, "inline_user_function_return", _inline),
+        intercepting("call_function", _call),
+        intercepting("inline_user_function_return", _inline),
         around(variables.UserDefinedObjectVariable, "__init__", _new_instance),
         around(variables.UserDefinedClassVariable, "__init__", _new_class),
         around(variables.UserFunctionVariable, "bind_args", _bind_arguments),
@@ -288,7 +289,7 @@ def _subscript(original: Callable[..., None], tx: Any, instruction: Any) -> None
 # ---- calls
 
 
-def _call(original: Callable[..., None], tx: Any, callee: Any, args: list[Any], keywords: dict[str, Any]) -> None:
+def _call(original: Callable[..., None], tx: Any, callee: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
     function = object_of(callee)
     if (function is getattr or function is hasattr) and len(args) > 1 and args[1].is_python_constant():
         with _reading_attribute(tx, args[0].realize(), str(args[1].as_python_constant())):
@@ -301,8 +302,8 @@ def _call(original: Callable[..., None], tx: Any, callee: Any, args: list[Any], 
         names = (name for name in ("__new__", "__init__") if not _is_replaced_by_dynamo(function, name))
         Reads.of(tx).look_up(function, *names)
     elif is_code(function) and function in _QUERIES and not (args or keywords):
-        return tx.push(variables.ConstantVariable.create(Reads.of(tx).observations.ask(function)))  # type: ignore[no-any-return]
-    return original(tx, callee, args, keywords)
+        return tx.push(variables.ConstantVariable.create(Reads.of(tx).observations.ask(function)))
+    return NotImplemented
 
 
 def _guard_type_check(tx: Any, check: Callable[..., bool], subject: Any, classes: Any) -> None:
@@ -327,7 +328,7 @@ def _inline(original: Callable[..., Any], tx: Any, callee: Any, args: Any, keywo
     """Every use of the environment ends in a method of `os.environ`."""
     code = callee.get_code()
     if code.co_filename != _ENVIRONMENT_FILE or not args or object_of(args[0]) is not os.environ:
-        return original(tx, callee, args, keywords, **options)
+        return NotImplemented
     if code.co_name != "__getitem__" or not args[1].is_python_constant() or args[1].python_type() is not str:
         break_graph("Code that lists or changes the environment runs in Python")
     if (value := Reads.of(tx).observations.ask(getenv, args[1].as_python_constant())) is None:

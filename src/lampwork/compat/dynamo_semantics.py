@@ -18,11 +18,11 @@ from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import builder, functions, misc, torch_function
 
 from lampwork.compat.dynamo_hooks import (
-    Translator,
     around,
     around_instructions,
     break_graph,
     changed_objects,
+    intercepting,
     is_in_try,
     object_of,
     skip_frame,
@@ -53,8 +53,8 @@ def pythons_semantics() -> Iterator[None]:
         around(OutputGraph, "compile_subgraph", _end_graph),
         around(torch_function.TensorWithTFOverrideVariable, "install_global", _new_subclass),
         around(builder.VariableBuilder, "_wrap", _wrap),
-        around(Translator, "call_function", _call),
-        around(Translator, "inline_user_function_return", _inline),
+        intercepting("call_function", _call),
+        intercepting("inline_user_function_return", _inline),
     ):
         yield
 
@@ -77,11 +77,11 @@ def _call_object(original: Callable[..., Any], variable: Any, *args: Any, **keyw
     return original(variable, *args, **keywords)
 
 
-def _call(original: Callable[..., None], tx: Any, callee: Any, args: list[Any], keywords: dict[str, Any]) -> None:
+def _call(original: Callable[..., None], tx: Any, callee: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
     _refuse_random(function := object_of(callee))
     if function is weakref.ref and args and not args[0].source:
         skip_frame("A weak reference to something that the call makes is taken in Python")
-    original(tx, callee, args, keywords)
+    return NotImplemented
 
 
 def _refuse_random(function: Any) -> None:
@@ -179,5 +179,5 @@ def _inline(original: Callable[..., Any], tx: Any, callee: Any, args: Any, keywo
     if code.co_filename == random.Random.shuffle.__code__.co_filename:
         break_graph(_RANDOM)
     if (stand_in := STAND_INS.get(code)) and tx.f_code is not stand_in.__code__:
-        callee = variables.UserFunctionVariable(stand_in)
-    return original(tx, callee, args, keywords, **options)
+        return original(tx, variables.UserFunctionVariable(stand_in), args, keywords, **options)
+    return NotImplemented

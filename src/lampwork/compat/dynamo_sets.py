@@ -10,10 +10,22 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from torch._dynamo.variables import BuiltinVariable, ConstDictVariable, SetVariable
+from torch._dynamo.variables import (
+    BuiltinVariable,
+    ConstDictVariable,
+    SetVariable,
+    UserDefinedObjectVariable,
+    UserFunctionVariable,
+)
 
 from lampwork.compat.differences import UNGUARDED_KEY_READERS
-from lampwork.compat.dynamo_hooks import Translator, around, around_instructions, object_of, skip_frame, state_of
+from lampwork.compat.dynamo_hooks import (
+    around_instructions,
+    intercepting,
+    object_of,
+    skip_frame,
+    state_of,
+)
 from lampwork.compat.dynamo_reads import Reads
 from lampwork.compat.observations import is_constant, order_of_set
 from lampwork.compat.patches import patched
@@ -37,7 +49,7 @@ def faithful_sets() -> Iterator[None]:
         for name in UNGUARDED_KEY_READERS:
             stack.enter_context(patched(SetVariable, **{name: _guarding(getattr(SetVariable, name))}))
         stack.enter_context(patched(BuiltinVariable, call_frozenset=_guarding(BuiltinVariable.call_frozenset)))
-        stack.enter_context(around(Translator, "call_function", _call))
+        stack.enter_context(intercepting("call_function", _call))
         stack.enter_context(around_instructions(_ITERATING, _iterate))
         stack.enter_context(around_instructions(("BUILD_SET", "SET_ADD"), _build))
         yield
@@ -84,26 +96,26 @@ def _iterate(original: Callable[..., None], tx: Any, instruction: Any) -> None:
     original(tx, instruction)
 
 
-def _call(original: Callable[..., None], tx: Any, callee: Any, args: list[Any], keywords: dict[str, Any]) -> None:
-    function, fields = object_of(callee), vars(callee.realize())
-    name = (
-        fields.get("name") or getattr(fields.get("descriptor", function), "__name__", None)
-        if _is_built_in(callee)
-        else None
-    )
+def _call(original: Callable[..., None], tx: Any, callee: Any, args: list[Any], keywords: dict[str, Any]) -> Any:
+    function, name = object_of(callee), _name_of_built_in(callee.realize())
     if name in _SEE_THE_ORDER or (name in _SEE_THE_ORDER_OF_TIES and "key" in keywords):
-        for variable in (*args, *filter(None, [fields.get("obj")])):
+        for variable in (*args, *filter(None, [vars(callee.realize()).get("obj")])):
             _put_in_order(tx, variable)
             if name == "pop" and _is_set(variable) and len(variable.items) > 1:
                 skip_frame("set.pop runs in Python")
-    is_one_by_one = (function is set or function is frozenset) and args and not _has_a_table(args[0])
+    if not ((function is set or function is frozenset) and args and not _has_a_table(args[0])):
+        return NotImplemented
     original(tx, callee, args, keywords)
-    if is_one_by_one:
-        _note_filling(tx, tx.stack[-1])
+    _note_filling(tx, tx.stack[-1])
+    return None
 
 
-def _is_built_in(callee: Any) -> bool:
-    return "User" not in type(callee.realize()).__name__ or "Class" in type(callee.realize()).__name__
+def _name_of_built_in(callee: Any) -> str | None:
+    """Of a function, a class or a bound method. Python code is traced, and its own instructions tell."""
+    if isinstance(callee, UserFunctionVariable | UserDefinedObjectVariable):
+        return None
+    fields = vars(callee)
+    return fields.get("name") or getattr(fields.get("descriptor", object_of(callee)), "__name__", None)
 
 
 def _has_a_table(variable: Any) -> bool:

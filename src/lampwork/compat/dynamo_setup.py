@@ -19,7 +19,7 @@ from torch._dynamo.guards import GuardBuilder, _get_closure_vars
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySource, TypeSource, is_from_skip_guard_source
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import Source
+from torch._guards import Guard, Source
 from torch.fx.experimental import _config
 from torch.utils.checkpoint import checkpoint
 
@@ -39,6 +39,7 @@ from lampwork.compat.dynamo_streams import without_streams
 from lampwork.compat.dynamo_trims import trimmed
 from lampwork.compat.tracing import Cause, Untraceable, user_line
 from lampwork.errors import LampworkError
+from lampwork.ir.nodes import leaves
 
 Compiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 _Result = TypeVar("_Result")
@@ -163,6 +164,15 @@ def add_missing_guards(output: OutputGraph) -> None:
             if isinstance(method, types.FunctionType) and (assumed or id(method.__code__) in traced):
                 guard_function(output, AttrSource(TypeSource(source), name), method)
     _guard_functions_taken_on_trust(output)
+    for source, value in guarded_values(output, GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH):
+        if any(type(number) is float and not number for number in leaves(value)):
+            output.guards.add(source.make_guard(SIGN_OF_ZERO), collect_debug_stack=False)
+
+
+def SIGN_OF_ZERO(builder: Any, guard: Guard) -> None:
+    """Builds a guard. Dynamo's own takes -0.0 for 0.0."""
+    manager, text = builder.get_guard_manager(guard), repr(builder.get(guard))
+    manager.add_lambda_guard(lambda value: repr(value) == text, [f"{guard.name} is {text}"], None)
 
 
 def _guard_functions_taken_on_trust(output: OutputGraph) -> None:
