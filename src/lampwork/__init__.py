@@ -12,6 +12,7 @@ from lampwork.attn.adapters.registration import diffusers_processor, register_at
 from lampwork.attn.adapters.registration import register_on_import as _register_on_import
 from lampwork.config import options
 from lampwork.errors import (
+    FakeKernelError,
     LampworkError,
     OffloadError,
     PackageError,
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "FakeKernelError",
     "Finding",
     "ForwardContext",
     "KernelTimes",

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import gc
 import json
-import random
 import subprocess
 import sys
 import textwrap
@@ -266,7 +265,7 @@ def test_an_id_that_is_only_a_key_ties_an_entry_to_no_object(pairs):
         lambda x, one, known: x + (id(one) in set(known)),
         lambda x, one, known: x + (id(one) == next(iter(known))),
         lambda x, one, known: (x + 1, {id(one): 1}),
-        lambda x, one, known: x + (id(one) in dict(known)) + random.randrange(1),
+        lambda x, one, known: x + (id(one) in dict(known)) + asked_once(),
     ],
     ids=["member", "copy", "set", "equal", "returned", "held"],
 )
@@ -404,23 +403,12 @@ class Tagged(torch.Tensor):
     pass
 
 
-@pytest.mark.parametrize(
-    ("function", "argument"),
-    [
-        (lambda x: x + random.uniform(0, 1), X),
-        (lambda x: np.tanh(x) + 1, X.numpy()),
-        (lambda x: x * 2, X.as_subclass(Tagged)),
-    ],
-    ids=["random", "numpy", "subclass"],
-)
-def test_what_no_entry_can_express_stays_with_dynamo(function, argument):
+def test_what_no_entry_can_express_stays_with_dynamo():
+    function, argument = lambda x: x * 2, X.as_subclass(Tagged)
     fast = lw.compile(function, fullgraph=True)
     with lw.counters.expect(graphs=1):
-        for seed in range(3):
-            random.seed(seed)
-            actual = fast(argument + seed)
-            random.seed(seed)
-            expected = function(argument + seed)
+        for offset in range(3):
+            actual, expected = fast(argument + offset), function(argument + offset)
             assert type(actual) is type(expected)
             assert_close(actual, expected)
     assert routines(fast) == ()

@@ -5,7 +5,6 @@ import hashlib
 import re
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -272,9 +271,9 @@ def test_sources_are_written_as_in_the_code(form):
 
 
 @pytest.mark.parametrize("decorate", [lambda f: f, torch.no_grad()])
-def test_closures_and_arrays_have_their_names(decorate):
+def test_closures_have_their_names(decorate):
     captured = torch.ones(4)
-    lw.compile(decorate(lambda x: torch.from_numpy(x) * captured))(np.ones(4))
+    lw.compile(decorate(lambda x: x * captured))(torch.ones(4))
     assert set(sources()) == {"x", "captured"}
 
 

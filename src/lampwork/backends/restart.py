@@ -1,7 +1,7 @@
 """What happens when a graph fails: it is undone, and eager has the last word.
 
-Eager raises the same error with the user's handlers and side effects in place, or gets past what only a program refuses,
-such as an integer beyond 64 bits.
+Eager raises the same error with the user's handlers and side effects in place, or gets past what only a program
+refuses, such as an integer beyond 64 bits.
 """
 
 from __future__ import annotations
@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from lampwork.backends.base import NeedsTracing, Run
-from lampwork.backends.native.overlap import overlaps
+from lampwork.backends.native.calls import Wrapper
+from lampwork.backends.native.overlap import OverlappingOperands, overlaps
 from lampwork.compat import aten
 from lampwork.errors import UNEQUAL_KEYS_AND_VALUES, FakeKernelError, LampworkError
 
@@ -32,6 +33,7 @@ class Undoing:
     """A write to what the graph has not read needs no undoing, since the next attempt makes the same write."""
 
     run: Run
+    is_possible: bool
     overwritten: tuple[int, ...]
     """The arguments that it writes to after reading them."""
     draws: bool
@@ -45,8 +47,11 @@ class Undoing:
         try:
             return self.run(*arguments)
         except Exception as error:
+            if isinstance(error, OverlappingOperands) and isinstance(self.run, Wrapper):  # nothing has run yet
+                raise GraphFailed(error) from None
             if (
-                _is_final(error)
+                not self.is_possible
+                or _is_final(error)
                 or any(x.grad_fn is not history for x, history, _ in copies)
                 or self._writes_aliases(arguments)
             ):
@@ -67,7 +72,7 @@ class Undoing:
 
 
 def _is_final(error: Exception) -> bool:
-    is_ours = isinstance(error, NeedsTracing | LampworkError) and not isinstance(error, FakeKernelError)
+    is_ours = isinstance(error, NeedsTracing | aten.NoMemory | LampworkError) and not isinstance(error, FakeKernelError)
     return is_ours or aten.ends_recomputation(error) or error.args == (UNEQUAL_KEYS_AND_VALUES,)
 
 

@@ -14,7 +14,7 @@ import torch
 from lampwork.capture import operations
 from lampwork.capture.entry import Entry, Step
 from lampwork.capture.literals import Literal, encode
-from lampwork.compat.tracing import Call, Inexpressible, Path
+from lampwork.compat.tracing import Call, Inexpressible, Path, is_part_of_dynamo
 
 _DROPPED_IF_UNUSED = {*operations.CONSTANTS, *operations.READS, *operations.BUILDS, "globals"}
 
@@ -88,6 +88,15 @@ class Draft:
             elif operation == "type_is" and id(kind := type(self.values[inputs[0]])) not in steps:
                 steps[id(kind)] = self.read("type", inputs)
         return list(steps.values())
+
+    def values_outside_dynamo(self) -> Iterator[tuple[int, Any]]:
+        """Each step with its value, but for those that only a process which has imported Dynamo can make."""
+        inside: set[int] = set()
+        for number, (operation, inputs, literals, _) in enumerate(self._guards):
+            if inside.intersection(inputs) or (operation == "module" and is_part_of_dynamo(str(literals[0]))):
+                inside.add(number)
+            else:
+                yield number, self.values[number]
 
     def has_read(self, value: Any) -> bool:
         return any(one is value for one in self.values)

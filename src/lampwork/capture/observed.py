@@ -1,7 +1,7 @@
 """A trace's observations as one step of its entry.
 
-The step's inputs are the classes, modules and functions. Its literal has their names and arguments, and a digest of each
-thing that was found, so that an environment variable's value is never stored.
+The step's inputs are the classes, modules and functions. Its literal has their names and arguments, and a digest of
+each thing that was found, so that an environment variable's value is never stored.
 """
 
 from __future__ import annotations
@@ -12,6 +12,8 @@ import sys
 import types
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
+
+from torch import fx
 
 from lampwork.capture.fingerprints import fingerprint, is_lasting
 from lampwork.capture.literals import encode, is_literal
@@ -31,12 +33,17 @@ def write_observations(draft: Draft, observations: Observations) -> None:
         if (step := locator.find(one.owner)) is not None:
             inputs.append(step)
             lookups.append((" ".join(sorted(one.names)), " ".join(sorted(one.by_value)), _digests(found)))
-        elif type(one.owner) is not dict:  # which would be the globals of generated code, that nobody can reach
+        elif not _is_generated(one.owner):
             raise Inexpressible(f"it looks into {one.owner!r}, which cannot be found from what was called")
     for query, answer in watch.answers:
         inputs += map(locator.require, (query.function, *query.arguments, *dict(query.keywords).values()))
         queries.append((len(query.arguments), tuple(dict(query.keywords)), _digest(answer)))
     draft.check("observed", tuple(inputs), tuple(lookups), tuple(queries))
+
+
+def _is_generated(owner: Any) -> bool:
+    """The globals of generated code, or the class of a graph that Dynamo made of a branch."""
+    return type(owner) is dict or (isinstance(owner, type) and issubclass(owner, fx.GraphModule))
 
 
 def watch_again(inputs: Sequence[Any], lookups: Sequence[Any], queries: Sequence[Any]) -> Watch | str:
@@ -83,8 +90,9 @@ class _Locator:
 
     def __init__(self, draft: Draft, watch: Watch) -> None:
         self._draft, self._watch = draft, watch
-        self._steps = {id(value): step for step, value in reversed(list(enumerate(draft.values)))}
-        self._instances = {id(type(value)): step for step, value in enumerate(draft.values)}
+        known = list(draft.values_outside_dynamo())
+        self._steps = {id(value): step for step, value in reversed(known)}
+        self._instances = {id(type(value)): step for step, value in known}
         self._sought: set[int] = set()
 
     def require(self, value: Any) -> int:

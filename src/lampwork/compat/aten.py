@@ -166,10 +166,14 @@ def new_memory_unfilled() -> Iterator[None]:
         torch._C._set_deterministic_fill_uninitialized_memory(fills)
 
 
+class NoMemory(RuntimeError):
+    """Eager may crash on such a tensor, so the call is not handed to it."""
+
+
 def require_memory(tensor: Tensor) -> None:
     if not tensor.data_ptr() and tensor.numel():
         shape = tuple(tensor.shape)
-        raise RuntimeError(f"a tensor of shape {shape} has no memory: its storage was freed or resized to zero")
+        raise NoMemory(f"a tensor of shape {shape} has no memory: its storage was freed or resized to zero")
 
 
 def window(

@@ -52,7 +52,7 @@ class Route(NamedTuple):
 
 
 class Link(NamedTuple):
-    """A tensor that a part's gradients go to: an argument with the history that it came with, an output or a carrier."""
+    """Where a part's gradients go: to an argument with the history that it came with, an output or a carrier."""
 
     source: Literal["argument", "output", "carrier"]
     number: int

@@ -1,7 +1,7 @@
 """Cuts a traced autograd graph into parts, each of which becomes one node of the real graph.
 
-A user can hook a result, ask for its gradient, or run backward from it alone. So every result that feeds another must be
-an edge between nodes, and history that two results share must be a node of its own, which frees only what it saved.
+A user can hook a result, ask for its gradient, or run backward from it alone. So every result that feeds another must
+be an edge between nodes, and history that two results share must be a node of its own, which frees only what it saved.
 Both follow from one rule: nodes are in the same part if the nearest results that lead back to them are the same.
 
     loss ─▶ head ─▶ hidden ─▶ trunk ─▶ weights         a ─▶ sin ─┐
@@ -35,7 +35,7 @@ def edge_of(tensor: Tensor) -> Edge:
 
 def placeholder_for(edge: Edge) -> Tensor:
     """It has the shape and dtype of the edge's gradient, and one element of memory."""
-    metadata = edge[0]._input_metadata[edge[1]]  # type: ignore[attr-defined]
+    metadata = edge[0]._input_metadata[edge[1]]
     return torch.empty((), dtype=metadata.dtype, device="cpu").expand(metadata.shape)
 
 
@@ -86,7 +86,7 @@ def partition(results: Sequence[Edge], ends: Collection[Edge]) -> list[Subgraph]
 
 
 def _prioritise(parts: Sequence[Subgraph]) -> None:
-    """Torch's engine runs the ready node with the highest number. With these, it finishes a part before any later one."""
+    """Torch's engine runs the ready node with the highest number. With these, it finishes one part at a time."""
     nodes: list[Any] = [node for part in reversed(parts) for node in sorted(part.nodes, key=_number)]
     for number, node in enumerate(nodes, _ABOVE_ANY_NUMBER):
         node._set_sequence_nr(number)

@@ -61,7 +61,7 @@ class _Span(NamedTuple):
     def of(cls, tensor: Tensor) -> _Span:
         if tensor._has_symbolic_sizes_strides or tensor.is_nested:
             return cls(0, float("inf"))
-        start = tensor.storage_offset()
+        start = int(tensor.storage_offset())
         return cls(start * tensor.itemsize, (start + _extent(tensor.shape, tensor.stride())) * tensor.itemsize)
 
     def meets(self, other: _Span) -> bool:
@@ -185,7 +185,7 @@ def _run_node(is_restartable: bool, original: Callable[..., Any], tracer: Any, n
 
 
 def _has_handler(tx: Any) -> bool:
-    """Whether an error here would run any of the user's code. Torch's own context managers only restore its settings."""
+    """Whether an error here would run any of the user's code. Torch's context managers only restore its settings."""
     return any(frame.active_generic_context_managers or is_in_try(frame) for frame in frames(tx))
 
 

@@ -19,6 +19,7 @@ from torch._dynamo.types import ConvertFrameReturn, DynamoFrameType, FrameAction
 
 from lampwork.compat import dynamo_setup
 from lampwork.compat.differences import OWN_FRAME_CACHE
+from lampwork.compat.dynamo_reads import take_watch
 from lampwork.compat.dynamo_sizes import SizeHistory
 from lampwork.compat.stand_ins import STAND_INS
 from lampwork.compat.tracing import Call, Cause, Untraceable, user_line
@@ -41,6 +42,7 @@ class FrameCompiler:
         self._supervisor, self._sizes = supervisor, sizes
         self._pieces: defaultdict[types.CodeType, list[GuardedCode]] = defaultdict(list)
         self._given_up: dict[types.CodeType, ConvertFrameReturn] = {}
+        self._watches: list[object] = []
         weakref.finalize(self, _evict, self._pieces).atexit = False
 
         # Dynamo's cache belongs to code objects that outlive us, and keeps the backend.
@@ -89,6 +91,7 @@ class FrameCompiler:
 
         if result.guarded_code is not None:
             self._pieces[code].append(result.guarded_code)
+            self._watches.append(take_watch(result.guarded_code.guard_manager))
             self._supervisor.traced()
         for one in breaks:
             self._supervisor.broke(Cause(dynamo_setup.summarise(one.reason), user_line(one.user_stack)))

@@ -61,13 +61,11 @@ def _call(original: Callable[..., None], tx: Any, callee: Any, args: list[Any], 
         return NotImplemented
     operands = [one.as_python_constant() for one in args if one.is_python_constant()]
     if not keywords and len(operands) == len(args) and all(is_constant(_as_tuple(one)) for one in operands):
-        with (
-            contextlib.suppress(Exception),
-            numpy.errstate(all="raise"),
-        ):  # whatever NumPy has to say, it says in Python
+        # If NumPy raises or warns, it does so again in Python.
+        with contextlib.suppress(Exception), numpy.errstate(all="raise"):
             if type(result := function(*operands)) in NUMPY_SCALARS:
                 return tx.push(ConstantVariable(result))
-    break_graph("NumPy computes with arrays in Python")
+    return break_graph("NumPy computes with arrays in Python")
 
 
 def _as_tuple(value: Any) -> Any:

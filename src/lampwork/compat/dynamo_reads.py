@@ -15,6 +15,7 @@ import inspect
 import os
 import types
 import typing
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -94,9 +95,15 @@ class Reads:
 
 def OBSERVED(builder: Any, guard: Guard, observations: Observations) -> None:
     """Builds the guard, for a trace that Dynamo dispatches."""
-    watch = Watch(observations.lookups.values(), observations.queries)
-    reason = ["a class, a module or the environment changed"]
-    builder.guard_manager.root.add_lambda_guard(watch.holds, reason, None)
+    builder.guard_manager.lampwork_watch = watch = Watch(observations.lookups.values(), observations.queries)
+    reference, reason = weakref.ref(watch), ["a class, a module or the environment changed"]
+    builder.guard_manager.root.add_lambda_guard(lambda _: bool((one := reference()) and one.holds()), reason, None)
+
+
+def take_watch(guard_manager: Any) -> Watch | None:
+    """The caller keeps it alive from now on. In Dynamo's cache, it would keep the classes that it watches forever."""
+    watch: Watch | None = vars(guard_manager).pop("lampwork_watch", None)
+    return watch
 
 
 @contextlib.contextmanager

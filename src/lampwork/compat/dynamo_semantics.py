@@ -179,5 +179,5 @@ def _inline(original: Callable[..., Any], tx: Any, callee: Any, args: Any, keywo
     if code.co_filename == random.Random.shuffle.__code__.co_filename:
         break_graph(_RANDOM)
     if (stand_in := STAND_INS.get(code)) and tx.f_code is not stand_in.__code__:
-        return original(tx, variables.UserFunctionVariable(stand_in), args, keywords, **options)
+        return original(tx, variables.UserFunctionVariable(stand_in), args, keywords, **options)  # type: ignore[arg-type]
     return NotImplemented

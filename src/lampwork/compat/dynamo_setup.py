@@ -17,9 +17,16 @@ from torch import fx
 from torch._dynamo import convert_frame, exc
 from torch._dynamo.guards import GuardBuilder, _get_closure_vars
 from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySource, TypeSource, is_from_skip_guard_source
+from torch._dynamo.source import (
+    AttrSource,
+    TensorProperty,
+    TensorPropertySource,
+    TorchFunctionModeStackSource,
+    TypeSource,
+    is_from_skip_guard_source,
+)
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import Guard, Source
+from torch._guards import ChainedSource, Guard, Source
 from torch.fx.experimental import _config
 from torch.utils.checkpoint import checkpoint
 
@@ -209,7 +216,12 @@ def _guard_storage_offsets(output: OutputGraph, graph: fx.GraphModule) -> None:
 def guarded_values(output: OutputGraph, *kinds: Callable[..., Any]) -> list[tuple[Source, Any]]:
     known: dict[Source, Any] = {}
     guarded = [guard.originating_source for guard in output.guards if guard.create_fn in kinds]
-    return [(source, value_at(output, source, known)) for source in guarded]
+    return [(source, value_at(output, source, known)) for source in guarded if not _is_in_a_mode(source)]
+
+
+def _is_in_a_mode(source: Source) -> bool:
+    """Dynamo takes the active modes off their stack while it traces, so nothing is found at such a source."""
+    return isinstance(source.get_base() if isinstance(source, ChainedSource) else source, TorchFunctionModeStackSource)
 
 
 def value_at(output: OutputGraph, source: Source, known: dict[Source, Any] | None = None) -> Any:

@@ -35,7 +35,7 @@ def range_condition(function: Any, args: Sequence[Any], result: Any) -> Any:
     if any(type(x) is int and abs(x) >= 2**63 for x in args):
         return False
     if isinstance(result, torch.SymFloat) and function not in _NEVER_RAISE:
-        return abs(result) <= sys.float_info.max
+        return abs(result) <= sys.float_info.max  # type: ignore[arg-type]
     if not isinstance(result, torch.SymInt):
         return True
     if function in _TO_INTEGER and is_unbounded(args[0]):

@@ -25,7 +25,7 @@ def encode(
     for layer in encoder.layers:
         output = layer(output, src_mask=None, is_causal=bool(is_causal), src_key_padding_mask=src_key_padding_mask)
     output = output.masked_fill((on_the_right & is_padding)[..., None], 0)
-    return output if encoder.norm is None else encoder.norm(output)  # type: ignore[no-any-return]
+    return output if encoder.norm is None else encoder.norm(output)
 
 
 def _may_nest(encoder: Any, src: Tensor) -> bool:

@@ -42,7 +42,8 @@ def names_in(code: types.CodeType) -> frozenset[str]:
 
 def reads_of(function: Any) -> Iterator[Read]:
     """Through the user's functions that it calls, but not through torch's."""
-    waiting, seen = [function], set()
+    waiting = [function]
+    seen: set[object] = set()
     for one in waiting:
         one = getattr(one, "__func__", one)
         if type(one) is types.FunctionType and one not in seen and not (seen and is_fixed(one.__code__)):

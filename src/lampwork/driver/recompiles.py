@@ -13,7 +13,7 @@ from lampwork import logs
 from lampwork.backends.choice import compile_graph
 from lampwork.backends.eager import run_in_torch
 from lampwork.backends.restart import Undoing, falling_back
-from lampwork.compat.tracing import Cause
+from lampwork.compat.tracing import Cause, Undo
 from lampwork.errors import PerformanceWarning, RecompileError
 from lampwork.phases import format_phases, phase
 from lampwork.stats import counters
@@ -97,8 +97,8 @@ class Ledger:
             compiled = compile_in_pieces(
                 graph, example_inputs, self._options.read_again(), compile_graph, self._parameters, self._dynamic
             )
-        is_possible, *undo = graph.meta.get(UNDO, [False])
-        self.compiled = dataclasses.replace(compiled, run=Undoing(compiled.run, *undo)) if is_possible else compiled
+        undo = graph.meta.get(UNDO, Undo(is_possible=False))
+        self.compiled = dataclasses.replace(compiled, run=Undoing(compiled.run, *undo))
         return self.compiled.run
 
     def compile_frame(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:

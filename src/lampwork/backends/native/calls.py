@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from lampwork.backends.base import NeedsTracing, Run
-from lampwork.backends.native.overlap import OverlapCheck, overlaps_in_part
+from lampwork.backends.native.overlap import OverlapCheck, OverlappingOperands, overlaps_in_part
 from lampwork.backends.native.program import Program, gatherer, require_as_traced, symbol_reader
 from lampwork.compat import aten
 from lampwork.compat.aten_calls import Expansion, Ref
@@ -166,7 +166,7 @@ class Writing(Wrapper):
     versioned: tuple[int, ...]
     for_overlap: Spare
     combined: tuple[tuple[int, int], ...] = ()
-    """As in `Expansion`. If such a pair overlaps in part, only eager knows whether to raise, and what comes out."""
+    """As in `Expansion`."""
 
     def __post_init__(self) -> None:
         self._overlap = OverlapCheck(self.tensors, self.written, self.symbols)
@@ -176,7 +176,7 @@ class Writing(Wrapper):
         run = self.run
         if self._overlap.finds_any(arguments):
             if any(overlaps_in_part(arguments[target], arguments[source]) for target, source in self.combined):
-                raise RuntimeError("an operator writes to an argument that overlaps another of its operands")
+                raise OverlappingOperands("an operator writes to an argument that overlaps another of its operands")
             run = self.for_overlap.get()
         aten.note_writes(self._versioned(arguments))
         return run(*arguments)

@@ -14,6 +14,10 @@ from lampwork.backends.native.program import gatherer, symbol_reader
 from lampwork.ir.nodes import SymbolSource
 
 
+class OverlappingOperands(RuntimeError):
+    """Raised before a program runs, where only eager knows whether to raise and what comes out."""
+
+
 def overlaps(arguments: Sequence[Any], tensors: Sequence[int], written: Collection[int]) -> bool:
     end_of_any = end_of_written = 0
     for start, end, position in sorted([(*_byte_range(arguments[position]), position) for position in tensors]):

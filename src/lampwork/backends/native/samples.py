@@ -1,4 +1,4 @@
-"""Notices a change to a whole weight that torch has not counted, such as one through `.data`, from a few of its words."""
+"""Notices from a few of its words that a whole weight has changed without torch counting it, as through `.data`."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ class Samples:
 def _chosen_words(weight: Tensor) -> NDArray[numpy.int64]:
     """Half of them are not zero, if such are found, since scaling a sparse weight leaves most of it as it was."""
     index = numpy.unravel_index((_FRACTIONS * weight.numel()).astype(numpy.int64), tuple(weight.shape) or (1,))
-    offsets = sum(one * stride for one, stride in zip(index, weight.stride() or (0,), strict=True))
+    offsets = numpy.array(weight.stride() or (0,), numpy.int64) @ numpy.array(index, numpy.int64)
     words = (weight.data_ptr() + (offsets + 1) * weight.itemsize - 1) // _WORD_BYTES  # those that hold the exponents
     memory, places = _reach(words)
     others = words[_SAMPLES // 2 :][numpy.argsort(memory.take(places[_SAMPLES // 2 :]) << 1 == 0, kind="stable")]
