@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 import lampwork as lw
-from lampwork.compat.patches import patched, patched_entry
+from lampwork.compat.patches import overridden, patched, patched_entry
 
 
 class Base:
@@ -31,6 +31,7 @@ def test_a_patch_lasts_for_its_block_even_if_that_raises():
         (patched(Owner, own=1, renamed=2), "Owner.renamed"),
         (patched(Owner, inherited=2), "Owner.inherited"),
         (patched(types.ModuleType("module"), removed=2), "module.removed"),
+        (overridden(Owner, "removed", 2), "Owner.removed"),
         (patched_entry({}, "key", 2), "the entry for key"),
     ],
 )

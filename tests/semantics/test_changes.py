@@ -12,6 +12,7 @@ import torch.nn.functional as F
 
 import lampwork as lw
 from tests.semantics.scenarios import ROUTES
+from tests.versions import METACLASS_GETATTR_GIVES_NONE
 
 PRELUDE = """
 import abc, builtins, collections, collections.abc, dataclasses, enum, functools, math, os, string, sys, typing
@@ -196,6 +197,8 @@ def load(patch, before, expression):
 @pytest.mark.parametrize("route", ROUTES)
 @pytest.mark.parametrize("name", CHANGES)
 def test_between_two_calls(name, route, monkeypatch):
+    if (name, route) == ("metaclass __getattr__", "torch.compile") and METACLASS_GETATTR_GIVES_NONE:
+        pytest.skip("Dynamo raises before it calls a backend")
     before, change, expression = CHANGES[name]
     module, x = load(monkeypatch, before, expression), torch.ones(1)
     fast = ROUTES[route](module.function, backend="eager")

@@ -138,6 +138,14 @@ def inlined_torch_function(output: Any) -> bool:
     return _VERSION >= (2, 12) and bool(output.torch_function_subclass_inlined)
 
 
+def presence_guard(source: Source, name: str) -> Guard:
+    """On whether the object at a source has an attribute."""
+    check = import_module("torch._dynamo.guards").GuardBuilder.HASATTR
+    if _VERSION >= (2, 12):
+        return source.make_guard(functools.partial(check, attr=name))
+    return import_module("torch._dynamo.source").AttrSource(source, name).make_guard(check)  # type: ignore[no-any-return]
+
+
 def guard_subject(guard: Guard) -> tuple[Source, dict[str, Any]]:
     """What a guard is on, and its options. Version 2.11 puts `hasattr`'s guard on the attribute, not on its owner."""
     source: Any = guard.originating_source

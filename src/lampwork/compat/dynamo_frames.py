@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import inspect
 import types
 import weakref
 from collections import defaultdict
@@ -22,7 +23,7 @@ from lampwork.compat.differences import OWN_FRAME_CACHE
 from lampwork.compat.dynamo_reads import take_watch
 from lampwork.compat.dynamo_sizes import SizeHistory
 from lampwork.compat.stand_ins import STAND_INS
-from lampwork.compat.tracing import Call, Cause, Untraceable, user_line
+from lampwork.compat.tracing import Call, Cause, Untraceable, is_fixed, user_line
 
 
 class Supervisor(Protocol):
@@ -61,7 +62,7 @@ class FrameCompiler:
     def __call__(self, frame: DynamoFrameType, *arguments: Any, skip: int = 0) -> ConvertFrameReturn:
         """Dynamo calls this, under its lock, for a frame that its cache has nothing for."""
         code = frame.f_code
-        if code is _enter.__code__ or code in STAND_INS:
+        if code is _enter.__code__ or code in STAND_INS or (code.co_flags & inspect.CO_GENERATOR and is_fixed(code)):
             return ConvertFrameReturn()
         if code in self._given_up:
             return self._given_up[code]

@@ -27,6 +27,7 @@ from torch._dynamo.symbolic_convert import InliningInstructionTranslator
 from torch._dynamo.variables.builder import VariableBuilder
 from torch._guards import Guard
 
+from lampwork.compat.differences import presence_guard
 from lampwork.compat.dynamo_hooks import (
     Translator,
     around,
@@ -148,6 +149,12 @@ def is_fixed_class(kind: type) -> bool:
     return kind.__module__.partition(".")[0] in ("torch", "lampwork", "builtins", "collections", "enum", "typing")
 
 
+def has_own_method(kind: type, name: str) -> bool:
+    """Whether the class has this method from the user's Python."""
+    method = inspect.getattr_static(kind, name, None)
+    return type(method) is types.FunctionType and not is_fixed(method.__code__)
+
+
 def _load_builtin(original: Callable[..., None], tx: Any, instruction: Any) -> None:
     if not is_fixed(tx.f_code):
         Reads.of(tx).look_up(tx.f_globals, instruction.argval)
@@ -193,7 +200,9 @@ def _reading_attribute(tx: Any, variable: Any, name: str) -> Iterator[None]:
     elif issubclass(type(value), type):
         owner = value
         reads.look_up(type(value), name)
-        if not variable.source and not is_fixed_class(value):
+        if has_own_method(type(value), "__getattr__") and inspect.getattr_static(value, name, ABSENT) is ABSENT:
+            break_graph(f"{value.__name__}.{name} is read in Python, because the metaclass has a __getattr__")
+        if not is_guardable(variable.source) and not is_fixed_class(value):
             variable.source = reads.sources.find(tx, value)
     elif issubclass(type(value), enum.Enum):
         owner = type(value)
@@ -225,6 +234,10 @@ def _reading_attribute(tx: Any, variable: Any, name: str) -> Iterator[None]:
         found = inspect.getattr_static(owner, name, ABSENT)
         if is_constant(found) and not name.startswith("__"):
             reads.look_up(owner, name, by_value=True)
+            if owner is value and isinstance(owner, type):
+                reads.look_up(type(owner), name, by_value=True)
+        elif type(found) in (list, set, tuple) and owner is value and variable.source and not name.startswith("__"):
+            tx.stack[-1] = variables.VariableTracker.build(tx, found, AttrSource(variable.source, name))
 
 
 def _read_from_metaclass(tx: Any, kind: type, source: Any, name: str) -> None:
@@ -235,8 +248,8 @@ def _read_from_metaclass(tx: Any, kind: type, source: Any, name: str) -> None:
 
 def _guard_own_names(tx: Any, variable: Any) -> None:
     """Dynamo has no guard on what an object's `__dict__` lacks."""
-    is_instance = isinstance(variable, variables.UserDefinedObjectVariable) and type(variable.value).__dictoffset__
-    if is_instance and is_guardable(variable.source) and not is_fixed(tx.f_code):
+    is_object = isinstance(variable, variables.UserDefinedObjectVariable | variables.UserDefinedClassVariable)
+    if is_object and type(variable.value).__dictoffset__ and is_guardable(variable.source) and not is_fixed(tx.f_code):
         install_guard(AttrSource(variable.source, "__dict__").make_guard(GuardBuilder.MAPPING_KEYS_CHECK))
 
 
@@ -251,7 +264,7 @@ def _find_globals(original: Callable[..., Any], tx: Any, name: str) -> Any:
 
 def _guard_presence(variable: Any, name: str) -> None:
     if is_guardable(variable.source) and not name.startswith("__"):
-        install_guard(variable.source.make_guard(functools.partial(GuardBuilder.HASATTR, attr=name)))
+        install_guard(presence_guard(variable.source, name))
 
 
 def _guard_absence_from_instance(variable: Any, name: str) -> None:

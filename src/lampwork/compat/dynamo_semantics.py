@@ -28,8 +28,9 @@ from lampwork.compat.dynamo_hooks import (
     skip_frame,
     state_of,
 )
-from lampwork.compat.dynamo_reads import Reads
+from lampwork.compat.dynamo_reads import Reads, has_own_method
 from lampwork.compat.observations import is_code, is_constant
+from lampwork.compat.patches import overridden
 from lampwork.compat.stand_ins import STAND_INS
 from lampwork.compat.tracing import is_fixed
 
@@ -42,7 +43,7 @@ _RANDOM = "Python's random numbers are drawn in Python"
 def pythons_semantics() -> Iterator[None]:
     with (
         around(misc.RandomClassVariable, "call_function", _refusing(_RANDOM)),
-        around(misc.RandomVariable, "call_method", _refusing(_RANDOM)),
+        overridden(misc.RandomVariable, "call_method", _refusing(_RANDOM)),
         around(variables.UserDefinedObjectVariable, "call_function", _call_object),
         around(variables.UserDefinedClassVariable, "call_function", _call_class),
         around(variables.BuiltinVariable, "call_function", _call_builtin),
@@ -127,7 +128,7 @@ def _call_class(original: Callable[..., Any], variable: Any, *args: Any, **keywo
     kind = variable.value
     if type(getattr(kind, "__del__", None)) is types.FunctionType:
         skip_frame(f"A {kind.__name__} is made in Python, because it has a __del__")
-    if type(call := type(kind).__call__) is types.FunctionType and not is_fixed(call.__code__):
+    if has_own_method(type(kind), "__call__"):
         break_graph(f"A {kind.__name__} is made in Python, because its metaclass has a __call__")
     return original(variable, *args, **keywords)
 
@@ -137,6 +138,10 @@ def _call_builtin(original: Callable[..., Any], variable: Any, tx: Any, args: An
     is_seen = variable.fn is hash and tx.f_code.co_name != "__hash__" and not is_fixed(tx.f_code)
     if is_seen and not all(one.is_python_constant() and _is_numeric(one.as_python_constant()) for one in args):
         break_graph("hash runs in Python, unless it is of numbers")
+    method = f"__{variable.fn.__name__.strip('_')}__"
+    for kind in (one.value for one in args if type(one) is variables.UserDefinedClassVariable):
+        if has_own_method(type(kind), method):
+            break_graph(f"{method} of the class {kind.__name__} runs in Python, because its metaclass has one")
     return original(variable, tx, args, keywords)
 
 

@@ -115,7 +115,8 @@ def _name_of_built_in(callee: Any) -> str | None:
     if isinstance(callee, UserFunctionVariable | UserDefinedObjectVariable):
         return None
     fields = vars(callee)
-    return fields.get("name") or getattr(fields.get("descriptor", object_of(callee)), "__name__", None)
+    name = fields.get("name") or fields.get("method_name")
+    return name or getattr(fields.get("descriptor", object_of(callee)), "__name__", None)
 
 
 def _has_a_table(variable: Any) -> bool:

@@ -109,6 +109,7 @@ def mends(*, is_restartable: bool) -> Iterator[None]:
         noting_effects(is_restartable=is_restartable),
     ):
         yield
+    forget_special_methods()  # `torch.compile` traces once more before a backend hears of it
 
 
 @contextlib.contextmanager

@@ -27,6 +27,17 @@ def patched(owner: Any, **replacements: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def overridden(kind: type, name: str, replacement: Any) -> Iterator[None]:
+    """As `patched`, for a method that the class defines in some versions and inherits in others."""
+    with contextlib.ExitStack() as stack:
+        if name not in vars(kind) and hasattr(kind, name):
+            setattr(kind, name, getattr(kind, name))
+            stack.callback(delattr, kind, name)
+        stack.enter_context(patched(kind, **{name: replacement}))
+        yield
+
+
+@contextlib.contextmanager
 def patched_entry(table: MutableMapping[Any, Any], key: Any, replacement: Any) -> Iterator[None]:
     """Replaces an entry in one of torch's tables. A replacement of None takes the entry out."""
     if key not in table:
