@@ -71,6 +71,18 @@ def test_sizes_of_zero_and_one_keep_their_meaning(function, sizes):
     assert graphs_for(function, [[(n, 3)] for n in sizes], dynamic={"x": 0}) <= 3
 
 
+@pytest.mark.parametrize("sizes", [(1, 3), (3, 1)])
+@pytest.mark.parametrize(
+    "function", [lambda x: x.t().reshape(-1), lambda x: x.t().contiguous(), lambda x: x.t().flatten().add_(1) * 2]
+)
+def test_what_copies_at_other_sizes_is_a_view_at_a_size_of_one(function, sizes):
+    fast = lw.compile(function, dynamic=True)
+    for size in sizes:
+        ours, eagers = torch.ones(size, 3), torch.ones(size, 3)
+        fast(ours).mul_(3), function(eagers).mul_(3)
+        assert_close(ours, eagers)
+
+
 @pytest.mark.parametrize("first", [(4, 4), (1, 4), (1, 1)])
 def test_a_size_of_one_broadcasts(first):
     pairs = [first, (5, 5), (1, 3), (3, 1), (1, 1)]

@@ -220,9 +220,10 @@ def test_adapters_and_replaced_weights_are_brought_too(gpu):
     agree(model, resident)
 
 
-def test_weights_that_a_call_writes_are_kept(gpu):
+@pytest.mark.parametrize("through", [lambda weight: weight, lambda weight: weight.data], ids=["itself", "data"])
+def test_weights_that_a_call_writes_are_kept(through, gpu):
     def write(model, number):
-        model.blocks[number].linear.weight.mul_(2)
+        through(model.blocks[number].linear.weight).mul_(2)
 
     model, resident = twins(Tower())
     for one in (offloaded(model), resident):

@@ -149,7 +149,7 @@ def compile_graph(compiler: Compiler, graph: fx.GraphModule, example_inputs: Seq
     _guard_storage_offsets(output, graph)
     graph.meta[UNDO] = state_of(output, Effects).undo(graph)
     if shape_config.backed_size_oblivious:
-        guard_special_sizes(graph, output.shape_env)
+        guard_special_sizes(graph, output.shape_env, state_of(output, Effects).written)
     try:
         return compiler(graph, example_inputs)
     except IndexError as error:  # the one error that Dynamo passes on as if it were the traced program's

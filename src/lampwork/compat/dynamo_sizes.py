@@ -19,6 +19,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from lampwork.compat import aten
 from lampwork.compat.dynamo_profile import GuidedTrace, entry_of
 from lampwork.compat.patches import patched
 from lampwork.compat.size_records import Guidance, SizeKeeper
@@ -28,6 +29,7 @@ _SOURCE = re.compile(r"L\[(?:'args'\]\[(?P<position>\d+)|(?:'kwargs'\]\[)?'(?P<n
 _ARGUMENTS = ("L['args']", "L['kwargs']")
 _INNER_INDEX = re.compile(r"\[\d+\](?=.)")
 _SQUEEZES = ("squeeze", "squeeze_", "squeeze_copy")
+_MAY_COPY = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
 
 
 class SizeHistory:
@@ -186,10 +188,11 @@ class NeedsSpecialSizes(Exception):
     """This trace is only right if sizes of 0 and 1 are told apart from the others."""
 
 
-def guard_special_sizes(graph: fx.GraphModule, shape_env: ShapeEnv) -> None:
+def guard_special_sizes(graph: fx.GraphModule, shape_env: ShapeEnv, written: set[int]) -> None:
     """Makes sound a trace in which sizes of 0 and 1 were symbolic like any other.
 
-    Such a trace assumes without a guard that no tensor is empty, and that `squeeze` removes no symbolic dimension.
+    Such a trace assumes without a guard that no tensor is empty, that `squeeze` removes no symbolic dimension, and that
+    a reshape which must copy at other sizes does so at 1. `written` are the storages that the graph writes to.
     """
     for symbol, sources in list(shape_env.var_to_sources.items()):
         is_size = any(isinstance(one, TensorPropertySource) and one.prop is TensorProperty.SIZE for one in sources)
@@ -197,13 +200,28 @@ def guard_special_sizes(graph: fx.GraphModule, shape_env: ShapeEnv) -> None:
             raise NeedsSpecialSizes
         if is_size:  # as a range, since sympy has been told that the symbol is positive and drops `symbol >= 1`
             shape_env._update_var_to_range(symbol, ValueRanges(1, int_oo))
+    arguments, results = (
+        _storages(graph.graph.find_nodes(op="placeholder")),
+        _storages(graph.graph.output_node().all_input_nodes),
+    )
     for module in graph.modules():
         for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            sizes = _squeezed_sizes(node)
+            if _operator_name(node) in _MAY_COPY and (source := _storages(node.all_input_nodes[:1])) != (
+                copy := _storages([node])
+            ):
+                is_seen = (source | copy) & written or (copy <= results and source <= arguments | results)
+                sizes = node.all_input_nodes[0].meta["example_value"].shape if is_seen else ()
             if _copies_needlessly(node):
                 raise NeedsSpecialSizes
-            for size in _squeezed_sizes(node):
+            for size in sizes:
                 if isinstance(size, torch.SymInt) and size.node.has_hint() and size == 1:
                     raise NeedsSpecialSizes
+
+
+def _storages(nodes: Sequence[fx.Node]) -> set[int]:
+    examples = (node.meta.get("example_value") for node in nodes)
+    return {aten.memory_of(x) for x in examples if isinstance(x, torch.Tensor) and aten.has_memory(x)}
 
 
 def checking_sizes() -> contextlib.AbstractContextManager[Any]:

@@ -38,6 +38,9 @@ class _Absent(Tensor):
             answer = super().__torch_function__(function, types, args, kwargs or {})  # type: ignore[no-untyped-call]
             if name == "data":  # a wrapper makes it of the class that it has now
                 unmark([answer])
+                torch.autograd.graph.increment_version(
+                    args[0]
+                )  # a write may follow, which a prefetched copy would miss
             return answer
 
         copies: dict[Tensor, Tensor] = {}

@@ -39,14 +39,26 @@ class _Stamp(NamedTuple):
         return cls([part.data_ptr() for part in held], [0 if one.is_inference() else one._version for one in counted])
 
 
+def _checksum(values: Tensor) -> Tensor:
+    """The wrapping sum of each part's words, computed on the device."""
+
+    def total(part: Tensor) -> Tensor:
+        word = torch.uint8 if part.nbytes % 4 or not part.nbytes else torch.int32
+        return part.as_strided((part.numel(),), (1,)).view(word).sum(dtype=word).int()
+
+    return torch.stack([total(part) for part in parts(values).values()])
+
+
 class _Visit(NamedTuple):
     weight: Tensor
     resting: Tensor
     arrived: _Stamp
+    checksum: Tensor
+    """Shows a write that torch has not counted, such as one through `.data`."""
 
     def end(self) -> None:
         now, resting = _Stamp.of(self.weight), self.resting
-        if now != self.arrived:
+        if now != self.arrived or not torch.equal(_checksum(get_data(self.weight)), self.checksum):
             with torch.inference_mode(resting.is_inference()):
                 changed = get_data(self.weight).to(resting.device)
                 if now.addresses == self.arrived.addresses:
@@ -146,7 +158,7 @@ class Streamer:
         copies, visits = coming.receive(), self._present.setdefault(group, [])
         absent.unmark(weights)
         for weight, copy in zip(weights, copies, strict=True):
-            visits.append(_Visit(weight, get_data(weight), _Stamp.of(weight, copy)))
+            visits.append(_Visit(weight, get_data(weight), _Stamp.of(weight, copy), _checksum(copy)))
             set_data(weight, copy)
 
         self._order.arrive(group)
