@@ -297,6 +297,7 @@ def test_flux(calls):
     eager, inputs = flux()
     ours = copy.deepcopy(eager)
     ours.set_attention_backend("lampwork")
+    eager.set_attention_backend("native")  # some versions of diffusers have just changed the default of all models
     assert_same_gradients(eager, copy.deepcopy(ours), **inputs)
     assert len(calls) == 2
     ours.reset_attention_backend()

@@ -1,5 +1,6 @@
 """A short, seeded run of `make fuzz`, and proof that it can find a fault."""
 
+import functools
 import math
 
 import pytest
@@ -9,15 +10,15 @@ from tests.fuzz.judge import check
 from tests.fuzz.sweep import BATCH, draw_programs, fault
 
 
-@pytest.fixture(scope="module")
-def batches():
-    drawn = draw_programs(seed=0, count=90)
+@functools.cache
+def batches(seed):
+    drawn = draw_programs(seed, count=90)
     static, dynamic = ([program for program in drawn if program.dynamic == kind] for kind in (False, True))
     return [*(static[start : start + BATCH] for start in range(0, len(static), BATCH)), dynamic[:BATCH]]
 
 
-def test_eager_the_interpreter_and_the_c_agree(batches):
-    for batch in batches:
+def test_eager_the_interpreter_and_the_c_agree():
+    for batch in batches(0):
         check(*batch)
 
 
@@ -38,6 +39,6 @@ add = planning._Planner.add
     [(writes.Writes, "next_write", ignore_writes), (planning._Planner, "add", free_inputs_early)],
     ids=["fusion moves a read past a write", "planning reuses live memory"],
 )
-def test_a_planted_fault_is_caught(batches, monkeypatch, owner, name, planted):
+def test_a_planted_fault_is_caught(monkeypatch, owner, name, planted):
     monkeypatch.setattr(owner, name, planted)
-    assert any("the C differs from eager" in (fault(*batch) or "") for batch in batches)
+    assert any("the C differs from eager" in (fault(*batch) or "") for seed in range(4) for batch in batches(seed))

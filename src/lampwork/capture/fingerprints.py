@@ -13,7 +13,7 @@ import hashlib
 import os
 import sys
 import types
-from typing import Any
+from typing import Any, NoReturn
 
 from lampwork.capture.literals import encode, is_literal
 from lampwork.compat import custom_operators
@@ -53,6 +53,8 @@ def _lasting_name(value: Any) -> str | None:
         return f"code {value.co_name} {_digest(value)}"
     if isinstance(value, types.FunctionType):
         return f"function {_qualified(value)} {_digest(value.__code__)}"
+    if type(value) is type(NoReturn):  # a special form, which `Any` is too on Python 3.10
+        return repr(value)
     if isinstance(value, enum.Enum):
         # A trace reads a member's value with no guard of its own.
         stands_for = _stands_for(value)

@@ -6,6 +6,7 @@ each thing that was found, so that an environment variable's value is never stor
 
 from __future__ import annotations
 
+import enum
 import hashlib
 import itertools
 import sys
@@ -125,6 +126,8 @@ class _Locator:
             if sys.modules.get(value.__name__) is value:
                 yield read("module", (), value.__name__)
             return
+        if isinstance(value, enum.Enum) and value.name in type(value).__members__:
+            yield read("attr", (self.require(type(value)),), value.name)
         module, name = sys.modules.get(getattr(value, "__module__", None) or ""), getattr(value, "__name__", "")
         if module is not None and vars(module).get(name) is value:
             yield read("attr", (self.require(module),), name)

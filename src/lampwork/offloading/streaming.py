@@ -40,11 +40,11 @@ class _Stamp(NamedTuple):
 
 
 def _checksum(values: Tensor) -> Tensor:
-    """The wrapping sum of each part's words, computed on the device."""
+    """The sum of each part's words, on the device. In 32 bits, doubling 512 floats would leave it as it was."""
 
     def total(part: Tensor) -> Tensor:
-        word = torch.uint8 if part.nbytes % 4 or not part.nbytes else torch.int32
-        return part.as_strided((part.numel(),), (1,)).view(word).sum(dtype=word).int()
+        word = torch.uint8 if part.nbytes % 8 or not part.nbytes else torch.int64
+        return part.as_strided((part.numel(),), (1,)).view(word).sum()
 
     return torch.stack([total(part) for part in parts(values).values()])
 
@@ -167,7 +167,8 @@ class Streamer:
             self._coming = self._start(self._weights(following))
 
     def _start(self, weights: Sequence[Tensor]) -> _Prefetch:
-        return _Prefetch(list(map(_Stamp.of, weights)), self._transfers.start(weights))
+        receive = self._transfers.start(weights)  # first, since taking an absent weight's data counts as a write
+        return _Prefetch(list(map(_Stamp.of, weights)), receive)
 
     def _rest_idle_groups(self) -> None:
         for group in self._present.keys() - {gate.group for gate in self._open}:

@@ -109,7 +109,10 @@ def _connect(graph: fx.GraphModule, pieces: list[Piece], homes: dict[fx.Node, Pi
         used = [one for node in piece.nodes for one in sources(node) if homes.get(one) is not piece]
         if not piece.is_live:  # a size such as `2 * n` does not give `n`
             symbols = {symbol for one in used for symbol in examples.symbols_in(example_of(one))}
-            used[:0] = (node for symbol, node in givers.items() if symbol in symbols)
+            given = examples.symbol_sources(used)
+            for symbol, node in reversed(givers.items()):
+                if symbol in symbols and not (symbol in given and isinstance(example_of(node), Tensor)):
+                    used.insert(0, node)
         piece.inputs = list(dict.fromkeys(used))
 
     returned = graph.graph.output_node().all_input_nodes

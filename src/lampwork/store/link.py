@@ -133,6 +133,7 @@ def _make_client(url: str) -> Redis:
     from redis.connection import parse_url
     from redis.retry import Retry
 
+    url.encode()  # a lone surrogate would otherwise fail only in the middle of logging in
     parts = urllib.parse.urlsplit(url)
     if not parts.hostname or "@" in parts.path + parts.query + parts.fragment:
         raise ValueError  # redis-py would pick a host: localhost, or a piece of the password
