@@ -13,9 +13,9 @@ from tests.fuzz.python_programs import PRELUDE, RESTART, generate
 from tests.semantics.scenarios import assert_same
 
 
-def load(text, changes, patch):
-    module = types.ModuleType("fuzzed")
-    patch.setitem(sys.modules, "fuzzed", module)
+def load(name, text, changes, patch):
+    module = types.ModuleType(name)
+    patch.setitem(sys.modules, name, module)
     module.patch = patch
     exec(compile(PRELUDE + text, "fuzzed.py", "exec"), vars(module))
     for change in changes:
@@ -39,16 +39,16 @@ def observe(module, function, call):
     return result, state, module.accumulate(0), torch.is_grad_enabled(), torch.rand(1), random.random()
 
 
-def tell(program, wrap):
+def tell(name, program, wrap):
     """After a restart there is a new module with the changes so far, and all that is left of the old is the cache."""
     torch.manual_seed(0), random.seed(0)
     with pytest.MonkeyPatch.context() as patch:
         changes, seen = [], []
-        module = load(program.text, changes, patch)
+        module = load(name, program.text, changes, patch)
         function = wrap(module.function)
         for event in program.story:
             if event == RESTART:
-                module = load(program.text, changes, patch)
+                module = load(name, program.text, changes, patch)
                 function = wrap(module.function)
             elif isinstance(event, str):
                 changes.append(event)
@@ -64,8 +64,8 @@ def check(seed):
     program, backend = generate(seed, trains), "native" if seed % 10 == 0 or seed % 50 == 1 else "eager"
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        expected = tell(program, lambda function: function)
-        actual = tell(program, lw.compile(backend=backend, cache_tag=f"program {seed}"))
+        expected = tell(f"fuzzed_{seed}", program, lambda function: function)
+        actual = tell(f"fuzzed_{seed}", program, lw.compile(backend=backend))
     try:
         assert_same(actual, expected)
     except AssertionError as error:

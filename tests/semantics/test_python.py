@@ -142,6 +142,28 @@ def cached_before_a_change():
 
 
 @scenario
+def cached_after_a_side_effect():
+    state = {"gain": 2}
+    gain = functools.cache(lambda: state["gain"])
+    return lambda x: (state.update(gain=3), x * gain())
+
+
+@scenario
+def class_attribute_read_through_an_instance():
+    class Base:
+        gain = 2
+
+    class Box(Base):
+        pass
+
+    def body(x, box=Box()):  # noqa: B008
+        Base.gain += 1
+        return x * box.gain, x * Box.gain
+
+    return body
+
+
+@scenario
 def cached_method():
     class Table:
         @functools.cache  # noqa: B019

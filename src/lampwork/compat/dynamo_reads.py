@@ -16,7 +16,7 @@ import os
 import types
 import typing
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -174,6 +174,7 @@ def _load_from_super(original: Callable[..., None], tx: Any, instruction: Any) -
 def _look_up_in_bases(tx: Any, after: Any, instance: Any, name: str) -> None:
     kind = value if isinstance(value := object_of(instance), type) else type(value)
     for base in kind.__mro__[kind.__mro__.index(after) + 1 :] if after in kind.__mro__ else ():
+        _refuse_if_assigned(tx, [base], name)
         if not _is_replaced_by_dynamo(base, name):
             Reads.of(tx).look_up(base, name)
         if name in vars(base):
@@ -219,6 +220,8 @@ def _reading_attribute(tx: Any, variable: Any, name: str) -> Iterator[None]:
 
     if owner is not None and not (isinstance(owner, type) and _is_replaced_by_dynamo(owner, name)):
         reads.look_up(owner, name)
+    if isinstance(owner, type):
+        _refuse_if_assigned(tx, owner.__mro__[owner is value :], name)
     if name == "__dict__":
         _guard_own_names(tx, variable)
     yield
@@ -238,6 +241,14 @@ def _reading_attribute(tx: Any, variable: Any, name: str) -> Iterator[None]:
                 reads.look_up(type(owner), name, by_value=True)
         elif type(found) in (list, set, tuple) and owner is value and variable.source and not name.startswith("__"):
             tx.stack[-1] = variables.VariableTracker.build(tx, found, AttrSource(variable.source, name))
+
+
+def _refuse_if_assigned(tx: Any, classes: Sequence[type], name: str) -> None:
+    """Dynamo sees what the call has assigned to a class through that class alone, and not through an instance."""
+    effects = tx.output.side_effects
+    for kind in classes:
+        if kind in effects and effects.has_pending_mutation_of_attr(effects[kind], name):
+            break_graph(f"{name} is read in Python, because the call has assigned {kind.__name__}.{name}")
 
 
 def _read_from_metaclass(tx: Any, kind: type, source: Any, name: str) -> None:

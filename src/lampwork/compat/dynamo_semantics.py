@@ -165,8 +165,12 @@ def _call_wrapper(original: Callable[..., Any], variable: Any, tx: Any, args: An
     inner = variables.VariableTracker.build(
         tx, cached.__wrapped__, variable.source and AttrSource(variable.source, "__wrapped__")
     )
-    _constant(inner.call_function(tx, list(args), keywords), reason)
+    traced = _constant(inner.call_function(tx, list(args), keywords), reason)
     if len(output.graph.nodes) != nodes or changed_objects(output) != changed:
+        break_graph(reason)
+    # Asking fills the cache now, before the side effects that this call has had so far are applied.
+    reads_a_change = not tx.symbolic_globals.keys().isdisjoint(cached.__wrapped__.__code__.co_names)
+    if reads_a_change or (changed and cached.__wrapped__(*arguments, **named) != traced):
         break_graph(reason)
     answer = Reads.of(tx).observations.ask(cached, *arguments, **named)
     return variables.VariableTracker.build(tx, answer)
