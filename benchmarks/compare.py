@@ -19,7 +19,7 @@ from benchmarks.output import RESULTS, chosen, describe_machine, progress_displa
 from benchmarks.results import Comparison, Result
 from benchmarks.worker import Worker, WorkerError
 from benchmarks.workloads import NAMES, OTHERS, TRAINING
-from lampwork.runtime.cores import usable_cores
+from lampwork.support.cores import usable_cores
 
 SETTLE_SECONDS = 0.2  # for the previous engine's threads to stop spinning
 MORE = OTHERS + TRAINING

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 import lampwork as lw
 from benchmarks import gguf_peer, measure, workloads
 from benchmarks.output import MISSING, RESULTS, describe_machine, markdown_table, publish
-from lampwork.report.ceilings import measure_ceilings
+from lampwork.tools.report.ceilings import measure_ceilings
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"

@@ -25,7 +25,7 @@ import typer
 import lampwork as lw
 from benchmarks import gpu_cases, measure
 from benchmarks.output import MISSING, RESULTS, chosen, markdown_table
-from lampwork.runtime.cores import usable_cores
+from lampwork.support.cores import usable_cores
 
 ROOT = Path(__file__).parents[1]
 SHARES = {"tests": 6} | dict.fromkeys(gpu_cases.PARTS, 1) | {"models": 3}

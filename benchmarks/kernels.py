@@ -16,8 +16,8 @@ from torch import Tensor
 
 from lampwork.attn.backends import native
 from lampwork.attn.problem import Problem
-from lampwork.codegen.targets import choose_target
-from tests.kernels.harness import Kernels
+from lampwork.targets.cpu.instruction_sets import choose_instruction_set
+from tests.targets.cpu.kernels.harness import Kernels
 
 ROTATED_BYTES = 128 << 20  # more than an L3 holds: in a model, a layer's weights have left the cache by its next turn
 MOST_COPIES = 256
@@ -169,7 +169,7 @@ def main(
 ) -> None:
     """Convolutions count the operations of the direct form, so Winograd's can pass the peak."""
     torch.set_num_threads(threads)
-    kernels = Kernels(choose_target(cpu_target), cc)
+    kernels = Kernels(choose_instruction_set(cpu_target), cc)
     peak = threads * max(kernels.library.peak_flops() for _ in range(PEAK_SAMPLES))
     print(f"{kernels.target.name}, threads: {threads}, peak: {peak / 1e9:.0f} GFLOP/s")
     print(f"{'':48}{'µs':>9}{'GFLOP/s':>9}{'of peak':>9}{'GB/s':>7}{'torch':>8}")

@@ -16,10 +16,11 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from lampwork import ToolchainError, config
-from lampwork.codegen.targets import choose_target
-from lampwork.codegen.toolchain import find_compiler
-from lampwork.runtime.cores import usable_cores
+from lampwork import ToolchainError
+from lampwork.support import config
+from lampwork.support.cores import usable_cores
+from lampwork.targets.cpu.instruction_sets import choose_instruction_set
+from lampwork.targets.cpu.toolchain import find_compiler
 
 RESULTS = Path(__file__).parents[1] / "build" / "benchmarks"
 MISSING = "-"
@@ -42,7 +43,7 @@ def progress_display() -> Progress:
 
 def describe_machine(cpu_target: str, threads: int) -> dict[str, Any]:
     try:
-        target = choose_target(cpu_target)
+        target = choose_instruction_set(cpu_target)
         compiler = find_compiler(config.resolve())
     except (ValueError, ToolchainError) as error:
         raise typer.BadParameter(str(error)) from None

@@ -12,7 +12,7 @@ import typer
 import lampwork as lw
 from benchmarks import measure, workloads
 from benchmarks.output import RESULTS, describe_machine, markdown_table, publish
-from lampwork.driver.walk import helper
+from lampwork.dispatch.entries.interpreter import extension
 from lampwork.runtime.library import Library
 
 CALLS_AT_A_TIME = 50
@@ -52,7 +52,7 @@ def main(
             tokens,
         ),
     }
-    helper.wait()
+    extension.wait()
 
     def many_calls(function: Callable[..., Any], inputs: tuple[torch.Tensor, ...]) -> Callable[[], object]:
         return lambda: [function(*inputs) for _ in range(CALLS_AT_A_TIME)]

@@ -16,8 +16,8 @@ from torch import Tensor, nn
 import lampwork as lw
 from benchmarks import measure
 from benchmarks.output import RESULTS, describe_machine, markdown_table, publish
-from lampwork.backends.native.compiler import compile_native
-from lampwork.config import resolve
+from lampwork.dispatch.backends.native import compile_native
+from lampwork.support.config import resolve
 
 WIDTH = 32
 HEADER = ("Program", "Size", "First call, s", "Of which Lampwork's backend, s", "Peak growth, MB", "Kernels")

@@ -11,8 +11,8 @@ import typer
 
 from benchmarks.kernels import convolution, matmul, measure
 from benchmarks.output import RESULTS, describe_machine, markdown_table, progress_display, publish
-from lampwork.codegen.targets import choose_target
-from tests.kernels.harness import Kernels
+from lampwork.targets.cpu.instruction_sets import choose_instruction_set
+from tests.targets.cpu.kernels.harness import Kernels
 
 WIDTHS = ((96, 384), (320, 1280), (384, 1536), (576, 1536), (768, 3072), (896, 4864), (1024, 4096))
 """Of the residual stream and the MLP, in Swin, Stable Diffusion, MiniLM, SmolLM2, BERT, Qwen2 and BERT-large."""
@@ -52,7 +52,7 @@ def main(
 ) -> None:
     """On one thread, since the kernels' test harness and torch have pools of their own."""
     torch.set_num_threads(1)
-    kernels, results = Kernels(choose_target(cpu_target)), {}
+    kernels, results = Kernels(choose_instruction_set(cpu_target)), {}
     named = {" ".join(map(str, [make.__name__, *rest])): (make, *rest) for make, *rest in shapes()}
     with progress_display() as progress:
         for name in progress.track([name for name in named if re.search(pattern, name)], update_period=5):

@@ -19,8 +19,8 @@ from torch import Tensor
 import lampwork as lw
 from benchmarks import measure, workloads
 from benchmarks.output import RESULTS, chosen, describe_machine, markdown_table, progress_display, publish
-from lampwork.runtime.cores import most_threads, usable_cores
 from lampwork.runtime.library import thread_limit
+from lampwork.support.cores import most_threads, usable_cores
 
 WORKLOADS = ("minilm", "bert", "resnet", "dit", "unet")
 SECONDS = 0.5

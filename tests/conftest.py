@@ -8,11 +8,15 @@ import traceback
 import pytest
 import torch
 
-from lampwork.compat import tracing
-from lampwork.driver import archive
+import lampwork as lw
+from lampwork.dispatch import archive
+from lampwork.frontend.dynamo import records
+from lampwork.targets.cpu.instruction_sets import runnable_instruction_sets
 from tests.accelerator.mode import accelerator, machine, pytest_generate_tests  # noqa: F401 (fixtures and a hook)
 from tests.engines import device, engine  # noqa: F401 (fixtures)
 from tests.redis_server import RedisServer
+
+pytest.register_assert_rewrite("tests.agreement")
 
 # These may be set on purpose, to run the whole suite under another compiler or instruction set.
 INHERITED = {"LAMPWORK_CC", "LAMPWORK_CPU_TARGET"}
@@ -63,7 +67,27 @@ def redis_url(redis_server):
 
 
 @pytest.fixture(autouse=True)
-def _own_shelves(request, monkeypatch):
+def _fresh_start():
+    lw.reset()
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=[one.name for one in runnable_instruction_sets()])
+def each_target(request):
+    with lw.options(cpu_target=request.param):
+        yield request.param
+
+
+@pytest.fixture
+def own_folder(tmp_path, monkeypatch):
+    """The working folder. Its name has a space and a letter outside ASCII."""
+    (folder := tmp_path / "mes modèles").mkdir()
+    monkeypatch.chdir(folder)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+
+
+@pytest.fixture(autouse=True)
+def _own_buckets(request, monkeypatch):
     """Tests share what the C compiler has built, but none loads the graphs of another."""
     make_key = archive.make_key
     monkeypatch.setattr(archive, "make_key", lambda *parts: make_key(*parts, request.node.nodeid))
@@ -72,16 +96,16 @@ def _own_shelves(request, monkeypatch):
 @pytest.fixture(autouse=True)
 def _hooks_do_not_fail(monkeypatch):
     """An error in one of our hooks into Dynamo would pass for a graph break, and the answer would still be right."""
-    faults, untraceable = [], tracing.Untraceable.__init__
+    faults, untraceable = [], records.Untraceable.__init__
 
     def note(error, *args, **keywords):
         untraceable(error, *args, **keywords)
         cause = sys.exc_info()[1]
         if cause is not None and "Unsupported" not in type(cause).__name__:
             *_, last = traceback.extract_tb(cause.__traceback__)
-            if "lampwork/compat/" in last.filename and not last.line.startswith("raise "):
+            if "lampwork/frontend/" in last.filename and not last.line.startswith("raise "):
                 faults.append("".join(traceback.format_exception(cause)[-4:]))
 
-    monkeypatch.setattr(tracing.Untraceable, "__init__", note)
+    monkeypatch.setattr(records.Untraceable, "__init__", note)
     yield
     assert not faults, faults[0]

@@ -8,10 +8,11 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from lampwork.attn.adapters.registration import diffusers_processor, register_attention
-from lampwork.attn.adapters.registration import register_on_import as _register_on_import
-from lampwork.config import options
-from lampwork.errors import (
+from lampwork.integrations.registration import diffusers_processor, register_attention
+from lampwork.integrations.registration import register_on_import as _register_on_import
+from lampwork.support.config import options
+from lampwork.support.counters import counters
+from lampwork.support.errors import (
     FakeKernelError,
     LampworkError,
     OffloadError,
@@ -21,30 +22,30 @@ from lampwork.errors import (
     ToolchainError,
     UnsupportedError,
 )
-from lampwork.stats import counters
+from lampwork.support.version import VERSION
 
 if TYPE_CHECKING:
     from lampwork.attn.api import attention, merge_attention, neighborhood_attention
     from lampwork.attn.choice import attention_backends
     from lampwork.attn.varlen import Varlen
-    from lampwork.capture.profile import Profile
-    from lampwork.capture.profile_keeper import profile
-    from lampwork.diagnosis.bisection import Finding, bisect
-    from lampwork.driver.api import compile
-    from lampwork.driver.blocks import compile_repeated_blocks
-    from lampwork.driver.dispatcher import reset
-    from lampwork.driver.recompiles import no_recompile
+    from lampwork.dispatch.api import compile
+    from lampwork.dispatch.blocks import compile_repeated_blocks
+    from lampwork.dispatch.dispatcher import reset
+    from lampwork.dispatch.profiles.keeper import profile
+    from lampwork.dispatch.profiles.profile import Profile
+    from lampwork.dispatch.recompiles import no_recompile
     from lampwork.offloading.api import offload, onload
     from lampwork.packaging.exporter import export
     from lampwork.packaging.loaded import Package, load
-    from lampwork.pieces.context import ForwardContext, forward_context, get_forward_context
-    from lampwork.report.summary import Report, explain
-    from lampwork.report.timing import KernelTimes, time_kernels
+    from lampwork.runtime.replay.context import ForwardContext, forward_context, get_forward_context
     from lampwork.serving.decorators import ignore_compile, support_compile
     from lampwork.serving.sizes import padded_size
     from lampwork.serving.warming import warmup
+    from lampwork.tools.diagnosis.bisection import Finding, bisect
+    from lampwork.tools.report.summary import Report, explain
+    from lampwork.tools.report.timing import KernelTimes, time_kernels
 
-__version__ = "0.1.0"
+__version__ = VERSION
 
 __all__ = [
     "FakeKernelError",
@@ -91,22 +92,22 @@ __all__ = [
 ]
 
 _MODULES = {
-    "driver.api": "compile",
-    "driver.blocks": "compile_repeated_blocks",
-    "driver.dispatcher": "reset",
-    "driver.recompiles": "no_recompile",
-    "capture.profile": "Profile",
-    "capture.profile_keeper": "profile",
-    "diagnosis.bisection": "bisect Finding",
-    "report.summary": "explain Report",
-    "report.timing": "time_kernels KernelTimes",
+    "dispatch.api": "compile",
+    "dispatch.blocks": "compile_repeated_blocks",
+    "dispatch.dispatcher": "reset",
+    "dispatch.recompiles": "no_recompile",
+    "dispatch.profiles.profile": "Profile",
+    "dispatch.profiles.keeper": "profile",
+    "tools.diagnosis.bisection": "bisect Finding",
+    "tools.report.summary": "explain Report",
+    "tools.report.timing": "time_kernels KernelTimes",
     "attn.api": "attention merge_attention neighborhood_attention",
     "attn.choice": "attention_backends",
     "attn.varlen": "Varlen",
     "offloading.api": "offload onload",
     "packaging.exporter": "export",
     "packaging.loaded": "load Package",
-    "pieces.context": "ForwardContext forward_context get_forward_context",
+    "runtime.replay.context": "ForwardContext forward_context get_forward_context",
     "serving.decorators": "support_compile ignore_compile",
     "serving.sizes": "padded_size",
     "serving.warming": "warmup",

@@ -1,6 +1,6 @@
 """With this folder on PYTHONPATH, a process that a test starts pretends too, but only once it imports Dynamo."""
 
-from lampwork.attn.adapters.post_import import when_imported
+from lampwork.integrations.post_import import when_imported
 
 
 def _pretend():

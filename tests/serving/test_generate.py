@@ -49,10 +49,10 @@ class Generator:
 
     def graphs(self):
         """How many there are. Each must be whole, and an entry that another process could use."""
-        report, routines = lw.explain(self.fast), self.fast._lampwork_dispatcher.memory.routines
+        report, entries = lw.explain(self.fast), self.fast._lampwork_dispatcher.state.entries
         assert (report.graph_breaks, report.fallback_ops, report.notes) == ([], [], [])
-        assert [routine.entry.tie for routine in routines] == [None] * report.graphs
-        assert not any("torch._dynamo" in str(routine.entry.to_json()) for routine in routines)
+        assert [linked.entry.tie for linked in entries] == [None] * report.graphs
+        assert not any("torch._dynamo" in str(linked.entry.to_json()) for linked in entries)
         return report.graphs
 
 

@@ -2,8 +2,8 @@ import warnings
 
 import pytest
 
-from lampwork import config
 from lampwork.store import CacheWarning, make_key
+from lampwork.support import config
 
 
 @pytest.fixture(autouse=True)

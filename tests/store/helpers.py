@@ -25,8 +25,8 @@ def entries(root):
     return [path for path in root.glob("v1/*/*") if path.suffix in (".so", ".o", ".entry")]
 
 
-def contents(shelf):
-    return [item.content for item in shelf.items()]
+def contents(bucket):
+    return [item.content for item in bucket.items()]
 
 
 def append(text):

@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from lampwork.codegen.toolchain import build_library
-from lampwork.store import Usage, cache_usage, clear_cache, disk_document, make_key, open_shelf, open_store, space
+from lampwork.store import Usage, cache_usage, clear_cache, disk_document, make_key, open_bucket, open_store, space
+from lampwork.targets.cpu.toolchain import build_library
 from tests.store.helpers import Builder, append, contents, entries, run_together
 
 
@@ -13,18 +13,18 @@ def size(options):
 
 
 def put(options, number, length=100):
-    open_shelf(options, make_key(number)).put(bytes([number]) * length)
+    open_bucket(options, make_key(number)).put(bytes([number]) * length)
 
 
 def test_the_least_recently_used_go_whatever_their_kind(options):
     options = replace(options, cache_limit=450)
-    store, shelf = open_store(options), open_shelf(options, make_key(2))
+    store, bucket = open_store(options), open_bucket(options, make_key(2))
     store.get_or_build(make_key(0), Builder(b"\0" * 100))
     store.get_or_build(make_key(1), Builder(b"\1" * 100, ".o"))
     put(options, 2)
     put(options, 3)
     store.get_or_build(make_key(0), Builder())
-    shelf.used(next(shelf.items()))
+    bucket.used(next(bucket.items()))
 
     for number, kept in [(4, {0, 2, 3, 4}), (5, {0, 2, 4, 5}), (6, {2, 4, 5, 6}), (7, {4, 5, 6, 7})]:
         put(options, number)
@@ -37,7 +37,7 @@ def test_the_cache_is_seldom_walked(options, monkeypatch):
     monkeypatch.setattr(space, "all_files", lambda area: walks.append(area) or all_files(area))
     for number in range(100):
         put(options, number)
-        assert contents(open_shelf(options, make_key(number)))
+        assert contents(open_bucket(options, make_key(number)))
     assert len(walks) == 1
     for number in range(100, 130):
         put(options, number)
@@ -80,13 +80,13 @@ def test_profiles_and_other_peoples_files_stay(options, key, tmp_path, remove):
         remove(options.cache_dir)
     else:
         put(replace(options, cache_limit=1), 1)
-    assert contents(open_shelf(options, make_key(0))) == []
+    assert contents(open_bucket(options, make_key(0))) == []
     assert all(path.exists() for path in others)
     assert disk_document(options, key).read() == b"profile"
 
 
 def test_usage_and_clearing(options, key):
-    kinds = ("objects", "libraries", "shelves", "profiles")
+    kinds = ("objects", "libraries", "buckets", "profiles")
     clear_cache(options.cache_dir, profiles=True)
     assert not options.cache_dir.exists()
     open_store(options).get_or_build(make_key("o"), Builder(b"1", ".o"))
@@ -121,11 +121,11 @@ def test_processes_that_evict_each_others_files_all_succeed(options):
                 (folder / "a.so").write_bytes(content)
                 return folder / "a.so"
             path = open_store(options).get_or_build(make_key(turn % 7), build)
-            shelf = open_shelf(options, make_key("shelf", turn % 3))
-            with shelf.locked():
-                for item in shelf.items():
-                    shelf.used(item)
-                shelf.put(content)
+            bucket = open_bucket(options, make_key("bucket", turn % 3))
+            with bucket.locked():
+                for item in bucket.items():
+                    bucket.used(item)
+                bucket.put(content)
             if number == 0 and turn % 5 == 0:
                 clear_cache(options.cache_dir)
             assert path.read_bytes() == content

@@ -5,8 +5,9 @@ import subprocess
 
 import pytest
 
-from lampwork.store import budget, link
-from lampwork.store.link import Link
+from lampwork.store import budget
+from lampwork.store import connection as link
+from lampwork.store.connection import Connection
 from tests.redis_server import RedisServer, free_port
 from tests.store.helpers import one_warning
 from tests.store.test_redis_faults import imitation
@@ -37,7 +38,7 @@ def tls_server(folder, own, *, checks_clients=False):
 
 
 def fault_of(url):
-    fault = Link(url).probe()
+    fault = Connection(url).probe()
     assert "127.0.0" not in (fault or "")
     return fault
 
@@ -47,7 +48,7 @@ def test_a_certificate_that_is_not_trusted(tmp_path):
     with server:
         assert fault_of(f"{url}?ssl_ca_certs={own}") is None
         with one_warning("TLS certificate that no trusted authority has signed"):
-            assert Link(url).ask(lambda client: client.ping()) is None
+            assert Connection(url).ask(lambda client: client.ping()) is None
 
 
 def test_a_certificate_for_another_host(tmp_path):

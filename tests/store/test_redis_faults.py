@@ -10,8 +10,9 @@ from dataclasses import replace
 
 import pytest
 
-from lampwork.store import budget, faults, link, open_shelf, remote_document
-from lampwork.store.link import link_to
+from lampwork.store import budget, faults, open_bucket, remote_document
+from lampwork.store import connection as link
+from lampwork.store.connection import connection_to
 from tests.redis_server import RedisServer
 from tests.store.helpers import append, contents, one_warning
 
@@ -33,9 +34,9 @@ def pointed_at(options, url):
 
 
 def work_without_redis(options, key):
-    shelf, document = open_shelf(options, key), remote_document(options, key)
-    shelf.put(b"program")
-    assert (contents(shelf), document.read(), document.update(append(b"a"))) == ([b"program"], None, False)
+    bucket, document = open_bucket(options, key), remote_document(options, key)
+    bucket.put(b"program")
+    assert (contents(bucket), document.read(), document.update(append(b"a"))) == ([b"program"], None, False)
 
 
 def eventually(condition):
@@ -107,7 +108,7 @@ def test_a_stopped_server_costs_one_wait_and_is_used_again(server, options, key,
     with one_warning("does not answer"), server.paused():
         for _ in range(5):
             work_without_redis(options, key)
-        assert link_to(options.remote).budget.spent == pytest.approx(budget.LONGEST_WAIT_SECONDS)
+        assert connection_to(options.remote).budget.spent == pytest.approx(budget.LONGEST_WAIT_SECONDS)
         if cure == "restarted":
             server.stop()
             server.start()
@@ -118,7 +119,7 @@ def test_a_stopped_server_costs_one_wait_and_is_used_again(server, options, key,
 def test_a_hanging_server_costs_many_threads_under_two_seconds(options, key, serve):
     with imitation(serve) as url, one_warning("does not answer"), ThreadPoolExecutor(8) as pool:
         list(pool.map(lambda _: work_without_redis(pointed_at(options, url), key), range(24)))
-        assert budget.LONGEST_WAIT_SECONDS <= link_to(url).budget.spent + 1e-6 < 2
+        assert budget.LONGEST_WAIT_SECONDS <= connection_to(url).budget.spent + 1e-6 < 2
 
 
 def test_a_long_hang_is_watched_in_the_background(server, options, key, monkeypatch):
@@ -129,7 +130,7 @@ def test_a_long_hang_is_watched_in_the_background(server, options, key, monkeypa
         for _ in range(8):
             work_without_redis(options, key)
             time.sleep(0.1)
-        assert link_to(options.remote).budget.spent == pytest.approx(0.1)
+        assert connection_to(options.remote).budget.spent == pytest.approx(0.1)
     assert eventually(lambda: remote_document(options, key).update(append(b"a")))
 
 
@@ -139,9 +140,9 @@ def test_slow_replies_use_up_the_budget(redis_url):
         return client.ping()
 
     with one_warning("does not answer"):
-        answers = [link_to(redis_url).ask(slowly) for _ in range(50)]
+        answers = [connection_to(redis_url).ask(slowly) for _ in range(50)]
     assert 1 <= answers.count(True) <= 7
-    assert link_to(redis_url).budget.spent <= budget.TOTAL_SECONDS + 1e-6 < 2
+    assert connection_to(redis_url).budget.spent <= budget.TOTAL_SECONDS + 1e-6 < 2
 
 
 def test_a_server_that_is_not_redis_is_one_warning(options, key):
@@ -205,5 +206,5 @@ def test_a_password_is_never_shown(url, redis_server, options, key, capfd, monke
         remote_document(options, key).read()
     work_without_redis(options, key)
     shown = [raised.value, raised.value.__context__, raised.value.__cause__, *capfd.readouterr()]
-    shown += [options, open_shelf(options, key), remote_document(options, key), link_to(options.remote)]
+    shown += [options, open_bucket(options, key), remote_document(options, key), connection_to(options.remote)]
     assert "hunter2" not in repr(shown)

@@ -9,12 +9,14 @@ import torch
 from torch import nn
 
 import lampwork as lw
-from lampwork.codegen import program as c_program
-from lampwork.codegen.targets import runnable_targets
-from lampwork.compat.versions import UntestedTorchWarning, warn_if_untested
 from lampwork.ir import nodes
-from lampwork.ops.table import TABLE
-from lampwork.passes import pipeline
+from lampwork.lowering.table import TABLE
+from lampwork.support.pytorch.versions import UntestedTorchWarning, warn_if_untested
+from lampwork.targets.cpu import target as cpu
+from lampwork.targets.cpu.instruction_sets import runnable_instruction_sets
+from lampwork.targets.cpu.target import CpuTarget
+
+pytestmark = pytest.mark.usefixtures("own_folder")
 
 
 class Net(nn.Module):
@@ -38,18 +40,18 @@ def plant_in_a_pass(monkeypatch):
             if isinstance(node, nodes.Elementwise) and node.primitive == "tanh":
                 node.primitive = "sigmoid"
 
-    monkeypatch.setattr(pipeline, "REWRITES", (*pipeline.REWRITES[:2], careless, *pipeline.REWRITES[2:]))
+    monkeypatch.setattr(CpuTarget, "passes", (careless, *CpuTarget.passes))
 
 
 def plant_in_the_c(monkeypatch, targets=None):
-    build = c_program.build_library
+    build = cpu.build_library
 
     def miswritten(units, flags, *arguments, **keywords):
         if targets is None or tuple(flags) in [target.flags for target in targets]:
             units = [unit.replace("lw_tanh(", "lw_sigmoid(") for unit in units]
         return build(units, flags, *arguments, **keywords)
 
-    monkeypatch.setattr(c_program, "build_library", miswritten)
+    monkeypatch.setattr(cpu, "build_library", miswritten)
 
 
 @pytest.mark.parametrize(
@@ -68,9 +70,9 @@ def test_a_planted_fault_is_found_and_reproduced(monkeypatch, plant, culprit):
     runpy.run_path(str(finding.reproducer), run_name="__main__")
 
 
-@pytest.mark.skipif(len(runnable_targets()) < 2, reason="this CPU runs only the baseline")
+@pytest.mark.skipif(len(runnable_instruction_sets()) < 2, reason="this CPU runs only the baseline")
 def test_a_fault_of_one_target(monkeypatch):
-    best = runnable_targets()[0]
+    best = runnable_instruction_sets()[0]
     plant_in_the_c(monkeypatch, [best])
     assert lw.bisect(Net(), (torch.randn(4, 8),), cpu_target=best.name).culprit == f"the code for {best.name}"
 

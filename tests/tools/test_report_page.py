@@ -9,6 +9,8 @@ import torch
 
 import lampwork as lw
 
+pytestmark = pytest.mark.usefixtures("own_folder")
+
 MARKUP = "</pre></script><img src=x onerror=document.title='taken'>"
 SCRIPT = f"""
 import torch

@@ -161,7 +161,7 @@ def _solve(problem: Problem, wants_lse: bool, backend: str | None) -> tuple[Tens
 
 
 def _features(problem: Problem, wants_lse: bool, dim: int, value_dim: int) -> list[str]:
-    """By their names in `Feature`."""
+    """The features that this call uses, by their names in `Feature`."""
     query, key, value, mask = problem[:4]
     is_causal, is_windowed = problem.causal != "none", problem.window[0] != UNLIMITED or problem.window[1] != UNLIMITED
     # Lengths are compared only where the answer can matter, since a comparison ties the graph to its outcome.
@@ -192,7 +192,7 @@ def _features(problem: Problem, wants_lse: bool, dim: int, value_dim: int) -> li
 
 
 def _autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """As torch's own attention does."""
+    """Casts the operands under autocast, as torch's own attention does."""
     device = tensors[0].device.type if isinstance(tensors[0], Tensor) else "meta"
     if device == "meta" or not torch.is_autocast_enabled(device):
         return tensors

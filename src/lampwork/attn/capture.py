@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lampwork.attn.backends.base import Backend, by_recomputing
+from lampwork.attn.backends.base import AttentionBackend, by_recomputing
 from lampwork.attn.problem import Problem
 from lampwork.ir.attention import UNLIMITED
 
@@ -21,7 +21,7 @@ def is_capturing(tensor: Tensor) -> bool:
 
 
 def clamped(problem: Problem) -> Problem:
-    """With indices that lie within the tensors, whatever they held. Valid ones keep their meaning.
+    """The same problem, with every index clamped to lie within the tensors. Valid indices are unchanged.
 
     The maxima are dropped, since a replay could not read them again. The numbers of tokens are the bounds instead.
     """
@@ -41,7 +41,7 @@ def _rising(offsets: Tensor, tokens: int) -> Tensor:
     return F.pad(offsets[1:], (1, 0)).clamp(0, tokens).cummax(0).values
 
 
-def capturable(backend: Backend) -> Backend:
+def capturable(backend: AttentionBackend) -> AttentionBackend:
     """The GPU libraries read indices on the device. Plain torch would slice by them, so it gets a padded batch."""
     if not backend.is_plain_torch:
         return backend
@@ -83,7 +83,7 @@ def _as_padded_batch(forward: Callable[[Problem], tuple[Tensor, Tensor]], proble
 
 
 def _places(offsets: Tensor, tokens: Tensor) -> Tensor:
-    """For each sequence, where its tokens lie. Past its end are those of the next ones."""
+    """The positions of each sequence's tokens. Those past its end belong to the sequences after it."""
     return (offsets[:-1, None] + tokens).clamp(max=len(tokens) - 1)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lampwork.attn.problem import Problem
 from lampwork.attn.varlen import require_integers
-from lampwork.ops import attention_operators as faults
+from lampwork.lowering import attention_operators as faults
 
 
 def check_operands(query: Tensor, key: Tensor, value: Tensor, rank: int, axes: str) -> None:
@@ -62,7 +62,7 @@ def check_shapes(problem: Problem) -> None:
 
 
 def check_indices(problem: Problem) -> None:
-    """`ops/attention_checks.py` is the same for compiled code."""
+    """`lowering/attention_checks.py` is the same for compiled code."""
     queries = [problem.query.shape[1]] * len(problem.query)
     keys: list[int] = []
     if problem.query_offsets is not None:

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from lampwork.attn.backends import flash, native, natten, reference, sdpa
-from lampwork.attn.backends.base import Backend, Feature, Needs
-from lampwork.compat.state import constant_to_dynamo
+from lampwork.attn.backends.base import AttentionBackend, Feature, Needs
+from lampwork.support.pytorch.state import constant_to_dynamo
 
-BACKENDS: dict[str, Backend] = {
+BACKENDS: dict[str, AttentionBackend] = {
     "native": native.BACKEND,
     "flash3": flash.FLASH3,
     "flash2": flash.FLASH2,
@@ -36,18 +36,18 @@ def verdict(wanted: str | None, *needs: Any) -> str:
 def _verdict(wanted: str | None, parts: tuple[Any, ...]) -> str:
     needs = Needs(*parts[:5], tuple(Feature[name] for name in parts[5:]))  # type: ignore[call-arg]
 
-    def objection(name: str) -> str | None:
+    def refusal(name: str) -> str | None:
         # In this order, so that no library is imported for a call that it could not take.
-        return BACKENDS[name].support.objection(needs) or BACKENDS[name].obstacle()
+        return BACKENDS[name].support.refusal(needs) or BACKENDS[name].obstacle()
 
-    able = (name for name in _preferred(needs) if not objection(name))
+    able = (name for name in _preferred(needs) if not refusal(name))
     if wanted is None:
         return next(able)
     if wanted not in BACKENDS:
         nearest = difflib.get_close_matches(wanted, BACKENDS, n=1)
         hint = f"did you mean {nearest[0]!r}? " if nearest else ""
         return f"unknown attention backend {wanted!r}; {hint}the backends are {', '.join(BACKENDS)}"
-    if reason := objection(wanted):
+    if reason := refusal(wanted):
         return f"the attention backend {wanted!r} cannot take this call: {reason}. These can: {', '.join(able)}"
     return wanted
 
@@ -57,7 +57,7 @@ def forget_verdicts() -> None:
 
 
 def _preferred(needs: Needs) -> Iterator[str]:
-    """One at a time, since NATTEN must be imported to find its place."""
+    """Yields the backends in order of preference, lazily, since NATTEN must be imported to find its rank."""
     if needs.device.type == "cuda":
         yield "flash3"
         yield from ("natten", "flash2") if natten.has_tuned_kernel(needs) else ("flash2", "natten")

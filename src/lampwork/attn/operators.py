@@ -1,4 +1,4 @@
-"""The kernels, fake kernels and gradient of the operators that `ops/attention_operators.py` declares."""
+"""The kernels, fake kernels and gradient of the operators that `lowering/attention_operators.py` declares."""
 
 from __future__ import annotations
 
@@ -8,19 +8,19 @@ import torch
 from torch import Tensor
 
 from lampwork.attn import capture
-from lampwork.attn.backends.base import Backend
+from lampwork.attn.backends.base import AttentionBackend
 from lampwork.attn.checks import check_indices
 from lampwork.attn.choice import BACKENDS
 from lampwork.attn.problem import Problem, Upstream
-from lampwork.compat.state import needs_no_dispatch, opaque_to_dynamo
-from lampwork.errors import UnsupportedError
-from lampwork.ops.attention_operators import ATTENTION, ATTENTION_BACKWARD, LIBRARY
-from lampwork.pieces.context import warming_up
+from lampwork.lowering.attention_operators import ATTENTION, ATTENTION_BACKWARD, LIBRARY
+from lampwork.runtime.replay.context import warming_up
+from lampwork.support.errors import UnsupportedError
+from lampwork.support.pytorch.state import needs_no_dispatch, opaque_to_dynamo
 
 _TENSORS = Problem._fields.index("scale")
 
 
-def _checked(problem: Problem) -> tuple[Backend, Problem]:
+def _checked(problem: Problem) -> tuple[AttentionBackend, Problem]:
     """Bad indices are refused, or clamped in a CUDA graph, which can raise nothing."""
     backend = BACKENDS[problem.backend]
     if not problem.is_ragged:

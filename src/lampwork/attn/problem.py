@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from lampwork.ir.attention import UNLIMITED, Pattern, Sequences
-from lampwork.ops.attention_operators import pattern_of
+from lampwork.lowering.attention_operators import pattern_of
 
 
 class Problem(NamedTuple):

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lampwork.compat.state import flatten_by_attributes, with_varying_length
+from lampwork.support.pytorch.state import flatten_by_attributes, with_varying_length
 
 Integers: TypeAlias = Tensor | Sequence[int]
 
@@ -78,7 +78,7 @@ def _integers(name: str, numbers: Integers) -> Tensor:
 
 
 def _integer(name: str, number: int | Tensor) -> Tensor:
-    """On the CPU, where a GPU's launch needs it."""
+    """A scalar tensor on the CPU, since the host needs its value to launch a GPU kernel."""
     if not isinstance(number, Tensor):
         if not isinstance(number, int | torch.SymInt):
             raise ValueError(f"{name} must be an integer, not {number!r}")

@@ -10,12 +10,13 @@ import typer
 from typer import Argument, Option
 from typer.core import TyperGroup
 
-import lampwork
-from lampwork import config
 from lampwork.cli import terminal
 from lampwork.cli.terminal import Announce, BadInput, Outcome
-from lampwork.codegen.targets import choose_target
 from lampwork.packaging.container import checked_path
+from lampwork.support import config
+from lampwork.support.errors import LampworkError
+from lampwork.support.version import VERSION
+from lampwork.targets.cpu.instruction_sets import choose_instruction_set
 
 if TYPE_CHECKING:
     from lampwork.cli.models import Model
@@ -77,7 +78,7 @@ Tolerance = Annotated[
 ]
 Threads = Annotated[int | None, Option(min=1, max=4096, help="By default, one for each core.")]
 Fullgraph = Annotated[bool, Option("--fullgraph", help="Make a graph break an error.")]
-Dynamic = Annotated[bool, Option("--dynamic", help="Compile for inputs of every size.")]
+DynamicOption = Annotated[bool, Option("--dynamic", help="Compile for inputs of every size.")]
 
 app = typer.Typer(cls=_Commands, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
 
@@ -89,7 +90,7 @@ def main(ctx: typer.Context, version: Annotated[bool, Option("--version", help="
     The exit status is 0, 1 for a failed check, or 2 for bad usage or input.
     """
     if version or ctx.invoked_subcommand is None:
-        typer.echo(f"lampwork {lampwork.__version__}" if version else ctx.get_help())
+        typer.echo(f"lampwork {VERSION}" if version else ctx.get_help())
         raise typer.Exit(0 if version else terminal.BAD_INPUT)
 
 
@@ -109,7 +110,7 @@ def bench(
     kernels: Annotated[bool, Option("--kernels", help="Time each kernel.")] = False,
     threads: Threads = None,
     fullgraph: Fullgraph = False,
-    dynamic: Dynamic = False,
+    dynamic: DynamicOption = False,
     tolerance: Tolerance = None,
     settings: Settings = None,
     as_json: AsJson = False,
@@ -140,7 +141,7 @@ def explain(
     html: Annotated[Path | None, _destination(help="Also write the full report, as one HTML file.")] = None,
     bisect: Annotated[bool, Option("--bisect", help="If the result differs from eager's, find where.")] = False,
     fullgraph: Fullgraph = False,
-    dynamic: Dynamic = False,
+    dynamic: DynamicOption = False,
     tolerance: Tolerance = None,
     settings: Settings = None,
     as_json: AsJson = False,
@@ -258,7 +259,7 @@ def _subcommand(
     try:
         with config.options(**_parsed(settings or [], runs_code)), terminal.working() as announce:
             yield announce, outcomes.append
-    except (BadInput, lampwork.LampworkError) as error:
+    except (BadInput, LampworkError) as error:
         terminal.refuse(str(error))
     except OSError as error:
         terminal.refuse(f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error))
@@ -280,7 +281,7 @@ def _parsed(settings: list[str], runs_code: bool) -> dict[str, str]:
     try:
         resolved = config.resolve(**chosen)
         if runs_code:
-            choose_target(resolved.cpu_target)
+            choose_instruction_set(resolved.cpu_target)
     except (TypeError, ValueError) as error:
         raise BadInput(str(error)) from None
     return chosen

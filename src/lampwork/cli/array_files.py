@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 
 from lampwork.cli.terminal import BadInput, refusing
-from lampwork.packaging.weights import Place, lay_out, read_places
 from lampwork.store.files import write_by_rename
+from lampwork.support.safetensors import TensorInfo, lay_out, read_places
 
 _SUFFIXES = (".npy", ".npz", ".safetensors")
 
@@ -41,7 +41,7 @@ def check_writable(path: Path, count: int) -> None:
 def write(path: Path, arrays: Mapping[str, Any]) -> None:
     content = io.BytesIO()
     if path.suffix == ".safetensors":
-        header, places = lay_out({name: Place.of(array) for name, array in arrays.items()})
+        header, places = lay_out({name: TensorInfo.of(array) for name, array in arrays.items()})
         content.writelines([header, *(arrays[name].tobytes() for name in places)])
     elif any(array.dtype.name == "bfloat16" for array in arrays.values()):
         raise BadInput(f"a {path.suffix} file cannot say that an array is bfloat16; use .safetensors")
@@ -57,7 +57,7 @@ def _check_suffix(path: Path) -> None:
         raise BadInput(f"{path} must end in .npy, .npz or .safetensors")
 
 
-def _array_at(place: Place, content: bytearray) -> Any:
+def _array_at(place: TensorInfo, content: bytearray) -> Any:
     if place.dtype.name == "bfloat16":
         with contextlib.suppress(ImportError):  # without it, NumPy's error names the dtype
             __import__("ml_dtypes")

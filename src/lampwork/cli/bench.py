@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 import lampwork as lw
-from lampwork import config
 from lampwork.cli.terminal import Announce, Outcome, Row, refusing, verdict
-from lampwork.codegen.targets import choose_target
-from lampwork.compat.tracing import Call
-from lampwork.diagnosis.comparison import (
+from lampwork.dispatch.entries.interpreter import extension
+from lampwork.frontend.dynamo.records import Call
+from lampwork.support import config
+from lampwork.targets.cpu.instruction_sets import choose_instruction_set
+from lampwork.tools.diagnosis.comparison import (
     Comparison,
     compare,
     copied,
@@ -24,7 +25,6 @@ from lampwork.diagnosis.comparison import (
     owner_of,
     tolerance_for,
 )
-from lampwork.driver.walk import helper
 
 ROUNDS, LEAST_CALLS, LEAST_SECONDS = 5, 3, 0.15
 
@@ -46,7 +46,7 @@ def bench(
     actual = observe_with_buffers(call, fast)
     seconds, cc_runs = time.perf_counter() - start, lw.counters.cc_runs - cc_runs
     comparison = compare(actual, eager, tolerance_for(call, tolerance))
-    helper.wait()
+    extension.wait()
 
     engines = {"eager": call.target, "compiled": fast}
     if inductor:
@@ -60,7 +60,7 @@ def bench(
         "model": report.name,
         "parameters": sum(parameter.numel() for parameter in owner_of(call.target).parameters()),
         "inputs": {name: list(x.shape) for name, x in _named_inputs(call) if isinstance(x, torch.Tensor)},
-        "target": choose_target(config.resolve().cpu_target).name,
+        "target": choose_instruction_set(config.resolve().cpu_target).name,
         "threads": torch.get_num_threads(),
         "compile_seconds": seconds,
         "cc_runs": cc_runs,

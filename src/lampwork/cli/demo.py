@@ -8,8 +8,8 @@ from torch.nn import functional
 
 from lampwork.cli.bench import bench
 from lampwork.cli.terminal import Announce, Outcome
-from lampwork.compat.tracing import Call
-from lampwork.diagnosis.comparison import observe_with_buffers
+from lampwork.frontend.dynamo.records import Call
+from lampwork.tools.diagnosis.comparison import observe_with_buffers
 
 VOCABULARY, TOKENS, WIDTH, HEADS, LAYERS = 1000, 32, 256, 4, 4
 
@@ -21,7 +21,7 @@ def demo(announce: Announce) -> Outcome:
     return bench(announce, call, observe_with_buffers(call), {"fullgraph": True})
 
 
-class Block(nn.Module):
+class DecoderLayer(nn.Module):
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
@@ -47,7 +47,7 @@ class Transformer(nn.Module):
         super().__init__()
         self.tokens = nn.Embedding(vocabulary, width)
         self.positions = nn.Embedding(context, width)
-        self.blocks = nn.Sequential(*(Block(width, heads) for _ in range(layers)))
+        self.blocks = nn.Sequential(*(DecoderLayer(width, heads) for _ in range(layers)))
         self.head = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, vocabulary, bias=False))
 
     def forward(self, ids: Tensor) -> Tensor:

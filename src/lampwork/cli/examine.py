@@ -13,9 +13,9 @@ import lampwork as lw
 from lampwork.cli.bench import agreement_data, agreement_row, repeatable
 from lampwork.cli.models import Model
 from lampwork.cli.terminal import Announce, Outcome, Row, quiet, verdict
-from lampwork.compat.tracing import Call
-from lampwork.diagnosis import checks
-from lampwork.diagnosis.comparison import compare, observe_with_buffers, tolerance_for
+from lampwork.frontend.dynamo.records import Call
+from lampwork.tools.diagnosis import checks
+from lampwork.tools.diagnosis.comparison import compare, observe_with_buffers, tolerance_for
 
 _BATCH_MULTIPLES = (2, 3)
 
@@ -78,7 +78,7 @@ def explain(
     elif comparison.difference:
         rows.append(("Next", "--bisect finds the first operator that differs"))
 
-    data = {name: value for name, value in dataclasses.asdict(report).items() if name not in ("source", "anatomies")}
+    data = {name: value for name, value in dataclasses.asdict(report).items() if name not in ("source", "listings")}
     data |= agreement_data(comparison) | {"html": html, "finding": finding and dataclasses.asdict(finding)}
     text = "\n\n".join(str(part) for part in (report, finding) if part)
     return Outcome(data, rows, text, passed=comparison.difference is None)

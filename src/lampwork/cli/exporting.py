@@ -12,9 +12,9 @@ from lampwork.cli.bench import agreement_data, agreement_row
 from lampwork.cli.models import Model
 from lampwork.cli.packages import inspect
 from lampwork.cli.terminal import Announce, Outcome, quiet, refusing
-from lampwork.diagnosis.comparison import compare, observe, tolerance_for
 from lampwork.packaging.container import SUFFIX
 from lampwork.store.files import unused_path
+from lampwork.tools.diagnosis.comparison import compare, observe, tolerance_for
 
 
 def export(

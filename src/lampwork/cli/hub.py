@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from lampwork.cli.terminal import BadInput, cause_of, quiet, refusing
-from lampwork.compat.tracing import Call
+from lampwork.frontend.dynamo.records import Call
 
 TOKENS, ANSWER_TOKENS, IMAGE_SIDE, AUDIO_SAMPLES = 32, 8, 224, 16000
 VARYING = dict.fromkeys(("input_ids", "attention_mask", "decoder_input_ids", "input_values"), (0, 1))
@@ -102,7 +102,7 @@ def _example(model: Any) -> dict[str, torch.Tensor]:
 
 
 def _tokens(config: Any, count: int) -> torch.Tensor:
-    """From the middle of the vocabulary, since the special ones lie at its ends."""
+    """Token ids from the middle of the vocabulary, since the special tokens lie at its ends."""
     positions = getattr(config, "max_position_embeddings", None) or 0
     count = min(count, positions // 2) if positions > 1 else count
     return torch.randint(config.vocab_size // 4, config.vocab_size // 2, (1, count))

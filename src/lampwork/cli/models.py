@@ -13,10 +13,10 @@ from torch.export import ExportedProgram
 from lampwork.cli import hub
 from lampwork.cli.scripts import import_script
 from lampwork.cli.terminal import BadInput, quiet, refusing
-from lampwork.compat.pytrees import map_leaves
-from lampwork.compat.tracing import Call
-from lampwork.diagnosis.checks import Arguments
-from lampwork.diagnosis.comparison import named_leaves, observe_with_buffers
+from lampwork.frontend.dynamo.records import Call
+from lampwork.support.pytorch.pytrees import map_leaves
+from lampwork.tools.diagnosis.checks import Arguments
+from lampwork.tools.diagnosis.comparison import named_leaves, observe_with_buffers
 
 _KINDS = "a Hugging Face id or folder, a .pt2 file, or file.py:function"
 
@@ -24,7 +24,7 @@ _KINDS = "a Hugging Face id or folder, a .pt2 file, or file.py:function"
 @dataclass(frozen=True)
 class Model:
     stem: str
-    """For the names of files."""
+    """The start of the names of files that are written for this model."""
     build: Callable[[], Call]
     call: Call
     eager: dict[str, Any]

@@ -15,8 +15,8 @@ from lampwork.cli.scripts import import_script
 from lampwork.cli.terminal import Announce, BadInput, Outcome, Row, in_bytes, refusing
 from lampwork.packaging.container import Container
 from lampwork.packaging.loaded import load
-from lampwork.packaging.weights import read_places
-from lampwork.runtime.cores import usable_cores
+from lampwork.support.cores import usable_cores
+from lampwork.support.safetensors import read_places
 
 _VALUES_SHOWN = 6
 

@@ -13,7 +13,7 @@ from lampwork.cli.terminal import BadInput, refusing
 
 
 def import_script(path: Path) -> ModuleType:
-    """Its neighbours can be imported, as when Python runs it."""
+    """Imports a script. It can import the files beside it, as when Python runs it."""
     if not path.is_file():
         raise BadInput(f"there is no file {path}")
     name = re.sub(r"\W", "_", path.stem)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import lampwork as lw
-from lampwork import config, store
+from lampwork import store
 from lampwork.cli.terminal import BadInput, Outcome, Row, in_bytes
+from lampwork.support import config
 
 
 def profile(job_id: str | None) -> Outcome:

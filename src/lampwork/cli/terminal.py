@@ -25,7 +25,7 @@ Row = tuple[str, str | Text]
 
 
 class BadInput(Exception):
-    """Its message is one sentence that names the cause."""
+    """The user's input is at fault. The message is one sentence that names the cause."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def cause_of(error: BaseException) -> str:
 
 @contextlib.contextmanager
 def refusing(what: str, besides: tuple[type[Exception], ...] = ()) -> Iterator[None]:
-    """Around code or data of the user's, whose every exception is bad input."""
+    """Turns any exception from the user's code or data into `BadInput`."""
     try:
         yield
     except Exception as error:
@@ -65,7 +65,7 @@ def refusing(what: str, besides: tuple[type[Exception], ...] = ()) -> Iterator[N
 
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
-    """Around a library that logs or prints a fault at length before it raises it."""
+    """Silences a library that logs or prints a fault at length before it raises it."""
     logging.disable(logging.ERROR)
     try:
         with contextlib.redirect_stderr(io.StringIO()):

@@ -37,7 +37,7 @@ class Pattern(NamedTuple):
 
 
 class Sequences(NamedTuple):
-    """Where each sequence lies, if that is not simply one to a row of the batch."""
+    """Where each sequence lies, if the batch does not simply have one in each row."""
 
     query_offsets: Tensor | None = None
     key_offsets: Tensor | None = None
@@ -46,7 +46,7 @@ class Sequences(NamedTuple):
 
 
 Dense: TypeAlias = Callable[[Tensor, Tensor, Tensor, Tensor | None], tuple[Tensor, Tensor]]
-"""From query, key, value and mask to the output and its log-sum-exp, for sequences of one length."""
+"""Attention over sequences of one length: takes query, key, value and mask, and gives output and log-sum-exp."""
 
 
 def visible(pattern: Pattern, queries: int, keys: int, device: torch.device) -> Tensor | None:

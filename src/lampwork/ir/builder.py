@@ -13,8 +13,8 @@ from lampwork.ir.nodes import Node, Reduction, SourceLine, Value
 from lampwork.ir.primitives import HALVES, PRIMITIVES, convert_number, widened
 from lampwork.ir.sizes import Expr, Shape, Size, Symbol, as_atom, at_most, complexity, minimum
 
-Number: TypeAlias = bool | int | float | Expr
-Operand: TypeAlias = "Array | Number"
+PythonScalar: TypeAlias = bool | int | float | Expr
+Operand: TypeAlias = "Array | PythonScalar"
 Indexer: TypeAlias = Callable[..., Sequence[Size]]
 """Takes one coordinate for each axis, and returns the index to read or write."""
 
@@ -76,7 +76,7 @@ class Builder:
     def __init__(self, symbols: Iterable[Symbol] = ()) -> None:
         self.nodes: list[Node] = []
         self.symbols = set(symbols)
-        """Those that have a value so far."""
+        """The symbols that have a value so far."""
         self.origin: SourceLine | None = None
 
     def append(self, node: Node, operands: Sequence[Array], *results: Array) -> tuple[Array, ...]:
@@ -205,7 +205,9 @@ class Builder:
 
     # ---- indexing by data
 
-    def gather(self, source: Array, shape: Sequence[Size], positions: Sequence[Position], indexer: Indexer) -> Array:
+    def gather(
+        self, source: Array, shape: Sequence[Size], positions: Sequence[PositionOperand], indexer: Indexer
+    ) -> Array:
         """Like `view`, but the indexer also takes the element of each of `positions`, after the coordinates."""
         index, values = self._positioned(tuple(shape), positions, indexer)
         if not positions:
@@ -217,7 +219,7 @@ class Builder:
         base: Array,
         updates: Array,
         indexer: Indexer,
-        positions: Sequence[Position] = (),
+        positions: Sequence[PositionOperand] = (),
         combine: str | None = None,
     ) -> Array:
         """Overwrites `base`, which nothing may use afterwards, and returns its next version."""
@@ -225,7 +227,9 @@ class Builder:
         result = Array(base.dtype, base.shape, base.pinned)
         return self.append(nodes.Scatter(index, combine), (base, updates, *values), result)[0]
 
-    def _positioned(self, shape: Shape, positions: Sequence[Position], indexer: Indexer) -> tuple[Index, list[Array]]:
+    def _positioned(
+        self, shape: Shape, positions: Sequence[PositionOperand], indexer: Indexer
+    ) -> tuple[Index, list[Array]]:
         index = indexer(*coordinates((*shape, *(limit for _, limit in positions))))
         return tuple(index), [self.broadcast(self.cast(value, torch.int64), shape) for value, _ in positions]
 
@@ -258,7 +262,7 @@ class Builder:
             self.check(self.cast(size, torch.int64).eq(wanted), RuntimeError, _MISMATCH)
 
     def require_positive(self, size: Size, error: type[Exception], message: str) -> None:
-        """For a size that torch's tracing lets become zero, though eager would refuse that."""
+        """Checks at run time a size that torch's tracing allows to be zero, though eager would refuse that."""
         if not at_most(1, size):
             self.check(self.cast(size, torch.int64) > 0, error, message)
 
@@ -278,7 +282,7 @@ class Builder:
         return size
 
 
-Position: TypeAlias = tuple[Array, Size]
+PositionOperand: TypeAlias = tuple[Array, Size]
 """Integers, and the limit that they are known to stay below."""
 
 

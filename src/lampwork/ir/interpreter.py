@@ -11,9 +11,10 @@ from torch import Tensor
 
 from lampwork.ir import attention, nodes, quantization
 from lampwork.ir.indexing import Index, dense_strides
-from lampwork.ir.nodes import Graph, Node, Value, leaves, map_leaves
+from lampwork.ir.nodes import Graph, Node, Value
 from lampwork.ir.primitives import CONVERSIONS, PRIMITIVES
 from lampwork.ir.sizes import Atom, Axis, Expr, Maximum, Shape, Size, Symbol, as_atom, dot, evaluate
+from lampwork.support.trees import leaves, map_leaves
 
 
 def interpret(graph: Graph, arguments: Sequence[Any]) -> tuple[Any, ...]:

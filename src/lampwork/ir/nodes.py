@@ -9,6 +9,8 @@ No later node may use the old one, so a pass cannot move a read past a write and
 
 from __future__ import annotations
 
+import copy
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple
@@ -54,12 +56,12 @@ class Value:
 
     @property
     def bytes(self) -> Size:
-        """Should it be stored."""
+        """How much memory the value takes if it is stored."""
         return self.node.bytes if isinstance(self.node, Pack) else self.elements * self.dtype.itemsize
 
     @property
     def strides(self) -> Shape:
-        """Its layout, should it be stored."""
+        """The strides that the value has if it is stored."""
         if self.pinned is not None:
             return self.pinned
         return dense_strides(self.shape) if self.innermost is None else dense_strides(self.shape, self.order)
@@ -163,7 +165,7 @@ class Scatter(Node):
 class Reduce(Node):
     """Folds away the operand's last axes, as many as the result lacks. NaN wins a comparison, then the first.
 
-    Sums of float32 are kept in float64, which the result may therefore be.
+    The target chooses the type that it accumulates in, and a partial result may have that type.
     """
 
     reduction: Reduction
@@ -189,7 +191,7 @@ class Sort(Node):
         return self.operands
 
 
-# ---- tuned kernels; `codegen/kernels/kernels.h` gives their operands' axes
+# ---- tuned kernels; `targets/cpu/kernels/kernels.h` gives their operands' axes
 
 
 @dataclass(eq=False)
@@ -219,7 +221,7 @@ class Pack(Node):
 
     @property
     def bytes(self) -> Size:
-        """For any target."""
+        """The size of the packed weight, with enough padding for the widest instruction set."""
         depth, columns = self.result.shape[2:]
         column = (depth + 1) * 4 if self.form == "panels" else (depth + GROUP - 1) // GROUP * (GROUP + 2)
         return column * ((columns + _WIDEST_PANEL - 1) // _WIDEST_PANEL * _WIDEST_PANEL)
@@ -227,7 +229,7 @@ class Pack(Node):
 
 @dataclass(eq=False)
 class Attention(Node):
-    """To an output and its log-sum-exp. `ir/attention.py` has the formula."""
+    """Gives an output and its log-sum-exp. `ir/attention.py` has the formula."""
 
     roles: tuple[str, ...]
     """What each operand is, by its name in `kernels.h`."""
@@ -248,7 +250,7 @@ class Attention(Node):
 
 @dataclass(eq=False)
 class AttentionBackward(Attention):
-    """To float32 gradients. Beside the forward pass's operands it takes that one's results, and their gradients."""
+    """Gives float32 gradients. It takes the forward pass's operands, its results, and their gradients."""
 
     RESULTS = ("grad_query", "grad_key", "grad_value", "grad_scores")
 
@@ -340,6 +342,18 @@ class Graph:
     constants: set[Value] = field(default_factory=set)
     """With frozen weights, the values that no call changes."""
 
+    def copy(self) -> Graph:
+        """A copy that passes may rewrite. It leaves out `constants`, which a pass finds."""
+        values: dict[Value, Value] = {}
+        copies = list(map(copy.copy, self.nodes))
+        for node in copies:
+            node.operands = tuple(values[operand] for operand in node.operands)
+            for result in node.results:
+                values[result] = Value(result.dtype, result.shape, result.pinned, result.innermost)
+                values[result].node = node
+            node.results = tuple(values[result] for result in node.results)
+        return Graph(copies, self.symbols, self.inputs_overlap)
+
     def is_constant(self, node: Node) -> bool:
         """Whether it need run only once."""
         if isinstance(node, Check):
@@ -356,23 +370,14 @@ def memory_owners(graph: Graph) -> dict[Value, Value]:
     return owners
 
 
+def users_of(graph: Graph) -> dict[Value, list[Node]]:
+    users: dict[Value, list[Node]] = defaultdict(list)
+    for node in graph.nodes:
+        for operand in set(node.operands):
+            users[operand].append(node)
+    return users
+
+
 def source_of(value: Value) -> Value:
     """What a view looks onto, or else the value itself."""
     return value.node.operands[0] if isinstance(value.node, View) else value
-
-
-def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
-    """Rebuilds the tuples, lists and dicts of an operator's arguments or results around new leaves."""
-    if isinstance(tree, tuple):
-        return tuple([map_leaves(function, item) for item in tree])
-    if isinstance(tree, list):
-        return [map_leaves(function, item) for item in tree]
-    if isinstance(tree, dict):
-        return {name: map_leaves(function, item) for name, item in tree.items()}
-    return function(tree)
-
-
-def leaves(tree: Any) -> list[Any]:
-    found: list[Any] = []
-    map_leaves(found.append, tree)
-    return found

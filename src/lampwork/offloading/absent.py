@@ -9,9 +9,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
-from lampwork.compat.subclasses import copy_parts, get_data, is_wrapper
-from lampwork.errors import UnsupportedError
-from lampwork.ir.nodes import map_leaves
+from lampwork.support.errors import UnsupportedError
+from lampwork.support.pytorch.subclasses import copy_parts, get_data, is_wrapper
+from lampwork.support.trees import map_leaves
 
 _ANSWERED_AT_REST = {
     *("__set__", "data", "data_ptr", "grad", "grad_fn", "_base", "_version", "is_leaf", "is_inference"),

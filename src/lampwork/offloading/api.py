@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import Tensor, get_device_module, nn
 
-from lampwork.compat.subclasses import get_data, is_opaque, map_parts, parts, set_data
-from lampwork.errors import UnsupportedError
 from lampwork.offloading import resting
 from lampwork.offloading.files import Pages
 from lampwork.offloading.groups import find_groups
 from lampwork.offloading.paging import Arrival, Pager
+from lampwork.support.errors import UnsupportedError
+from lampwork.support.pytorch.subclasses import get_data, is_opaque, map_parts, parts, set_data
 
 if TYPE_CHECKING:
     from lampwork.offloading.streaming import Streamer
@@ -34,7 +34,7 @@ class _State:
     handles: list[Any] = field(default_factory=list)
 
     def __call__(self, *_: Any) -> None:
-        """As a hook on `state_dict`."""
+        """Runs as a hook on `state_dict`."""
         if self.streamer:
             self.streamer.settle()
         for file in {pages.file for pages in self.pages.values()}:

@@ -14,9 +14,9 @@ import numpy
 import torch
 from torch import Tensor
 
-from lampwork.compat.subclasses import parts
-from lampwork.errors import OffloadError, PackageError
-from lampwork.packaging import weights
+from lampwork.support import safetensors
+from lampwork.support.errors import OffloadError, PackageError
+from lampwork.support.pytorch.subclasses import parts
 
 _WILL_NEED, _DONT_NEED, _POPULATE_READ = 3, 4, 22
 _PRESENT, _SWAPPED, _OF_A_FILE = 1 << 63, 1 << 62, 1 << 61
@@ -27,17 +27,17 @@ _madvise.argtypes = (ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int)
 
 def can_store(weight: Tensor) -> bool:
     return weight.numel() > 0 and all(
-        type(part) in (Tensor, torch.nn.Parameter) and part.layout == torch.strided and weights.can_hold(part)
+        type(part) in (Tensor, torch.nn.Parameter) and part.layout == torch.strided and safetensors.can_hold(part)
         for part in parts(weight).values()
     )
 
 
 def write(path: Path, tensors: Mapping[str, Tensor]) -> None:
-    """To a new file, one tensor at a time."""
-    header, places = weights.lay_out({name: weights.Place.of(tensor) for name, tensor in tensors.items()})
+    """Writes the tensors to a new file, one at a time."""
+    header, places = safetensors.lay_out({name: safetensors.TensorInfo.of(tensor) for name, tensor in tensors.items()})
     try:
         with path.open("xb") as file:
-            file.writelines(weights.contents(header, (tensors[name].cpu() for name in places)))
+            file.writelines(safetensors.contents(header, (tensors[name].cpu() for name in places)))
     except OSError as error:  # that of a full disk names no file
         raise OSError(error.errno, error.strerror, str(path)) from None
 
@@ -51,7 +51,7 @@ class WeightFile:
                 self._memory = memoryview(
                     mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0))
                 )
-                self.places = weights.read_places(self._memory)
+                self.places = safetensors.read_places(self._memory)
             except (PackageError, struct.error, ValueError, LookupError, TypeError, AttributeError) as error:
                 raise OffloadError(f"{path} is not a safetensors file that Lampwork can read: {error!r}") from None
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
@@ -81,7 +81,7 @@ def _identity(status: os.stat_result) -> tuple[int, ...]:
 
 
 class Pages:
-    """Those of one weight, which a file holds as the tensors of these names."""
+    """The pages of one weight, which a file holds as the tensors of these names."""
 
     def __init__(self, file: WeightFile, *names: str) -> None:
         self.file = file

@@ -16,12 +16,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from lampwork.compat.state import opaque_to_dynamo
 from lampwork.offloading.files import Pages, WeightFile
 from lampwork.offloading.order import Order
+from lampwork.support.pytorch.state import opaque_to_dynamo
 
 _START = -1
-"""In place of a group: the whole model is called."""
+"""Stands in place of a group's number when the whole model is called."""
 
 _pagers: weakref.WeakValueDictionary[int, Pager] = weakref.WeakValueDictionary()
 _numbers = itertools.count()

@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from lampwork.compat.subclasses import get_data, map_parts, parts, set_data
+from lampwork.support.pytorch.subclasses import get_data, map_parts, parts, set_data
 
 _ALIGNMENT = 64
 _WEIGHTS_IN_A_SLAB = 16
@@ -56,7 +56,7 @@ def _pack(sizes: dict[Tensor, int]) -> Iterator[tuple[int, list[Tensor]]]:
 
 
 def _round_up(size: int) -> int:
-    """To a power of two."""
+    """Rounds up to a power of two."""
     return 1 << (size - 1).bit_length()
 
 

@@ -24,7 +24,7 @@ class Conversion:
     model: Any
     converter: Any
     name: str
-    """Of the first tensor that it makes."""
+    """The name of the first tensor that the conversion makes."""
     patterns: dict[str, str] = field(default_factory=dict)
     """For each key of the checkpoint that it takes, the converter's pattern that matched."""
 

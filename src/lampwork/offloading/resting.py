@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 from torch import Tensor, nn
 
-from lampwork.compat.subclasses import get_data, is_wrapper, map_parts, parts, set_data
-from lampwork.errors import OffloadError
 from lampwork.offloading import files, pretrained
 from lampwork.offloading.files import Pages, WeightFile
 from lampwork.offloading.groups import Group
+from lampwork.support.errors import OffloadError
+from lampwork.support.pytorch.subclasses import get_data, is_wrapper, map_parts, parts, set_data
 
 
 class Folder:
@@ -129,7 +129,7 @@ def _convert(conversion: pretrained.Conversion, taken: Sequence[_Source]) -> dic
 def write_weights(
     model: nn.Module, groups: Sequence[Group], folder: Folder, known: Container[Tensor]
 ) -> dict[Tensor, Pages]:
-    """Those that are not `known` to be on disk. No weight is moved until all have been written."""
+    """Writes the weights that are not `known` to be on disk. None is moved until all have been written."""
     names = {weight: name for name, weight in model.named_parameters()}
     written = []
     for number, group in enumerate(groups):

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from lampwork.compat.subclasses import copy_parts, get_data, is_wrapper, parts, set_data
 from lampwork.offloading import absent
 from lampwork.offloading.files import Pages
 from lampwork.offloading.groups import Group
 from lampwork.offloading.order import Order
 from lampwork.offloading.transfers import Transfers
+from lampwork.support.pytorch.subclasses import copy_parts, get_data, is_wrapper, parts, set_data
 
 _outside_graphs: Callable[[Any], Any] = torch.compiler.disable(
     reason="offload moves weights to the device here, between graphs; use compile_repeated_blocks"

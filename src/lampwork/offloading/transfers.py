@@ -17,18 +17,18 @@ from typing import Any
 import torch
 from torch import Tensor, get_device_module
 
-from lampwork.compat.subclasses import get_data, map_parts, parts
 from lampwork.offloading import pinning
 from lampwork.offloading.files import Pages
+from lampwork.support.pytorch.subclasses import get_data, map_parts, parts
 
 
 class Transfers:
-    """For a device without streams: each copy is made when it is needed."""
+    """Copies for a device without streams. Each copy is made when it is needed."""
 
     def __init__(self, device: torch.device, pages: Mapping[Tensor, Pages], non_blocking: bool = False) -> None:
         self._device, self._pages, self._non_blocking = device, pages, non_blocking
         self._slabs: list[Tensor] = []
-        """Kept, since a copy may still be reading a weight that has been replaced."""
+        """The pinned memory is kept, since a copy may still be reading a weight that has been replaced."""
 
     @staticmethod
     def to(device: torch.device, pages: Mapping[Tensor, Pages], non_blocking: bool) -> Transfers:

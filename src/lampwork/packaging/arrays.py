@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, Protocol
 
-from lampwork.packaging.dtypes import DTYPES, name_of
+from lampwork.support.dtypes import DTYPES, name_of
 
 
 class Arrays(Protocol):

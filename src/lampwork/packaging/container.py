@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
-import itertools
 import json
 import mmap
 import os
@@ -20,13 +19,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from lampwork.errors import PackageError
+from lampwork.support.bounded_json import LARGEST_MANIFEST, parse_json, within_limits
+from lampwork.support.errors import PackageError
 
 FORMAT = 1
 SUFFIX = ".lwp"
 MANIFEST, WEIGHTS = "manifest.json", "weights.safetensors"
 INDUCTOR_LIBRARY, INDUCTOR_CALLS, INDUCTOR_CHECKS = "inductor/model.so", "inductor/calls.json", "inductor/checks.so"
-LARGEST_MANIFEST, DEEPEST_MANIFEST, MOST_MEMBERS = 32 << 20, 100, 4096
 BLOCK = 8 << 20
 """The weights have a CRC-32 for each block of this many bytes, so that several threads can check them."""
 
@@ -69,7 +68,7 @@ def write(path: Path, manifest: dict[str, Any], members: Mapping[str, bytes], we
                 whole = {"format": FORMAT, **manifest, "members": hashes, "weight_checksums": blocks}
                 whole = json.loads(json.dumps(whole))
                 archive.writestr(
-                    _entry(MANIFEST), _within_limits(json.dumps({**whole, "checksum": _checksum(whole)}).encode())
+                    _entry(MANIFEST), within_limits(json.dumps({**whole, "checksum": _checksum(whole)}).encode())
                 )
             file.flush()
             os.fsync(file.fileno())
@@ -85,7 +84,7 @@ def _entry(name: str) -> zipfile.ZipInfo:
 
 
 def _write_weights(archive: zipfile.ZipFile, weights: Iterable[Any]) -> list[int]:
-    """They come first, and a field of padding puts them on the second page."""
+    """Writes the weights as the first member. A field of padding makes them start on the second page."""
     entry = _entry(WEIGHTS)
     padding = _PAGE - _LOCAL_HEADER.size - len(WEIGHTS) - _ZIP64_FIELD_BYTES - 4
     entry.extra = struct.pack(f"<2H{padding}x", _PADDING_FIELD, padding)
@@ -104,19 +103,7 @@ def _write_weights(archive: zipfile.ZipFile, weights: Iterable[Any]) -> list[int
 
 # ---- reading
 
-
-def _within_limits(text: bytes) -> bytes:
-    if len(text) > LARGEST_MANIFEST:
-        raise PackageError(f"a manifest may have {LARGEST_MANIFEST} bytes, and this has {len(text)}")
-    unquoted = b"".join(text.replace(b"\\\\", b"").replace(b'\\"', b"").split(b'"')[::2])
-    brackets = unquoted.translate(bytes.maketrans(b"[{]}", b"\2\2\0\0"), bytes(set(range(256)) - set(b"[{]}")))
-    if any(depth > DEEPEST_MANIFEST for depth in itertools.accumulate(step - 1 for step in brackets)):
-        raise PackageError(f"a manifest may be nested {DEEPEST_MANIFEST} deep, and this is deeper")
-    return text
-
-
-def parse_json(text: bytes) -> Any:
-    return json.loads(_within_limits(text))
+MOST_MEMBERS = 4096
 
 
 @contextlib.contextmanager
@@ -197,8 +184,8 @@ class Container:
             raise PackageError("its weights are compressed or cut short")
         return start, entry.file_size
 
-    def watch(self, path: Path) -> Watch:
-        return Watch(path, self._file.fileno(), self._status, self._weights_place(), self.manifest)
+    def watch(self, path: Path) -> FileWatch:
+        return FileWatch(path, self._file.fileno(), self._status, self._weights_place(), self.manifest)
 
     def map_weights(self) -> memoryview:
         """Pages are shared with every other process that maps them, until they are written."""
@@ -215,7 +202,7 @@ class Container:
         _verify_weights(self._file.fileno(), *self._weights_place(), self.manifest["weight_checksums"], threads)
 
 
-class Watch:
+class FileWatch:
     """Mapped weights follow their file, so a call must know that nobody has written into it."""
 
     def __init__(

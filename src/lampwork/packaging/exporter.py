@@ -11,17 +11,21 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
-import lampwork
-from lampwork import config
-from lampwork.codegen import program as c_program
-from lampwork.codegen.targets import Target, choose_target, targets_of_this_architecture
-from lampwork.compat import exported
-from lampwork.config import Options
-from lampwork.errors import PackageError
+from lampwork.frontend.export import flattening
 from lampwork.packaging import container, tracing
 from lampwork.packaging.inductor_payload import inductor_payload
 from lampwork.packaging.interface import describe_call, describe_port
 from lampwork.packaging.native_payload import native_payload
+from lampwork.support import config
+from lampwork.support.config import Options
+from lampwork.support.errors import PackageError
+from lampwork.support.version import VERSION
+from lampwork.targets.cpu.instruction_sets import (
+    InstructionSet,
+    choose_instruction_set,
+    instruction_sets_of_this_architecture,
+)
+from lampwork.targets.cpu.target import CpuTarget
 
 
 def export(
@@ -49,20 +53,20 @@ def export(
     libraries = _operator_libraries(op_libraries)
     if resolved.backend != "inductor":
         for target in chosen:
-            c_program.prepare(target, resolved)
+            CpuTarget(resolved, target).warm_up()
 
     traced = tracing.trace(model, args, kwargs or {}, dynamic_shapes)
-    flat = exported.flatten(traced.program)
+    flat = flattening.flatten(traced.program)
     call = describe_call(traced, flat)
     if _is_for_inductor(flat, resolved):
-        chosen = [choose_target(resolved.cpu_target) if targets is None else _only(chosen)]
+        chosen = [choose_instruction_set(resolved.cpu_target) if targets is None else _only(chosen)]
         payload = inductor_payload(flat, call, chosen[0], resolved)
     else:
         payload = native_payload(flat, call, chosen, resolved)
 
     tables, needs = payload.tables, payload.needs
     manifest = call | {
-        "lampwork": lampwork.__version__,
+        "lampwork": VERSION,
         "platform": [platform.system(), platform.machine()],
         "targets": [target.name for target in chosen],
         "libraries": payload.libraries,
@@ -78,8 +82,8 @@ def export(
     return os.fspath(path)
 
 
-def _targets(names: Sequence[str] | None, options: Options) -> list[Target]:
-    known = {target.name: target for target in targets_of_this_architecture()}
+def _targets(names: Sequence[str] | None, options: Options) -> list[InstructionSet]:
+    known = {target.name: target for target in instruction_sets_of_this_architecture()}
     if names is None:
         names = list(known) if options.cpu_target == "auto" else [options.cpu_target]
     names = [names] if isinstance(names, str) else list(names)
@@ -88,13 +92,13 @@ def _targets(names: Sequence[str] | None, options: Options) -> list[Target]:
     return [target for name, target in known.items() if name in names]
 
 
-def _only(targets: Sequence[Target]) -> Target:
+def _only(targets: Sequence[InstructionSet]) -> InstructionSet:
     if len(targets) > 1:
         raise ValueError(f"the inductor backend builds for one target, not for {len(targets)}")
     return targets[0]
 
 
-def _is_for_inductor(flat: exported.Flattened, options: Options) -> bool:
+def _is_for_inductor(flat: flattening.Flattened, options: Options) -> bool:
     others = ", ".join(str(device) for device in flat.devices if device.type != "cpu")
     if others and options.backend == "native":
         raise PackageError(f'the native backend runs on the CPU, and the model has tensors on {others}; use "auto"')

@@ -11,14 +11,15 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lampwork.codegen.targets import cpu_features
-from lampwork.compat import aoti, aten
-from lampwork.compat.aoti_hosting import dense, dense_copy
-from lampwork.errors import PackageError
 from lampwork.packaging import arrays, container, in_torch, sites
 from lampwork.packaging.arrays import Arrays
 from lampwork.packaging.invocation import Checker, Weights
 from lampwork.store import private_copy
+from lampwork.support.errors import PackageError
+from lampwork.support.pytorch import aten
+from lampwork.targets.cpu.instruction_sets import cpu_features
+from lampwork.targets.inductor import aoti
+from lampwork.targets.inductor.aoti_hosting import dense, dense_copy
 
 _ALIGNMENT = 16
 """What Inductor's kernels for a GPU assume of an input's address."""
@@ -27,7 +28,7 @@ _ALIGNMENT = 16
 class _Bound(NamedTuple):
     tensors: list[Tensor]
     streams: set[Any]
-    """Those that the allocator knows to read them."""
+    """The streams that the allocator has been told read the weights."""
 
 
 class InInductor:

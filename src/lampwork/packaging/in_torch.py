@@ -12,16 +12,16 @@ import numpy
 import torch
 from torch import Tensor
 
-from lampwork.backends.base import NeedsTracing
-from lampwork.compat import aten, custom_operators
-from lampwork.driver import encoding
-from lampwork.errors import PackageError
 from lampwork.packaging import arrays
 from lampwork.packaging.arrays import Arrays
-from lampwork.packaging.dtypes import name_of
 from lampwork.packaging.invocation import Checker, Weights
+from lampwork.runtime import serialization
+from lampwork.runtime.executable import NeedsTracing
 from lampwork.runtime.library import Library
 from lampwork.store import private_copy
+from lampwork.support.dtypes import name_of
+from lampwork.support.errors import PackageError
+from lampwork.support.pytorch import aten, custom_operators
 
 
 class InTorch:
@@ -40,8 +40,8 @@ class InTorch:
 
         blobs = [members[f"constants/{number}"] for number in range(needs["constants"])]
         try:
-            executable = encoding.decode(needs["program"], library, blobs, checks_fakes=False)
-        except encoding.Unencodable as obstacle:
+            executable = serialization.decode(needs["program"], library, blobs, checks_fakes=False)
+        except serialization.Unencodable as obstacle:
             raise PackageError(str(obstacle)) from None
         assert executable is not None
         self._run, self._checker = executable.run, Checker(manifest, library(0))

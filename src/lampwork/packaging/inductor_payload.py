@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lampwork.codegen.targets import Target
-from lampwork.codegen.toolchain import KERNELS, build_library
-from lampwork.compat import aoti, aoti_hosting, exported
-from lampwork.compat.exported import Flattened, SizeSource
-from lampwork.config import Options
-from lampwork.errors import PackageError
+from lampwork.frontend.export import flattening
+from lampwork.frontend.export.flattening import Flattened, SizeSource
 from lampwork.ir.sizes import Symbol, as_atom
 from lampwork.packaging import container, sites
-from lampwork.packaging.interface import Layout, Payload, Stored, ports_of
+from lampwork.packaging.interface import Payload, PortLayout, Stored, ports_of
 from lampwork.packaging.tables import Tables, is_plain_relation, write_tables
+from lampwork.support.config import Options
+from lampwork.support.errors import PackageError
+from lampwork.targets.cpu import c_files
+from lampwork.targets.cpu.instruction_sets import InstructionSet
+from lampwork.targets.cpu.toolchain import build_library
+from lampwork.targets.inductor import aoti, aoti_hosting
 
 # The checks share a file with the code that calls a native program. In a package that needs torch, it never does.
 _NO_PROGRAM = """
@@ -26,27 +28,27 @@ int lw_prepare(const lw_host *host, void *context, lw_slot *slots, int threads) 
 """
 
 
-def inductor_payload(flat: Flattened, call: Mapping[str, Any], target: Target, options: Options) -> Payload:
+def inductor_payload(flat: Flattened, call: Mapping[str, Any], target: InstructionSet, options: Options) -> Payload:
     if options.quantize:
         raise PackageError("only the native backend, on the CPU, can quantize")
-    device, stored, numbers = _device(flat), Stored(flat, {}), exported.numbers_of(flat.graph)
-    arguments, results = exported.examples_of(flat.graph)
+    device, stored, numbers = _device(flat), Stored(flat, {}), flattening.numbers_of(flat.graph)
+    arguments, results = flattening.examples_of(flat.graph)
     first_weight, first_input = len(flat.sources), len(flat.sources) + len(flat.weights)
     symbols: dict[Symbol, SizeSource] = {}
     for example, source in zip(arguments, flat.sources, strict=False):
         if isinstance(symbol := as_atom(numbers.convert(example)), Symbol):
             symbols[symbol] = _narrowed(source)
 
-    def layout(example: Tensor) -> Layout:
+    def layout(example: Tensor) -> PortLayout:
         shape, strides = (tuple(map(numbers.convert, one)) for one in (example.shape, example.stride()))
-        return Layout(example.dtype, shape, strides)
+        return PortLayout(example.dtype, shape, strides)
 
     given, orders = (
         list(map(layout, arguments[first_input:])),
         list(map(aoti_hosting.order_of, arguments[first_input:])),
     )
     _, outputs = ports_of(call, given, map(layout, results))  # now, so that a refusal does not wait for the build
-    with exported.collecting_guards(flat.graph) as conditions:
+    with flattening.collecting_guards(flat.graph) as conditions:
         compiled = aoti.compile_ahead(flat.graph, target, device)
     flat.require_unshared(compiled.written)
     given = [one._replace(is_written=n in compiled.written) for n, one in enumerate(given, first_input)]
@@ -60,8 +62,8 @@ def inductor_payload(flat: Flattened, call: Mapping[str, Any], target: Target, o
 
     writes = not compiled.written.isdisjoint(range(first_weight, first_input))
     tables = Tables(inputs, outputs, symbols, relations, stored.offsets, stored.size, writes, None, [])
-    checks = build_library([write_tables(tables) + _NO_PROGRAM], (), options, support=[KERNELS / "package.c"])
-    members = {f"source/{path.name}": path.read_bytes() for path in (*KERNELS.glob("*.h"), KERNELS / "loader.c")}
+    checks = build_library([write_tables(tables) + _NO_PROGRAM], (), options, support=c_files.find("package.c"))
+    members = {f"source/{path.name}": path.read_bytes() for path in c_files.find("*.h", "loader.c")}
     members |= {
         container.INDUCTOR_CHECKS: checks.read_bytes(),
         container.INDUCTOR_LIBRARY: compiled.library,

@@ -9,16 +9,18 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lampwork.compat import exported, pytrees
-from lampwork.errors import PackageError
+from lampwork.frontend.export import flattening
 from lampwork.ir.sizes import Shape
-from lampwork.packaging import tracing, trees, weights
-from lampwork.packaging.dtypes import DTYPES, name_of
+from lampwork.packaging import tracing, trees
 from lampwork.packaging.invocation import MOST_DIMENSIONS
 from lampwork.packaging.tables import Port, Tables
+from lampwork.support import safetensors
+from lampwork.support.dtypes import DTYPES, name_of
+from lampwork.support.errors import PackageError
+from lampwork.support.pytorch import pytrees
 
 
-class Layout(NamedTuple):
+class PortLayout(NamedTuple):
     dtype: torch.dtype
     shape: Shape
     strides: Shape = ()
@@ -28,17 +30,19 @@ class Layout(NamedTuple):
 class Stored:
     """The weights, in the order that the program takes them, and their places in the file."""
 
-    def __init__(self, flat: exported.Flattened, constants: Mapping[str, Tensor]) -> None:
+    def __init__(self, flat: flattening.Flattened, constants: Mapping[str, Tensor]) -> None:
         self.tensors = {tracing.weight_name(name): weight for name, weight in flat.weights.items()} | dict(constants)
         for name, weight in self.tensors.items():
-            if not weights.can_hold(weight):
+            if not safetensors.can_hold(weight):
                 raise PackageError(f"{name} is {weight.dtype}, which a package cannot hold")
-        self._header, self._places = weights.lay_out({n: weights.Place.of(w) for n, w in self.tensors.items()})
+        self._header, self._places = safetensors.lay_out(
+            {n: safetensors.TensorInfo.of(w) for n, w in self.tensors.items()}
+        )
         self.offsets = [self._places[name].start for name in self.tensors]
         self.size = len(self._header) + sum(place.size for place in self._places.values())
 
     def contents(self) -> Iterator[Any]:
-        return weights.contents(self._header, (self.tensors[name] for name in self._places))
+        return safetensors.contents(self._header, (self.tensors[name] for name in self._places))
 
 
 @dataclass
@@ -54,7 +58,7 @@ class Payload:
     """What it asks of torch."""
 
 
-def describe_call(traced: tracing.Traced, flat: exported.Flattened) -> dict[str, Any]:
+def describe_call(traced: tracing.ExportTrace, flat: flattening.Flattened) -> dict[str, Any]:
     spec = traced.program.call_spec
     args, kwargs = pytrees.describe(spec.in_spec, iter(flat.inputs))["children"]
     names = [*traced.positional[: len(args["keys"])], *kwargs["keys"]]
@@ -67,12 +71,12 @@ def describe_call(traced: tracing.Traced, flat: exported.Flattened) -> dict[str,
 
 
 def ports_of(
-    call: Mapping[str, Any], tensors: Iterable[Layout], results: Iterable[Layout]
+    call: Mapping[str, Any], tensors: Iterable[PortLayout], results: Iterable[PortLayout]
 ) -> tuple[list[Port], list[Port]]:
     """The inputs and the outputs. `tensors` are those inputs that are no numbers."""
     tensors, inputs = iter(tensors), []
     for name, is_number in (leaf for item in call["arguments"].items() for leaf in _leaf_names(*item)):
-        dtype, shape, strides, is_written = Layout(torch.int64, ()) if is_number else next(tensors)
+        dtype, shape, strides, is_written = PortLayout(torch.int64, ()) if is_number else next(tensors)
         inputs.append(Port(name, name_of(dtype), shape, strides, is_written, is_number))
     outputs = [
         Port(name, name_of(layout.dtype), layout.shape, is_number=is_number)
@@ -87,7 +91,7 @@ def ports_of(
 
 
 def _leaf_names(name: str, tree: trees.Tree) -> Iterator[tuple[str, bool]]:
-    """Of each tensor or number, and whether it is a number."""
+    """The name of each tensor or number in a tree, and whether it is a number."""
     if "tensor" in tree or "number" in tree:
         yield name, "number" in tree
     for key, child in zip(tree.get("keys", ()), tree.get("children", ()), strict=True):

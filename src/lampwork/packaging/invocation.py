@@ -1,4 +1,4 @@
-"""Calls a package's library by `codegen/kernels/package.h`."""
+"""Calls a package's library by `runtime/c/package.h`."""
 
 from __future__ import annotations
 
@@ -11,18 +11,18 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
-from lampwork.errors import PackageError
 from lampwork.packaging import arrays
 from lampwork.packaging.arrays import Arrays
-from lampwork.packaging.dtypes import DTYPES
-from lampwork.packaging.weights import Place
 from lampwork.runtime import signals
 from lampwork.runtime.blocks import Block
-from lampwork.runtime.cores import usable_cores
 from lampwork.runtime.library import Library
+from lampwork.support.cores import usable_cores
+from lampwork.support.dtypes import DTYPES
+from lampwork.support.errors import PackageError
+from lampwork.support.safetensors import TensorInfo
 
-Weights: TypeAlias = dict[str, tuple[Place, int, Any]]
-"""Each with its address, and what keeps that alive."""
+Weights: TypeAlias = dict[str, tuple[TensorInfo, int, Any]]
+"""The address of each weight, and the objects that keep that memory alive."""
 
 MOST_DIMENSIONS = 12
 _TENSOR = struct.Struct(f"Pii{2 * MOST_DIMENSIONS}q")
@@ -116,13 +116,13 @@ def torchs_threads() -> int | None:
     """A second pool beside torch's would spin against it."""
     if sys.modules.get("torch") is None:
         return None
-    from lampwork.compat.aten import parallel_entry
+    from lampwork.support.pytorch.aten import parallel_entry
 
     return parallel_entry()
 
 
 class InC:
-    """For a package that leaves nothing to torch. It is the call that a C program makes."""
+    """Runs a package that leaves nothing to torch, by the same call that a C program makes."""
 
     def __init__(self, manifest: Mapping[str, Any], content: bytes) -> None:
         self._library = Library.from_bytes(content, torchs_threads())

@@ -12,16 +12,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
-from lampwork import config
-from lampwork.codegen.targets import runnable_targets
-from lampwork.errors import PackageError
 from lampwork.packaging import arrays, container, trees
 from lampwork.packaging.arrays import Arrays
-from lampwork.packaging.container import Container, Watch
-from lampwork.packaging.dtypes import name_of
+from lampwork.packaging.container import Container, FileWatch
 from lampwork.packaging.invocation import InC, Weights
-from lampwork.packaging.weights import Place, read_places
-from lampwork.runtime.cores import usable_cores
+from lampwork.support import config
+from lampwork.support.cores import usable_cores
+from lampwork.support.dtypes import name_of
+from lampwork.support.errors import PackageError
+from lampwork.support.safetensors import TensorInfo, read_places
+from lampwork.targets.cpu.instruction_sets import runnable_instruction_sets
 
 
 class Engine(Protocol):
@@ -58,7 +58,7 @@ def load(path: str | os.PathLike[str], threads: int | None = None, *, verify: bo
 
 
 def _choose_target(offered: Sequence[str], wanted: str) -> str:
-    runnable = [target.name for target in runnable_targets() if wanted in ("auto", target.name)]
+    runnable = [target.name for target in runnable_instruction_sets() if wanted in ("auto", target.name)]
     if (target := next((name for name in runnable if name in offered), None)) is None:
         limit = "this CPU runs" if wanted == "auto" else f"cpu_target={wanted!r} leaves"
         raise PackageError(f"it has code for {', '.join(offered)}, and {limit} {', '.join(runnable) or 'nothing'}")
@@ -91,7 +91,7 @@ class Package:
         target: str,
         engine: Engine,
         mapped: memoryview,
-        watch: Watch,
+        watch: FileWatch,
         threads: int | None,
     ) -> None:
         self.path, self.target, self.threads = path, target, threads
@@ -117,7 +117,7 @@ class Package:
         return [port["name"] for port in self._manifest["outputs"]]
 
     def call_flat(self, inputs: Sequence[Any]) -> Sequence[Any]:
-        """As a C program calls it: with a value for each of `input_names`, for an array for each of `output_names`."""
+        """Takes a value for each of `input_names` and returns an array for each of `output_names`, as the C does."""
         inputs, torch = list(inputs), sys.modules.get("torch")
         if len(inputs) != len(self._manifest["inputs"]):
             raise ValueError(f"the model's inputs are {', '.join(self.input_names)}, and {len(inputs)} were given")
@@ -165,5 +165,5 @@ class Package:
         return f"Package({str(self.path)!r}, target={self.target!r})"
 
 
-def _same_bytes(place: Place, first: int, second: int) -> bool:
+def _same_bytes(place: TensorInfo, first: int, second: int) -> bool:
     return not place.size or not ctypes.CDLL(None).memcmp(*map(ctypes.c_void_p, (first, second, place.size)))

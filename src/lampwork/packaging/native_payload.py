@@ -8,60 +8,63 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from lampwork.backends.base import Executable
-from lampwork.backends.native import script
-from lampwork.codegen import program as c_program
-from lampwork.codegen.targets import Target
-from lampwork.codegen.toolchain import KERNELS, build_library
-from lampwork.compat import aten
-from lampwork.compat.aten_calls import Unlowerable
-from lampwork.compat.exported import Flattened
-from lampwork.config import Options
-from lampwork.driver import encoding
-from lampwork.errors import PackageError
+from lampwork.frontend.export.flattening import Flattened
+from lampwork.ir.aten_calls import Unlowerable
 from lampwork.packaging import container
-from lampwork.packaging.building import Built, build
-from lampwork.packaging.interface import Layout, Payload, Stored, ports_of
+from lampwork.packaging.building import Planned, plan_package
+from lampwork.packaging.interface import Payload, PortLayout, Stored, ports_of
 from lampwork.packaging.tables import Tables, write_tables
-from lampwork.stats import counters
+from lampwork.runtime import script, serialization
+from lampwork.runtime.executable import Executable
+from lampwork.support.config import Options
+from lampwork.support.counters import counters
+from lampwork.support.errors import PackageError
+from lampwork.support.pytorch import aten
+from lampwork.targets.cpu import c_files
+from lampwork.targets.cpu.emitter import program as c_program
+from lampwork.targets.cpu.instruction_sets import InstructionSet
+from lampwork.targets.cpu.target import CpuTarget
+from lampwork.targets.cpu.toolchain import build_library
 
 _UNITS = 2
-"""For each target. It does not follow the cores, so that equal inputs give equal bytes on any machine."""
+"""How many parts each program is compiled in. It is fixed, so that an export has the same bytes on any machine."""
 
 
-def native_payload(flat: Flattened, call: Mapping[str, Any], targets: Sequence[Target], options: Options) -> Payload:
+def native_payload(
+    flat: Flattened, call: Mapping[str, Any], targets: Sequence[InstructionSet], options: Options
+) -> Payload:
     try:
-        built = build(flat, options)
+        planned = plan_package(flat, CpuTarget(options, targets[0]), options)
     except Unlowerable as reason:
         raise PackageError(f"the model cannot be packaged, because {reason}") from reason
-    counters.add("fallback_ops", len(built.fallback_ops))
+    counters.add("fallback_ops", len(planned.fallback_ops))
 
-    stored, members = Stored(flat, built.constants), dict[str, bytes]()
-    tables = _tables(built, call, stored)
-    needs = _describe_needs(built, members) if built.needs_torch else None
-    members |= _libraries(built, write_tables(tables), targets, options)
-    return Payload(stored, tables, members, len(built.plans), needs)
+    stored, members = Stored(flat, planned.constants), dict[str, bytes]()
+    tables = _tables(planned, call, stored)
+    needs = _describe_needs(planned, members) if planned.needs_torch else None
+    members |= _libraries(planned, write_tables(tables), targets, options)
+    return Payload(stored, tables, members, len(planned.plans), needs)
 
 
-def _tables(built: Built, call: Mapping[str, Any], stored: Stored) -> Tables:
-    expansion = built.expansion
-    positions = range(len(built.symbols) + len(stored.tensors) - len(built.constants), expansion.arguments)
-    refs = ((expansion.inputs[position], position in built.written) for position in positions)
-    tensors = (Layout(ref.dtype, ref.shape, ref.strides, is_written) for ref, is_written in refs)
-    inputs, outputs = ports_of(call, tensors, (Layout(ref.dtype, ref.shape) for ref in expansion.outputs))
+def _tables(planned: Planned, call: Mapping[str, Any], stored: Stored) -> Tables:
+    expansion = planned.expansion
+    positions = range(len(planned.symbols) + len(stored.tensors) - len(planned.constants), expansion.arguments)
+    refs = ((expansion.inputs[position], position in planned.written) for position in positions)
+    tensors = (PortLayout(ref.dtype, ref.shape, ref.strides, is_written) for ref, is_written in refs)
+    inputs, outputs = ports_of(call, tensors, (PortLayout(ref.dtype, ref.shape) for ref in expansion.outputs))
 
     numbers = dict(zip(positions, (n for n, port in enumerate(inputs) if not port.is_number), strict=True))
     held = [position for position in expansion.all_inputs if position not in numbers]
     numbers |= {position: ~number for number, position in enumerate(held)}
-    program = None if built.needs_torch else built.scripts[0]
+    program = None if planned.needs_torch else planned.programs[0].script
     arguments = [numbers[position] for position in program.inputs] if program else []
-    writes = not built.written.isdisjoint(held)
+    writes = not planned.written.isdisjoint(held)
     return Tables(
-        inputs, outputs, built.symbols, built.relations, stored.offsets, stored.size, writes, program, arguments
+        inputs, outputs, planned.symbols, planned.relations, stored.offsets, stored.size, writes, program, arguments
     )
 
 
-def _describe_needs(built: Built, members: dict[str, bytes]) -> dict[str, Any]:
+def _describe_needs(planned: Planned, members: dict[str, bytes]) -> dict[str, Any]:
     """Adds the program's constants to the members."""
     constants: list[bytes] = []
 
@@ -70,27 +73,32 @@ def _describe_needs(built: Built, members: dict[str, bytes]) -> dict[str, Any]:
         return len(constants) - 1
 
     try:
-        program = encoding.encode(Executable(built.run), built.libraries.index, add_constant)
-    except encoding.Unencodable as obstacle:
+        program = serialization.encode(Executable(planned.run), planned.programs.index, add_constant)
+    except serialization.Unencodable as obstacle:
         raise PackageError(f"the model cannot be packaged, because {obstacle}") from None
     members |= {f"constants/{number}": blob for number, blob in enumerate(constants)}
-    calls = (action.function for one in built.scripts for action in one.actions if isinstance(action, script.Call))
+    calls = (
+        action.function
+        for one in planned.programs
+        for action in one.script.actions
+        if isinstance(action, script.TorchCall)
+    )
     names = {aten.name_of_target(getattr(one, "function", one)) or type(one).__name__ for one in calls}
     return {"operators": sorted(names), "constants": len(constants), "program": program}
 
 
-def _libraries(built: Built, tables: str, targets: Sequence[Target], options: Options) -> dict[str, bytes]:
-    """With their source, and the loader's."""
-    members = {f"source/{path.name}": path.read_bytes() for path in (*KERNELS.glob("*.h"), KERNELS / "loader.c")}
+def _libraries(planned: Planned, tables: str, targets: Sequence[InstructionSet], options: Options) -> dict[str, bytes]:
+    """Builds the libraries. Returns them as members, with their source and the loader's."""
+    members = {f"source/{path.name}": path.read_bytes() for path in c_files.find("*.h", "loader.c")}
     members["source/tables.c"] = tables.encode()
     jobs = {}
     with ThreadPoolExecutor(len(targets)) as pool:
         for target in targets:
-            for number, plan in enumerate(built.plans):
+            for number, plan in enumerate(planned.plans):
                 source, units = c_program.write_program(plan, target), []
                 if number == 0:
                     source, units = (
-                        dataclasses.replace(source, support=(*source.support, KERNELS / "package.c")),
+                        dataclasses.replace(source, support=(*source.support, *c_files.find("package.c"))),
                         [tables],
                     )
                 members[f"source/{target.name}/{number}.c"] = source.text.encode()

@@ -7,17 +7,16 @@ from typing import Any
 
 import torch
 
-from lampwork.capture import literals
-from lampwork.compat import custom_operators
-from lampwork.compat.aoti_hosting import Result, Site, Slot
-from lampwork.errors import PackageError
+from lampwork.support.errors import PackageError
+from lampwork.support.pytorch import custom_operators, literals
+from lampwork.targets.inductor.aoti_hosting import Parameter, ResultLayout, Site
 
 
 def encode(site: Site) -> dict[str, Any]:
     def argument(value: Any) -> Any:
         if isinstance(value, list):
             return list(map(argument, value))
-        if isinstance(value, Slot):
+        if isinstance(value, Parameter):
             return {value.kind: value.index}
         if not literals.is_literal(value):
             raise PackageError(f"{site.operator.name()} is given a {type(value).__name__}, which a package cannot hold")
@@ -40,14 +39,14 @@ def decode(site: Mapping[str, Any], device: torch.device) -> Site:
         if isinstance(data, list):
             return list(map(argument, data))
         ((kind, content),) = data.items()
-        value = _literal(content) if kind == "constant" else Slot(kind, content)
+        value = _literal(content) if kind == "constant" else Parameter(kind, content)
         return device if isinstance(value, torch.device) and value.type == device.type else value
 
     name, schema = site["operator"]
     if isinstance(operator := custom_operators.find_again(name, schema, ""), str):
         raise PackageError(operator)
     keywords = {name: argument(data) for name, data in site["keywords"].items()}
-    results = [Result(*fields) for fields in _literal(site["results"])]
+    results = [ResultLayout(*fields) for fields in _literal(site["results"])]
     return Site(operator, argument(site["args"]), keywords, _literal(site["autocast"]), site["writes"], results)
 
 

@@ -1,4 +1,4 @@
-"""Writes what `codegen/kernels/package.h` asks of generated code."""
+"""Writes what `runtime/c/package.h` asks of generated code."""
 
 from __future__ import annotations
 
@@ -6,15 +6,15 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from lampwork.backends.native import script
-from lampwork.backends.native.script import Script
-from lampwork.codegen import syntax
-from lampwork.codegen.syntax import Writer
-from lampwork.compat.aten_calls import Formula
-from lampwork.compat.exported import SizeSource
+from lampwork.frontend.export.flattening import SizeSource
+from lampwork.ir.aten_calls import Formula
 from lampwork.ir.sizes import Atom, Expr, Quotient, Shape, Symbol, show, symbols_of
-from lampwork.packaging.dtypes import DTYPES
+from lampwork.runtime import script
 from lampwork.runtime.blocks import lay_out
+from lampwork.runtime.script import Script
+from lampwork.support.dtypes import DTYPES
+from lampwork.targets.cpu.emitter import syntax
+from lampwork.targets.cpu.emitter.syntax import Writer
 
 _COMPARISONS = {"Equality": "==", "Unequality": "!=", "StrictLessThan": "<", "LessThan": "<="}
 _COMPARISONS |= {"StrictGreaterThan": ">", "GreaterThan": ">="}
@@ -44,7 +44,7 @@ class Tables:
     weights_bytes: int
     writes_weights: bool
     script: Script | None
-    """None if it needs torch."""
+    """This is None for a package that needs torch."""
     arguments: Sequence[int]
 
 
@@ -129,11 +129,11 @@ def _port(port: Port) -> str:
 
 
 def _output_plans(program: Script) -> list[str]:
-    def sizes(shape: script.Sizes) -> str:
+    def sizes(shape: script.SlotSizes) -> str:
         return _braces(~size.number if isinstance(size, script.Slot) else size for size in shape)
 
     plans = {
-        script.Held(action.slot): _braces((action.slot, request, sizes(action.shape), sizes(action.strides)))
+        script.SlotTensor(action.slot): _braces((action.slot, request, sizes(action.shape), sizes(action.strides)))
         for request, actions in enumerate((program.prologue, *program.requests), start=-1)
         for action in actions
         if isinstance(action, script.Allocate)

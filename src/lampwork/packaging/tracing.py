@@ -10,24 +10,26 @@ import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from lampwork.compat import exported, pytrees, stand_ins
-from lampwork.compat.exported_sizes import COMPARISONS, noting_comparisons
-from lampwork.compat.patches import patched
-from lampwork.errors import PackageError
+from lampwork.frontend.dynamo.fixes import substitutes
+from lampwork.frontend.export import flattening
+from lampwork.frontend.export.size_limits import COMPARISONS, noting_comparisons
+from lampwork.support.errors import PackageError
+from lampwork.support.pytorch import pytrees
+from lampwork.support.pytorch.patches import patched
 
 _OWNER = "lampwork_owner"
 
 
-class Traced(NamedTuple):
+class ExportTrace(NamedTuple):
     program: ExportedProgram
     positional: list[str]
     """The parameters that can be given by position."""
     defaults: dict[str, Any]
-    """Those that are constants."""
+    """The default values of the parameters, where they are constants."""
 
 
 def weight_name(name: str) -> str:
-    """As the user's module has it."""
+    """A weight's name in the user's module."""
     return name.removeprefix(f"{_OWNER}.")
 
 
@@ -39,11 +41,11 @@ class _Function(nn.Module):
         self.forward = function if _parameters(function) else lambda *args, **kwargs: function(*args, **kwargs)
 
 
-def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any) -> Traced:
+def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_shapes: Any) -> ExportTrace:
     if isinstance(model, ExportedProgram):
         signature = model.module_call_graph[0].signature
-        exported.require_tensors_in(model)
-        return Traced(model, _padded(signature and signature.forward_arg_names, _positional_count(model)), {})
+        flattening.require_tensors_in(model)
+        return ExportTrace(model, _padded(signature and signature.forward_arg_names, _positional_count(model)), {})
 
     module = model if isinstance(model, nn.Module) else _Function(model)
     seen: set[int] = set()
@@ -58,7 +60,7 @@ def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_sh
 
     @torch.no_grad()
     def export() -> ExportedProgram:
-        with noting_comparisons() as comparisons, patched(nn.TransformerEncoder, forward=stand_ins.encode):
+        with noting_comparisons() as comparisons, patched(nn.TransformerEncoder, forward=substitutes.encode):
             program = torch.export.export(module, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
         program.graph_module.meta[COMPARISONS] = comparisons
         return program
@@ -67,18 +69,18 @@ def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_sh
         program = export()
     except Exception:
         try:  # it may have been a fake kernel's complaint about a None, which names neither operator nor argument
-            with exported.RefusingNone():
+            with flattening.RefusingNone():
                 export()
         except PackageError:
             raise
         except Exception:
             pass
         raise
-    exported.require_tensors_in(program)
+    flattening.require_tensors_in(program)
     parameters = _parameters(module.forward)
     positional = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
     defaults = {one.name: one.default for one in parameters if type(one.default) in (bool, int, float, str, type(None))}
-    return Traced(program, _padded(positional, len(args)), defaults)
+    return ExportTrace(program, _padded(positional, len(args)), defaults)
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:

@@ -71,7 +71,7 @@ def _items(name: str, tree: Tree, value: Any) -> Sequence[Any]:
             return [value[key] for key in keys]
         raise ValueError(f"input {name} must have the keys {keys}, not {list(value)}")
     if kind == "class" and sys.modules.get("torch"):
-        from lampwork.compat import pytrees
+        from lampwork.support.pytorch import pytrees
 
         if (items := pytrees.children_of(value, tree["name"])) is not None and len(items) == len(keys):
             return items
@@ -89,7 +89,7 @@ def rebuild(tree: Tree, outputs: Sequence[Any]) -> Any:
     if tree["kind"] in ("tuple", "list"):
         return tuple(children) if tree["kind"] == "tuple" else children
     if tree["kind"] == "class" and sys.modules.get("torch"):
-        from lampwork.compat import pytrees
+        from lampwork.support.pytorch import pytrees
 
         if (instance := pytrees.instance_of(tree["name"], tree["context"], children)) is not None:
             return instance

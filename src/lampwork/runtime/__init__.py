@@ -1,1 +1,1 @@
-"""Loads and runs compiled programs. Nothing here needs torch."""
+"""Runs compiled programs. `c/` has the thread pool, the package loader and the public header."""

@@ -20,7 +20,7 @@ def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
 
 
 class Block:
-    """In huge pages where the system allows, since every call reads all of it."""
+    """Memory in huge pages where the system allows, since every call reads all of it."""
 
     def __init__(self, size: int) -> None:
         try:

@@ -1,4 +1,4 @@
-"""A program's shared library, behind the C interface of `codegen/kernels/program.h`."""
+"""A program's shared library, behind the C interface of `runtime/c/program.h`."""
 
 from __future__ import annotations
 
@@ -12,10 +12,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
-from lampwork.errors import LampworkError
 from lampwork.runtime import signals
-from lampwork.runtime.cores import most_threads
 from lampwork.store.scratch import private_copy
+from lampwork.support.cores import most_threads
+from lampwork.support.errors import LampworkError
 
 INTERFACE_VERSION = 1
 DONE, HOST_FAILED, OUT_OF_MEMORY, INTERRUPTED = 0, -1, -2, -3
@@ -30,7 +30,7 @@ class Server(Protocol):
     def serve(self, request: int) -> None: ...
 
 
-Entry: TypeAlias = Callable[[Server | None, int, int], int]
+EntryPoint: TypeAlias = Callable[[Server | None, int, int], int]
 """Runs a program on the slots at an address, on some threads and without the GIL, and returns its status."""
 
 _Serve = ctypes.CFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_int32)
@@ -115,28 +115,28 @@ class Library:
 
     @classmethod
     def from_bytes(cls, content: bytes, parallel: int | None = None) -> Library:
-        """By way of a file of this process's own, which nothing can evict or change while it is mapped."""
+        """Loads a library through a private file, which nothing can evict or change while it is mapped."""
         return cls(private_copy(f"{hashlib.sha256(content).hexdigest()}.so", content), parallel)
 
     def measure(self, slots: int) -> None:
         """Works out every size, and leaves in each cell's slot the bytes that it needs."""
         self._library.lw_measure(ctypes.c_void_p(slots))
 
-    def player(self, serves: bool) -> Entry:
+    def player(self, serves: bool) -> EntryPoint:
         """Like `run`, for slots that are measured and cells that are placed. It makes requests only if it `serves`."""
         return self._entry("lw_play" if serves else "lw_play_alone")
 
-    def preparer(self) -> Entry:
+    def preparer(self) -> EntryPoint:
         """Fills in the constants of a frozen program."""
         return self._entry("lw_prepare")
 
-    def timer(self, nanoseconds: array[int]) -> Entry:
+    def timer(self, nanoseconds: array[int]) -> EntryPoint:
         """Like `run`, and adds each launch's time to its element of `nanoseconds`."""
         parameters = ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p, ctypes.c_int
         timed = self.function("lw_run_timed", ctypes.c_int, *parameters)
         return functools.partial(timed, nanoseconds.buffer_info()[0], self.host)
 
-    def _entry(self, name: str) -> Entry:
+    def _entry(self, name: str) -> EntryPoint:
         parameters = ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p, ctypes.c_int
         return functools.partial(self.function(name, ctypes.c_int, *parameters), self.host)
 

@@ -10,7 +10,7 @@ _FUNCTIONS = ("PyGILState_Ensure", "PyErr_CheckSignals", "PyErr_Fetch", "PyGILSt
 
 
 class _Signals(ctypes.Structure):
-    """`lw_signals`, of `codegen/kernels/program.h`."""
+    """`lw_signals`, of `runtime/c/program.h`."""
 
     _fields_ = (("functions", ctypes.c_void_p * 4), ("thread", ctypes.c_void_p), ("error", ctypes.c_void_p * 3))
 

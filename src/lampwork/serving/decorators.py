@@ -14,19 +14,19 @@ from typing import Any, TypeVar, overload
 import torch
 from torch import nn
 
-from lampwork import config
-from lampwork.capture.signature import Signature
-from lampwork.compat.state import opaque_to_dynamo
-from lampwork.driver.api import make_request
-from lampwork.driver.dispatcher import DISPATCHER, Dispatcher, Request
+from lampwork.dispatch.api import make_request
+from lampwork.dispatch.dispatcher import DISPATCHER, Dispatcher, Request
+from lampwork.dispatch.signature import Signature
+from lampwork.support import config
+from lampwork.support.pytorch.state import opaque_to_dynamo
 
 _Class = TypeVar("_Class", bound=type[nn.Module])
 _ABSENT: Any = object()
 
 _SUPPORT = "_lampwork_support"
-"""On a class, its `_Support` or None. Python's own look-up then finds the nearest decorator."""
+"""The class attribute that holds its `_Support`, or None. Inheritance then finds the nearest decorator."""
 _UNDECIDED = "_lampwork_options"
-"""On an instance, its options, from when it is constructed until `enable_if` has been asked."""
+"""The attribute that holds an instance's options, from its construction until `enable_if` has been asked."""
 _IS_OURS = "_lampwork_wrapper"
 
 _TENSOR_AS_TEXT = re.compile(r"(None \| |(\w+\.)?Optional\[)?(\w+\.)?\w*Tensor( \| None|\])?")

@@ -8,7 +8,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from lampwork.driver.walk import helper
+from lampwork.dispatch.entries.interpreter import extension
 
 
 def warmup(compiled: Callable[..., Any], calls: Iterable[tuple[Any, ...] | Mapping[str, Any]]) -> None:
@@ -29,4 +29,4 @@ def warmup(compiled: Callable[..., Any], calls: Iterable[tuple[Any, ...] | Mappi
     with Progress(*columns, console=console, disable=not console.is_terminal) as progress:
         for call in progress.track(calls):
             _ = compiled(**call) if isinstance(call, Mapping) else compiled(*call)
-        helper.wait()
+        extension.wait()

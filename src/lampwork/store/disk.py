@@ -27,7 +27,7 @@ from lampwork.store.keys import checked_key, checksum
 from lampwork.store.scratch import private_copy, scratch_folder
 
 if TYPE_CHECKING:
-    from lampwork.config import Options
+    from lampwork.support.config import Options
 
 FORMAT = "v1"
 
@@ -44,7 +44,7 @@ class DiskStore:
     root: Path
     limit: int = sys.maxsize
     temporary: bool = False
-    """It belongs to this process, and nothing is evicted from it."""
+    """A store that belongs to this process. Nothing is evicted from it."""
 
     def get_or_build(self, key: str, build: Callable[[Path], Path]) -> Path:
         """The `.so` or `.o` kept under `key`. If there is none, `build` makes it in the empty folder that it is given.

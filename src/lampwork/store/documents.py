@@ -6,21 +6,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol
 
 from lampwork.store.faults import warn_unwritable
-from lampwork.store.files import WRITER_PATIENCE_SECONDS, file_lock, make_folder, write_by_rename
+from lampwork.store.files import WRITER_PATIENCE_SECONDS, Change, file_lock, make_folder, write_by_rename
 from lampwork.store.keys import KEY, checked_key
 
 if TYPE_CHECKING:
-    from lampwork.config import Options
+    from lampwork.support.config import Options
 
 FOLDER = Path("profiles", "v1")
-
-Change: TypeAlias = Callable[[bytes | None], bytes | None]
 
 
 class Document(Protocol):
@@ -37,7 +34,7 @@ class Document(Protocol):
 
 
 def disk_document(options: Options, key: str) -> Document:
-    """In `cache_dir`, even with `cache=False`."""
+    """A document in `cache_dir`. It is kept there even with `cache=False`."""
     return DiskDocument(options.cache_dir, checked_key(key))
 
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import TypeAlias
 
 LOCK_POLL_SECONDS = 0.01
+Change: TypeAlias = Callable[[bytes | None], bytes | None]
+
 WRITER_PATIENCE_SECONDS = 60.0
-"""For a lock that is held only to write a file. Whoever has it for longer has been stopped."""
+"""How long to wait for a lock that is held only to write a file. A process that holds it longer is stopped."""
 
 
 def make_folder(root: Path, folder: Path) -> None:
@@ -43,7 +46,7 @@ def write_by_rename(path: Path, content: bytes, partial: Path, *, durable: bool 
 
 
 def unused_path(stem: str, suffix: str, *other_suffixes: str) -> Path:
-    """In the current folder, for a file that the user did not name. It is also unused with the other suffixes."""
+    """A path in the current folder for a file that the user did not name. It is free under the other suffixes too."""
     stems = itertools.chain([stem], (f"{stem}_{number}" for number in itertools.count(2)))
     free = next(one for one in stems if not any(os.path.lexists(one + end) for end in (suffix, *other_suffixes)))
     return Path(free + suffix)

@@ -1,7 +1,7 @@
-"""Shelves and documents in Redis.
+"""Buckets and documents in Redis.
 
 lampwork:v1:profile:<key>             a document; it never expires
-lampwork:v1:shelf:<key>               a list of checksums, the most recently used first
+lampwork:v1:bucket:<key>               a list of checksums, the most recently used first
 lampwork:v1:entry:<key>:<checksum>    a signature, then the content
 """
 
@@ -13,15 +13,15 @@ from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from lampwork.store.connection import connection_to
 from lampwork.store.faults import warn_once
+from lampwork.store.files import Change
 from lampwork.store.keys import checksum
-from lampwork.store.link import link_to
 
 if TYPE_CHECKING:
     from redis import Redis
     from redis.client import Pipeline
 
-    from lampwork.store.documents import Change
 
 PREFIX = "lampwork:v1"
 SIGNATURE_BYTES = 32
@@ -31,7 +31,7 @@ MERGE_ATTEMPTS = 1000
 
 
 @dataclass(frozen=True)
-class RemoteShelf:
+class RemoteBucket:
     url: str = field(repr=False)
     secret: bytes = field(repr=False)
     key: str
@@ -39,8 +39,8 @@ class RemoteShelf:
 
     def contents(self, skip: Container[str]) -> Iterator[bytes]:
         """What is validly signed, fetched one at a time. `skip` holds checksums."""
-        for name in link_to(self.url).ask(self._names) or ():
-            if name in skip or not (signed := link_to(self.url).ask(functools.partial(_get, self._entry(name)))):
+        for name in connection_to(self.url).ask(self._names) or ():
+            if name in skip or not (signed := connection_to(self.url).ask(functools.partial(_get, self._entry(name)))):
                 continue
             signature, content = signed[:SIGNATURE_BYTES], signed[SIGNATURE_BYTES:]
             if hmac.compare_digest(signature, self._signature(content)):
@@ -54,15 +54,15 @@ class RemoteShelf:
 
     def put(self, content: bytes) -> None:
         name, signed = checksum(self.key, content), self._signature(content) + content
-        link_to(self.url).ask(lambda client: self._put_first(client, name, signed))
+        connection_to(self.url).ask(lambda client: self._put_first(client, name, signed))
 
     def used(self, content: bytes) -> None:
         name = checksum(self.key, content)
-        link_to(self.url).ask(lambda client: self._put_first(client, name, None))
+        connection_to(self.url).ask(lambda client: self._put_first(client, name, None))
 
     @property
     def _index(self) -> str:
-        return f"{PREFIX}:shelf:{self.key}"
+        return f"{PREFIX}:bucket:{self.key}"
 
     def _entry(self, name: str) -> str:
         return f"{PREFIX}:entry:{self.key}:{name}"
@@ -95,11 +95,11 @@ class RemoteDocument:
     key: str
 
     def read(self) -> bytes | None:
-        return link_to(self.url).ask(functools.partial(_get, self._name))
+        return connection_to(self.url).ask(functools.partial(_get, self._name))
 
     def update(self, change: Change) -> bool:
         # `change` runs between requests, so it runs in the caller's thread and is not charged to Redis.
-        link = link_to(self.url)
+        link = connection_to(self.url)
         for _ in range(MERGE_ATTEMPTS):
             found = link.ask(lambda client: [_get(self._name, client)])  # in a list, to tell absence from a fault
             if found is None or (changed := change(found[0])) is None:

@@ -16,7 +16,7 @@ from lampwork.store.files import write_by_rename
 
 PREFIX = "lampwork-scratch-"
 OTHER_PLACES = ("/var/tmp", "/dev/shm")
-"""For when the usual temporary folder is mounted `noexec`."""
+"""Folders to try when the usual temporary folder is mounted `noexec`."""
 
 _folder: Path | None = None
 _lock = threading.Lock()

@@ -18,7 +18,7 @@ class Usage:
 
 
 def cache_usage(root: Path) -> dict[str, Usage]:
-    """What there is of `objects`, `libraries`, `shelves` and `profiles`. The last do not count towards the limit."""
+    """What there is of `objects`, `libraries`, `buckets` and `profiles`. The last do not count towards the limit."""
     sizes: dict[str, list[int]] = {kind: [] for kind in (*KINDS.values(), "profiles")}
     for file in DiskStore(root).files():
         sizes[KINDS[file.path.suffix]].append(file.size)

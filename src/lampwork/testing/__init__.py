@@ -6,12 +6,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from lampwork.diagnosis.comparison import assert_close
     from lampwork.testing.kit import CompileTests
+    from lampwork.tools.diagnosis.comparison import assert_close
 
 __all__ = ["CompileTests", "assert_close"]
 
-_LAZY = {"CompileTests": "lampwork.testing.kit", "assert_close": "lampwork.diagnosis.comparison"}
+_LAZY = {"CompileTests": "lampwork.testing.kit", "assert_close": "lampwork.tools.diagnosis.comparison"}
 
 
 def __getattr__(name: str) -> Any:

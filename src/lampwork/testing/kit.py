@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch import nn
 
-from lampwork.compat.pytrees import map_leaves
-from lampwork.diagnosis import checks
+from lampwork.support.pytorch.pytrees import map_leaves
+from lampwork.tools.diagnosis import checks
 
 
 class CompileTests:
@@ -24,7 +24,7 @@ class CompileTests:
     """How many graphs one class of repeated block may have."""
     supports_offload: bool = True
     tolerance: float | None = None
-    """Of a difference over a tensor's largest magnitude. By default that of the model's dtype."""
+    """The largest difference allowed, over a tensor's largest magnitude. By default it follows the model's dtype."""
 
     def get_init_dict(self) -> Mapping[str, Any]:
         """The keywords of `model_class`."""

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from lampwork.attn.problem import Problem, Upstream
-from lampwork.compat import aten
+from lampwork.support.pytorch import aten
 
 NEWEST = 1000
 """Ends a range of compute capabilities that has no upper limit."""
@@ -51,7 +51,7 @@ class Needs(NamedTuple):
 
 @dataclass(frozen=True)
 class Support:
-    """None stands for no limit."""
+    """What a backend can do. A limit of None means that there is none."""
 
     features: frozenset[Feature] = frozenset(Feature)
     conflicts: tuple[tuple[Feature, ...], ...] = ()
@@ -69,7 +69,7 @@ class Support:
     dim_multiple: int = 1
     page_multiple: int = 1
 
-    def objection(self, needs: Needs) -> str | None:
+    def refusal(self, needs: Needs) -> str | None:
         if self.device_type not in (None, needs.device.type):
             return f"it runs on {self.device_type}, not {needs.device.type}"
         if self.capabilities and (found := capability(needs.device)) not in self.capabilities:
@@ -105,14 +105,14 @@ def capability(device: torch.device) -> int:
 
 
 @dataclass(frozen=True)
-class Backend:
+class AttentionBackend:
     """It is given only problems that it supports, whose shapes and indices have been checked."""
 
     support: Support
     forward: Callable[[Problem], tuple[Tensor, Tensor]]
-    """To the output and the log-sum-exp, in any layout."""
+    """Returns the output and the log-sum-exp, in any layout."""
     backward: Callable[[Upstream, Problem], Sequence[Tensor]]
-    """To the gradients of query, key, value and, if it is wanted, the mask; in any layout and floating dtype."""
+    """Returns the gradients of query, key, value and, if wanted, the mask, in any layout and floating dtype."""
     obstacle: Callable[[], str | None] = lambda: None
     """Why it cannot run in this process at all."""
     is_plain_torch: bool = False

@@ -15,26 +15,28 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lampwork.attn.backends.base import Backend, Support
+from lampwork.attn.backends.base import AttentionBackend, Support
 from lampwork.attn.backends.optional import OptionalLibrary
 from lampwork.attn.problem import Problem, Upstream
-from lampwork.compat import aten
+from lampwork.support.pytorch import aten
 
-Kernel: TypeAlias = Callable[[Problem], tuple[Tensor, Tensor | None]]
-"""From a problem that is `_prepared` to the output and log-sum-exp, in our layout.
+LibraryKernel: TypeAlias = Callable[[Problem], tuple[Tensor, Tensor | None]]
+"""Takes a `_prepared` problem, and returns the output and log-sum-exp in our layout.
 
 If the operands require gradients then the output has them, and the log-sum-exp may be None.
 """
 
 _ALIGNMENT = 16
-"""In bytes: the kernels load this much at a time, and do not check."""
+"""The kernels load this many bytes at a time, and do not check alignment."""
 
 
-def fused_backend(support: Support, kernel: Kernel, library: OptionalLibrary) -> Backend:
-    return Backend(support, functools.partial(_forward, kernel), functools.partial(_backward, kernel), library.obstacle)
+def fused_backend(support: Support, kernel: LibraryKernel, library: OptionalLibrary) -> AttentionBackend:
+    return AttentionBackend(
+        support, functools.partial(_forward, kernel), functools.partial(_backward, kernel), library.obstacle
+    )
 
 
-def _forward(kernel: Kernel, problem: Problem) -> tuple[Tensor, Tensor]:
+def _forward(kernel: LibraryKernel, problem: Problem) -> tuple[Tensor, Tensor]:
     if _is_empty(problem):
         output, total = problem.empty_results()
         return output.zero_(), total.fill_(-math.inf)
@@ -47,7 +49,7 @@ def _forward(kernel: Kernel, problem: Problem) -> tuple[Tensor, Tensor]:
     return output.masked_fill(alone, 0), lse.masked_fill(alone[..., 0], -math.inf)
 
 
-def _backward(kernel: Kernel, upstream: Upstream, problem: Problem) -> list[Tensor]:
+def _backward(kernel: LibraryKernel, upstream: Upstream, problem: Problem) -> list[Tensor]:
     if problem.key_lengths is not None:
         raise ValueError(f"the attention backend {problem.backend!r} has no gradient with key_lengths")
     if _is_empty(problem):
@@ -64,7 +66,7 @@ def _backward(kernel: Kernel, upstream: Upstream, problem: Problem) -> list[Tens
     return [grad.masked_fill(alone, 0) for grad, alone in zip(grads, (queries, keys, keys), strict=True)]
 
 
-def _through_lse(kernel: Kernel, problem: Problem, grad_lse: Tensor) -> tuple[Tensor, Tensor]:
+def _through_lse(kernel: LibraryKernel, problem: Problem, grad_lse: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of query and key.
 
     The log-sum-exp's derivative by the scores is the weights, P. So the query needs `P @ key`, which is attention with
@@ -78,7 +80,7 @@ def _through_lse(kernel: Kernel, problem: Problem, grad_lse: Tensor) -> tuple[Te
     return problem.factor * grad_lse * mean_key, problem.factor * grads[2].float()
 
 
-def _differentiate(kernel: Kernel, problem: Problem, grad_output: Tensor) -> tuple[Tensor, list[Tensor]]:
+def _differentiate(kernel: LibraryKernel, problem: Problem, grad_output: Tensor) -> tuple[Tensor, list[Tensor]]:
     """Runs the forward again, since no library has a public backward that takes a saved output."""
     with aten.with_autograd():
         problem = _detached(problem, requires_grad=True)
@@ -108,7 +110,7 @@ def longest(problem: Problem) -> tuple[int, int]:
 
 
 def _prepared(problem: Problem) -> Problem:
-    """With aligned operands, contiguous int32 indices, and a scale above zero."""
+    """The same problem with aligned operands, contiguous int32 indices, and a scale above zero."""
     query, scale = problem.query, problem.factor
     if scale <= 0:  # the kernels mask before they scale, and NATTEN takes zero to mean its default
         query, scale = (-query, -scale) if scale else (query * 0, 1.0)

@@ -9,25 +9,27 @@ from array import array
 import torch
 from torch import Tensor
 
-from lampwork import config
-from lampwork.attn.backends.base import Backend, Feature, Support
+from lampwork.attn.backends.base import AttentionBackend, Feature, Support
 from lampwork.attn.problem import Problem, Upstream
-from lampwork.codegen.program import support_files
-from lampwork.codegen.targets import choose_target
-from lampwork.codegen.toolchain import KERNELS, build_library, find_compiler
-from lampwork.compat import aten
-from lampwork.errors import ToolchainError
 from lampwork.ir.primitives import TUNED
-from lampwork.ops.attention_operators import LARGEST_DIM_WITH_GRADIENTS
+from lampwork.lowering.attention_operators import LARGEST_DIM_WITH_GRADIENTS
 from lampwork.runtime.library import FIRST_ARGUMENT_SLOT, Library
+from lampwork.support import config
+from lampwork.support.errors import ToolchainError
+from lampwork.support.pytorch import aten
+from lampwork.targets.cpu import c_files
+from lampwork.targets.cpu.instruction_sets import choose_instruction_set
+from lampwork.targets.cpu.toolchain import build_library, find_compiler
 
 _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.bool: 3}
 
 
-# The problems of `codegen/kernels/kernels.h`, as bytes: ctypes would take as long to fill them as a small call takes.
+# The structs of `kernels.h`, as bytes: ctypes would take as long to fill them as a small call takes.
+# `_library` has the C compiler check them.
 _OPERAND = "Pi5q"
 _FORWARD = struct.Struct(f"7q{_OPERAND * 4}2P2f2q?2q4P{'4q?' * 3}0q")
 _BACKWARD = struct.Struct(f"{_FORWARD.size}s{_OPERAND}5P")
+_HEADERS = '#include <stddef.h>\n#include "kernels.h"\n'
 _NO_OPERAND = (0,) * 7
 _RESERVED_SLOTS = (0,) * FIRST_ARGUMENT_SLOT
 _NO_GRID = (0,) * 15
@@ -42,7 +44,7 @@ class Backward(bytes):
 
 
 def _operand(tensor: Tensor) -> tuple[int, ...]:
-    """From `[batch, tokens, heads, dim]` to the kernels' order."""
+    """The fields of an `lw_operand` for a `[batch, tokens, heads, dim]` tensor. The kernels put heads first."""
     batch, tokens, heads, dim = tensor.stride()
     if not (address := tensor.data_ptr()):
         aten.require_memory(tensor)
@@ -54,7 +56,7 @@ def _address(tensor: Tensor | None) -> int:
 
 
 def prepared(problem: Problem) -> Problem:
-    """With each tensor in a form that the kernels read."""
+    """The same problem, with each tensor in a form that the kernels can read."""
     changes = {}
     if problem.mask is not None:
         changes["mask"] = (problem.mask if problem.mask.dtype in _TYPES else problem.mask.float()).expand(
@@ -108,7 +110,7 @@ def backward(upstream: Upstream, problem: Problem) -> list[Tensor]:
 
 
 def _launch(described: Forward | Backward, problem: Problem) -> None:
-    """The slots are those of `codegen/kernels/eager_attention.c`."""
+    """The slots are those of `targets/cpu/kernels/attention/eager.c`."""
     words, work = array("q", described), min(problem.query.numel() * problem.keys, 2**62)
     slots = array("q", (*_RESERVED_SLOTS, words.buffer_info()[0], type(described) is Backward, work))
     if _library().run(None, slots.buffer_info()[0], torch.get_num_threads()):
@@ -119,9 +121,13 @@ def _launch(described: Forward | Backward, problem: Problem) -> None:
 def _library() -> Library:
     """The options are read once for a process, since reading them takes as long as a small call."""
     options = config.resolve()
-    support = (KERNELS / "eager_attention.c", *support_files("attention", "backward", "tile"))
+    layout = {"sizeof(lw_attention_problem)": _FORWARD.size, "sizeof(lw_attention_backward_problem)": _BACKWARD.size}
+    layout |= {"offsetof(lw_attention_problem, output)": struct.calcsize(f"7q{_OPERAND * 4}")}
+    checks = "".join(f'_Static_assert({what} == {size}, "{what}");\n' for what, size in layout.items())
+    support = (*c_files.find("eager.c"), *c_files.RUNTIME, *c_files.ATTENTION_BACKWARD)
     return Library(
-        build_library((), choose_target(options.cpu_target).flags, options, support=support), aten.parallel_entry()
+        build_library([_HEADERS + checks], choose_instruction_set(options.cpu_target).flags, options, support=support),
+        aten.parallel_entry(),
     )
 
 
@@ -133,7 +139,7 @@ def _obstacle() -> str | None:
     return None
 
 
-BACKEND = Backend(
+BACKEND = AttentionBackend(
     Support(device_type="cpu", dtypes=tuple(TUNED), largest_dim_with={Feature.GRADIENTS: LARGEST_DIM_WITH_GRADIENTS}),
     forward,
     backward,

@@ -61,7 +61,7 @@ def has_tuned_kernel(needs: Needs) -> bool:
     found, features = capability(needs.device), set(needs.features)
     if found not in (90, 100, 103) or needs.dtype == torch.float32 or needs.dim != needs.value_dim:
         return False
-    if _SUPPORT.objection(needs) or LIBRARY.obstacle():
+    if _SUPPORT.refusal(needs) or LIBRARY.obstacle():
         return False
     is_early = is_older(LIBRARY.module.__version__, "0.21.6")
     if found == 90:

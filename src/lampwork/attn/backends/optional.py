@@ -9,7 +9,7 @@ from types import ModuleType
 
 
 class OptionalLibrary:
-    """It is imported when first asked about, and only once."""
+    """A library that is imported once, when something first asks about it."""
 
     def __init__(self, title: str, names: tuple[str, ...], fault: Callable[[ModuleType], str | None]) -> None:
         """`names` are where it may be, best first. `fault` ends a sentence that begins with the title."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from lampwork.attn.backends.base import Backend, Support, by_recomputing
+from lampwork.attn.backends.base import AttentionBackend, Support, by_recomputing
 from lampwork.attn.problem import Problem
 from lampwork.ir.attention import by_sequence, formula
 
@@ -17,4 +17,4 @@ def forward(problem: Problem) -> tuple[Tensor, Tensor]:
         return by_sequence(dense, problem.query, problem.key, problem.value, mask, problem.sequences)
 
 
-BACKEND = Backend(Support(), forward, by_recomputing(forward), is_plain_torch=True)
+BACKEND = AttentionBackend(Support(), forward, by_recomputing(forward), is_plain_torch=True)

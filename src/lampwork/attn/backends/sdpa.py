@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from lampwork.attn.backends.base import Backend, Feature, Support, by_recomputing, capability
+from lampwork.attn.backends.base import AttentionBackend, Feature, Support, by_recomputing, capability
 from lampwork.attn.problem import Problem
-from lampwork.compat.differences import EFFICIENT_KERNEL_TAKES_GROUPED_HEADS
-from lampwork.compat.state import constant_to_dynamo
 from lampwork.ir.attention import UNLIMITED, by_sequence, visible
+from lampwork.support.pytorch.differences import EFFICIENT_KERNEL_TAKES_GROUPED_HEADS
+from lampwork.support.pytorch.state import constant_to_dynamo
 
 
 def forward(problem: Problem) -> tuple[Tensor, Tensor]:
@@ -50,7 +50,7 @@ def torch_attention(
     scale: float | None,
     dropout: float = 0.0,
 ) -> Tensor:
-    """From `[batch, tokens, heads, dim]` to `[batch, heads, tokens, dim]`."""
+    """Takes `[batch, tokens, heads, dim]` operands, and returns `[batch, heads, tokens, dim]`."""
     group = query.shape[2] // key.shape[2]
     if group > 1 and _needs_equal_heads(query, value, mask, is_causal):
         key, value = key.repeat_interleave(group, 2), value.repeat_interleave(group, 2)
@@ -84,7 +84,7 @@ def _fits_flash(device: torch.device, dtype: torch.dtype, dim: int, value_dim: i
     return dtype in (torch.float16, torch.bfloat16) and dim == value_dim <= 192 and capability(device) >= 80
 
 
-BACKEND = Backend(
+BACKEND = AttentionBackend(
     Support(features=frozenset(Feature) - {Feature.SOFTCAP, Feature.LSE}),
     forward,
     by_recomputing(forward),

@@ -1,1 +1,0 @@
-"""From a plan to C, and from C to a library."""

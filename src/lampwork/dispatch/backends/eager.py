@@ -1,0 +1,33 @@
+"""Runs the captured graph in torch, operator by operator: for telling a fault of capture from one of the compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from lampwork.runtime.executable import Executable, Run
+from lampwork.support.pytorch.state import modes_restored_on_error
+
+if TYPE_CHECKING:
+    from torch import fx
+
+    from lampwork.support.config import Options
+
+
+def compile_eager(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Executable:
+    return Executable(run_in_torch(graph))
+
+
+def run_in_torch(graph: fx.GraphModule) -> Run:
+    """A graph has a `with` block as a node at each end, so an error inside one would leave its setting changed."""
+    _ = graph.code  # Dynamo puts off generating `forward` until someone asks for the code
+    forward: Run = graph.forward
+    names = (getattr(node.target, "__name__", "") for node in graph.graph.nodes)
+    if not any(name.startswith(("_set_grad_enabled", "_enter_")) for name in names):
+        return forward
+
+    def run(*arguments: Any) -> Sequence[Any]:
+        with modes_restored_on_error():
+            return forward(*arguments)
+
+    return run

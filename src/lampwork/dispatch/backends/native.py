@@ -1,0 +1,140 @@
+"""Lampwork's own backend: takes a graph through the stages, and wraps the programs to behave as eager does."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from typing import TYPE_CHECKING, Any
+
+from torch import fx
+
+from lampwork.compiler import Lowered, Traced, trace
+from lampwork.dispatch.backends.eager import run_in_torch
+from lampwork.dispatch.backends.gradients import Differentiable
+from lampwork.frontend.aten import examples
+from lampwork.frontend.aten.fake_run import lift_held_tensors
+from lampwork.frontend.autodiff.tracing import differentiate, needs_gradients
+from lampwork.ir.aten_calls import Expansion, Unlowerable
+from lampwork.lowering.table import TABLE
+from lampwork.runtime import wrappers
+from lampwork.runtime.executable import UNGUARDED, Executable, Run
+from lampwork.schedule.passes.freezing import Freezing
+from lampwork.support import logs
+from lampwork.support.counters import counters
+from lampwork.support.errors import PerformanceWarning, UnsupportedError
+from lampwork.support.phases import phase
+from lampwork.targets.base import Built
+from lampwork.targets.cpu.target import CpuTarget
+
+if TYPE_CHECKING:
+    from lampwork.support.config import Options
+
+_log = logging.getLogger("lampwork.native")
+_NOT_FROZEN = "a graph needs gradients, so its weights are neither frozen nor quantized; call it under torch.no_grad()"
+
+
+class NativeBackend:
+    """Compiles a graph, and those inside it: branches, loop bodies and the backward pass."""
+
+    def __init__(self, options: Options, finish: Callable[[Lowered], Run] | None = None) -> None:
+        """`finish` takes each graph through the remaining stages. By default it builds a program for this CPU."""
+        self.options, self.finish = options, finish or self.build
+        self.built: list[Built] = []
+        self.fallback_ops: list[str] = []
+        self.is_faithful = False
+
+    def for_graph(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Executable:
+        try:
+            with phase("lowering"):
+                lifted, held = lift_held_tensors(graph)
+                inputs = [*example_inputs, *held]
+                trains = needs_gradients(lifted, inputs)
+                run = self.for_training(lifted, inputs) if trains else self.for_inference(lifted)
+            run = wrappers.holding(run, held, graph.forward) if held else run
+        except Unlowerable as reason:
+            run = self.leave_to_torch(graph, reason)
+        return Executable(
+            run,
+            kernels=sum(one.kernels for one in self.built),
+            fallback_ops=tuple(self.fallback_ops),
+            source="\n".join(one.source for one in self.built if one.source),
+            arena_bytes=sum(one.arena_bytes for one in self.built),
+            is_faithful=self.is_faithful,
+            listings=tuple(one.listing for one in self.built),
+        )
+
+    def for_inference(self, graph: fx.GraphModule) -> Run:
+        expansion = trace(graph, self.for_branch).expansion
+        placeholders = graph.graph.find_nodes(op="placeholder")
+        run, written = self.compile(expansion, [n for n, node in enumerate(placeholders) if examples.is_weight(node)])
+        self.is_faithful = expansion.is_faithful
+        return _from_outside(run, graph, expansion, written)
+
+    def for_branch(self, graph: fx.GraphModule) -> Run:
+        return self.compile_unguarded(trace(graph, self.for_branch).expansion)
+
+    def for_training(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Run:
+        if self.options.is_frozen:
+            warnings.warn(_NOT_FROZEN, PerformanceWarning, stacklevel=1)
+        traced = differentiate(graph, example_inputs, TABLE, self.for_branch)
+
+        @functools.cache
+        def backward(present: tuple[int, ...]) -> Run:
+            known = len(self.fallback_ops)
+            run = self.compile_unguarded(traced.backward(present))
+            counters.add("fallback_ops", len(self.fallback_ops) - known)
+            return run
+
+        for present in traced.derivable:  # it is built when first needed, which is too late to find that it cannot be
+            self.require_native(Traced(traced.backward(present)).lower())
+        forward, written = self.compile(traced.forward)
+        run = Differentiable(traced, forward, backward, written, graph.forward)
+        return _from_outside(run, graph, traced.forward, written)
+
+    def compile_unguarded(self, expansion: Expansion) -> Run:
+        return wrappers.Conforming.of(self.compile(expansion)[0], expansion, expansion.inputs, ())
+
+    def compile(self, expansion: Expansion, weights: Collection[int] | None = None) -> tuple[Run, set[int]]:
+        """Also returns the positions of the arguments that are written to. `weights` are those that may be frozen."""
+        freezing = None
+        if weights is not None and self.options.is_frozen:
+            made_by_tracing = expansion.all_inputs.keys() - expansion.inputs.keys()
+            freezing = Freezing(frozenset({*weights, *made_by_tracing}), self.options.quantize)
+        lowered = Traced(expansion).lower(freezing)
+        self.require_native(lowered)
+        self.fallback_ops += [name for name, _ in lowered.fallbacks]
+        for_overlap = wrappers.Deferred(lambda: self.finish(Traced(expansion).lower(inputs_overlap=True)))
+        run = wrappers.guarded(self.finish(lowered), expansion, lowered.written, for_overlap)
+        if lowered.written & expansion.aliased:  # now, since it cannot be built once it has been stored
+            for_overlap.get()
+        return run, lowered.written
+
+    def build(self, lowered: Lowered) -> Run:
+        with phase("passes"):
+            scheduled = lowered.schedule(CpuTarget(self.options))
+        logs.show(logs.IR, self.options.debug, scheduled.__str__)
+        self.built.append(scheduled.build())
+        return self.built[-1].program
+
+    def leave_to_torch(self, graph: fx.GraphModule, reason: Unlowerable) -> Run:
+        self.refuse_if_strict(f"a whole graph would run in torch, because {reason}")
+        _log.info("a graph runs in torch, because %s", reason)
+        targets = [node.target for node in graph.graph.nodes if node.op.startswith("call_")]
+        self.fallback_ops += [getattr(target, "__name__", str(target)) for target in targets]
+        return run_in_torch(graph)
+
+    def require_native(self, lowered: Lowered) -> None:
+        for name, origin in lowered.fallbacks:
+            self.refuse_if_strict(f"{name} would run in torch" + (f" ({origin})" if origin else ""))
+
+    def refuse_if_strict(self, what: str) -> None:
+        if self.options.strict:
+            raise UnsupportedError(f"strict=True, but {what}")
+
+
+def _from_outside(run: Run, graph: fx.GraphModule, expansion: Expansion, written: set[int]) -> Run:
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    unguarded = {position for position, node in enumerate(placeholders) if node.meta.get(UNGUARDED)}
+    return wrappers.LeavingGradMode.of(wrappers.Conforming.of(run, expansion, unguarded, written), expansion)

@@ -1,0 +1,1 @@
+"""An entry says when a traced graph applies to a call, and how to call it."""

@@ -1,0 +1,1 @@
+"""Cuts a graph at some operators, and compiles each piece."""

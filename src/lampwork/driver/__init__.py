@@ -1,1 +1,0 @@
-"""`compile`: look up, capture, build, dispatch."""

@@ -1,0 +1,1 @@
+"""Expands an FX graph to ATen calls, by running it on fake tensors."""

@@ -1,0 +1,1 @@
+"""Derives a graph's backward pass from torch's own autograd."""

@@ -1,0 +1,279 @@
+"""Which sizes Dynamo makes symbolic. Each compiled function has a history of its own, apart from torch's."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+import types
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import fx
+from torch._dynamo import pgo, utils
+from torch._dynamo.source import TensorProperty, TensorPropertySource
+from torch._dynamo.variables import builder
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.value_ranges import ValueRanges
+
+from lampwork.frontend.dynamo.guided_trace import GuidedTrace, entry_of
+from lampwork.frontend.dynamo.size_records import Guidance, SizeKeeper
+from lampwork.support.pytorch import aten
+from lampwork.support.pytorch.patches import patched
+
+# Dynamo's name for an argument of a whole call, or for a variable of a frame; then what is reached from it.
+_SOURCE = re.compile(r"L\[(?:'args'\]\[(?P<position>\d+)|(?:'kwargs'\]\[)?'(?P<name>\w+)')\](?P<rest>.*)")
+_ARGUMENTS = ("L['args']", "L['kwargs']")
+_INNER_INDEX = re.compile(r"\[\d+\](?=.)")
+_SQUEEZES = ("squeeze", "squeeze_", "squeeze_copy")
+_MAY_COPY = ("reshape", "reshape_as", "flatten", "ravel", "contiguous")
+
+
+class SizeHistory:
+    """The sizes and numbers that a function has seen. What has changed, or was asked for, is dynamic."""
+
+    _trace: GuidedTrace
+    """The latest."""
+
+    def __init__(
+        self, dynamic: bool | Mapping[str, Sequence[int]] | None, parameters: Sequence[str], keeper: SizeKeeper
+    ) -> None:
+        self.dynamic = dynamic
+        self._parameters, self._keeper = parameters, keeper
+        self._frames: defaultdict[pgo.CodeId, pgo.CodeState] = defaultdict(lambda: pgo.CodeState(_Sources(self)))
+        self._arguments: dict[str, _Argument] = {}
+        self._arguments_by_users_name: dict[str, _Argument] = {}
+        self._earlier_arguments: list[_Argument] = []
+
+    @property
+    def was_asked(self) -> bool:
+        """Whether the user has asked for anything to be dynamic from the start."""
+        return bool(self.dynamic) or self._trace.guidance.user_asked
+
+    @contextlib.contextmanager
+    def in_force(self, frame: types.CodeType | None) -> Iterator[None]:
+        """Has a trace use this history in place of torch's global one. The caller must hold Dynamo's lock."""
+        guidance = self._keeper.guidance(frame)
+        self._trace = trace = GuidedTrace(guidance, generalises=self.dynamic is not False)
+        self._recall_arguments(guidance)
+        self._earlier_arguments = list(self._arguments_by_users_name.values())
+        with (
+            patched(pgo, _CODE_STATE=self._frames),
+            torch.compiler.config.patch(job_id=None),  # type: ignore[attr-defined]
+            torch._dynamo.config.patch(automatic_dynamic_shapes=self.dynamic is not False),
+            self._sharing_among_siblings(),
+            trace.in_force(),
+        ):
+            yield
+        self._keeper.record(frame, trace.seen())
+
+    def _recall_arguments(self, guidance: Guidance) -> None:
+        """New arguments take after those of a graph that was loaded, as after those of one that was traced."""
+        for name, sizes in guidance.known.items():
+            if name not in self._arguments_by_users_name and guidance.names.is_argument(name):
+                self._arguments_by_users_name[name] = _Argument(()).__ior__(entry_of(sizes))
+
+    def first_record(self, source: str) -> pgo.FrameStateSizeEntry:
+        match = _SOURCE.fullmatch(source)
+        if self.dynamic is True:
+            # Numbers that are passed in are dynamic too. An attribute such as `eps` is not, until it changes.
+            passed = match is not None and not match["rest"]
+            return pgo.FrameStateSizeEntry(pgo.auto_dynamic if passed else pgo.auto_unset, size=pgo.auto_dynamic)
+        if self.dynamic and match:
+            name = match["name"] or dict(enumerate(self._parameters)).get(int(match["position"]), "")
+            return _PartlyDynamic(self.dynamic.get(name, ()))
+        if self.dynamic is None and source.startswith(_ARGUMENTS) and (users := self._trace.source(source)):
+            argument = self._arguments_by_users_name.setdefault(users.name, _Argument(self._earlier_arguments))
+            return self._arguments.setdefault(source, argument)
+        return pgo.FrameStateSizeEntry()
+
+    @contextlib.contextmanager
+    def _sharing_among_siblings(self) -> Iterator[None]:
+        """Gives `layers[i].length` one symbol for all `i` while they vary alike, so that layers share their kernels."""
+        wrap_tensor, wrap_number = builder.wrap_to_fake_tensor_and_record, builder.VariableBuilder.wrap_symint
+        firsts: dict[tuple[Any, ...], torch.SymInt] = {}
+
+        def share(source: Any, sizes: Sequence[Any]) -> None:
+            match = _SOURCE.fullmatch(source.name) if source and source.name in self._arguments else None
+            for dim, size in enumerate(sizes):
+                if match and isinstance(size, torch.SymInt) and size.node.has_hint():
+                    family = match["position"], match["name"], _INNER_INDEX.sub("[]", match["rest"])
+                    key = size.node.shape_env, family, dim, size.node.hint, self._arguments[source.name].history()
+                    bool(size == firsts.setdefault(key, size))  # asking adds the guard, and joins the symbols
+
+        def tensor(value: Any, tx: Any, *, source: Any, **keywords: Any) -> Any:
+            fake = wrap_tensor(value, tx, source=source, **keywords)
+            share(source, fake.shape if isinstance(fake, torch.Tensor) else ())
+            return fake
+
+        def number(owner: Any, *arguments: Any, **keywords: Any) -> Any:
+            variable = wrap_number(owner, *arguments, **keywords)
+            share(owner.source, [getattr(variable, "sym_num", None)])
+            return variable
+
+        with (
+            patched(builder, wrap_to_fake_tensor_and_record=tensor),
+            patched(builder.VariableBuilder, wrap_symint=number),
+        ):
+            yield
+
+
+class _Sources(defaultdict[str, pgo.FrameStateSizeEntry]):
+    def __init__(self, history: SizeHistory) -> None:
+        super().__init__()
+        self._history = history
+
+    def __missing__(self, source: str) -> pgo.FrameStateSizeEntry:
+        if source.endswith("._base"):  # were it dynamic, the graph would be guarded to take nothing but views
+            return pgo.FrameStateSizeEntry()
+        return self.setdefault(source, self._history.first_record(source))
+
+
+class _PartlyDynamic(pgo.FrameStateSizeEntry):
+    """The record of a tensor whose rank is not known yet, and some of whose dimensions are dynamic."""
+
+    def __init__(self, dims: Sequence[int]) -> None:
+        super().__init__()
+        self.dims = dims
+
+    def __ior__(self, other: Any) -> Any:
+        super().__ior__(other)
+        if isinstance(sizes := self.size, tuple):
+            self.size = tuple(
+                pgo.auto_dynamic if dim in self.dims or dim - len(sizes) in self.dims else size
+                for dim, size in enumerate(sizes)
+            )
+        return self
+
+
+class _Argument(pgo.FrameStateSizeEntry):
+    """The record of a tensor or number among the arguments.
+
+    A tensor that no earlier trace saw, such as a mask or a cache that the last call made, takes after what they did
+    see: a size is dynamic from the start if it is one that a dynamic size has had, or a number that was passed in.
+    """
+
+    def __init__(self, earlier: Sequence[_Argument]) -> None:
+        super().__init__()
+        self._earlier = earlier
+        self._seen: list[pgo.FrameStateSizeEntry] = []
+
+    def __ior__(self, other: Any) -> Any:
+        super().__ior__(other)
+        if not self._seen and isinstance(sizes := self.size, tuple):
+            self.size = tuple(pgo.auto_dynamic if self._inherits(size) else size for size in sizes)
+        self._seen.append(other)
+        return self
+
+    def history(self) -> frozenset[Any]:
+        return frozenset((seen.scalar, seen.size) for seen in self._seen)
+
+    def _inherits(self, size: Any) -> bool:
+        origins = [one for one in self._earlier if size not in (0, 1) and size in one._free_numbers()]
+        for origin in origins:
+            origin.scalar = pgo.auto_dynamic  # or a number's own guard would fix the size after all
+        return bool(origins)
+
+    def _free_numbers(self) -> Iterator[Any]:
+        for seen in self._seen:
+            yield seen.scalar
+            if isinstance(seen.size, tuple):
+                yield from (size for dim, size in enumerate(seen.size) if self.is_size_dynamic(dim))
+
+
+class NeedsSpecialSizes(Exception):
+    """This trace is only right if sizes of 0 and 1 are told apart from the others."""
+
+
+def guard_special_sizes(graph: fx.GraphModule, shape_env: ShapeEnv, written: set[int]) -> None:
+    """Makes sound a trace in which sizes of 0 and 1 were symbolic like any other.
+
+    Such a trace assumes without a guard that no tensor is empty, that `squeeze` removes no symbolic dimension, and that
+    a reshape which must copy at other sizes does so at 1. `written` are the storages that the graph writes to.
+    """
+    for symbol, sources in list(shape_env.var_to_sources.items()):
+        is_size = any(isinstance(one, TensorPropertySource) and one.prop is TensorProperty.SIZE for one in sources)
+        if is_size and shape_env.backed_var_to_val[symbol] < 1:
+            raise NeedsSpecialSizes
+        if is_size:  # as a range, since sympy has been told that the symbol is positive and drops `symbol >= 1`
+            shape_env._update_var_to_range(symbol, ValueRanges(1, int_oo))
+    arguments, results = (
+        _storages(graph.graph.find_nodes(op="placeholder")),
+        _storages(graph.graph.output_node().all_input_nodes),
+    )
+    for module in graph.modules():
+        for node in module.graph.nodes if isinstance(module, fx.GraphModule) else ():
+            sizes = _squeezed_sizes(node)
+            if _operator_name(node) in _MAY_COPY and (source := _storages(node.all_input_nodes[:1])) != (
+                copy := _storages([node])
+            ):
+                is_seen = (source | copy) & written or (copy <= results and source <= arguments | results)
+                sizes = node.all_input_nodes[0].meta["example_value"].shape if is_seen else ()
+            if _copies_needlessly(node):
+                raise NeedsSpecialSizes
+            for size in sizes:
+                if isinstance(size, torch.SymInt) and size.node.has_hint() and size == 1:
+                    raise NeedsSpecialSizes
+
+
+def _storages(nodes: Sequence[fx.Node]) -> set[int]:
+    examples = (node.meta.get("example_value") for node in nodes)
+    return {aten.memory_of(x) for x in examples if isinstance(x, torch.Tensor) and aten.has_memory(x)}
+
+
+def checking_sizes() -> contextlib.AbstractContextManager[Any]:
+    """Breaks the graph where torch would take a size for granted.
+
+    At `nonzero().squeeze()` it assumes that a size from data is not 1. At a batch norm it reads a second size whether
+    or not there is one, which can crash the process.
+    """
+    run_node = utils.run_node
+
+    def run_checked(tracer: Any, node: fx.Node, *rest: Any) -> Any:
+        if _operator_name(node) == "batch_norm" and node.all_input_nodes[0].meta["example_value"].dim() < 2:
+            raise RuntimeError("batch_norm needs an input with at least two dimensions")
+        for size in _squeezed_sizes(node):
+            if isinstance(size, torch.SymInt) and not size.node.has_hint():
+                bool(size == 1)  # it raises, unless a `torch._check` has settled it
+        return run_node(tracer, node, *rest)
+
+    return patched(utils, run_node=run_checked)
+
+
+def _copies_needlessly(node: fx.Node) -> bool:
+    """Whether a reshape copies where eager gives a view, for want of a guard that two products of sizes are equal."""
+    if _operator_name(node) == "linalg_tensorinv":  # it ends in a reshape that only splits dimensions
+        return not node.meta["example_value"]._is_view()
+    if _operator_name(node) not in ("reshape", "reshape_as"):
+        return False
+    source, result = (one.meta.get("example_value") for one in (node.all_input_nodes[0], node))
+    if not (isinstance(source, torch.Tensor) and isinstance(result, torch.Tensor)) or result._is_view():
+        return False
+    parts: list[Any] = [source.shape, source.stride(), result.shape]
+    shape, strides, target = ([n.node.hint if isinstance(n, torch.SymInt) else n for n in part] for part in parts)
+    if None in (*shape, *strides, *target) or any(
+        hint == 1 and not isinstance(n, int) for hint, n in zip(shape, parts[0], strict=True)
+    ):
+        return False  # a size of 1 is meant to share the graph of larger ones
+    with _disable_current_modes():
+        return torch.empty_strided(shape, strides, device="meta").reshape(target)._is_view()
+
+
+def _operator_name(node: fx.Node) -> str:
+    is_call = node.op in ("call_function", "call_method")
+    return getattr(node.target, "__name__", str(node.target)).partition(".")[0] if is_call else ""
+
+
+def _squeezed_sizes(node: fx.Node) -> Sequence[int | torch.SymInt]:
+    if _operator_name(node) not in _SQUEEZES:
+        return ()
+    tensor, *dims = [*node.args, *node.kwargs.values()]
+    sizes: Any = node.all_input_nodes[0].meta["example_value"].shape
+    dims = list(dims[0]) if dims and isinstance(dims[0], list | tuple) else dims
+    named = isinstance(tensor, fx.Node) and dims and all(type(dim) is int for dim in dims)
+    # A write to the shape, here or later, has changed the example, and then the numbers mean other dimensions.
+    reshaped = any(str(user.target).endswith("_") for user in node.all_input_nodes[0].users)
+    return [sizes[dim] for dim in dims] if named and sizes and not reshaped else list(sizes)

@@ -1,0 +1,1 @@
+"""Corrects what Dynamo traces unfaithfully, or reads without a guard. `setup.fixes` applies them all."""

@@ -1,0 +1,293 @@
+"""How Dynamo is set up for our traces, whole or in pieces, and what is mended in them. None of it outlasts a trace."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import os
+import re
+import sys
+import traceback
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import fx
+from torch._dynamo import convert_frame, exc
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.source import (
+    AttrSource,
+    TensorProperty,
+    TensorPropertySource,
+    TorchFunctionModeStackSource,
+    TypeSource,
+    is_from_skip_guard_source,
+)
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import ChainedSource, Guard, Source
+from torch.fx.experimental import _config
+from torch.utils.checkpoint import checkpoint
+
+from lampwork.frontend.aten.repairs import true_bounds
+from lampwork.frontend.dynamo.dynamic_sizes import NeedsSpecialSizes, SizeHistory, checking_sizes, guard_special_sizes
+from lampwork.frontend.dynamo.fixes.autograd import eagers_autograd
+from lampwork.frontend.dynamo.fixes.effects import UNDO, Effects, noting_effects
+from lampwork.frontend.dynamo.fixes.hooks import state_of
+from lampwork.frontend.dynamo.fixes.numpy_calls import numpys_semantics
+from lampwork.frontend.dynamo.fixes.operators import guarding_operators
+from lampwork.frontend.dynamo.fixes.reads import guarding_reads
+from lampwork.frontend.dynamo.fixes.results import taking_plain_integers
+from lampwork.frontend.dynamo.fixes.semantics import pythons_semantics
+from lampwork.frontend.dynamo.fixes.sets import faithful_sets
+from lampwork.frontend.dynamo.fixes.streams import without_streams
+from lampwork.frontend.dynamo.records import Cause, Untraceable, user_line
+from lampwork.frontend.dynamo.speedups import trimmed
+from lampwork.support.errors import LampworkError
+from lampwork.support.pytorch.differences import backports, forget_special_methods
+from lampwork.support.trees import leaves
+
+GraphCompiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
+_Result = TypeVar("_Result")
+
+shape_config: Any = _config
+
+lock = convert_frame.compile_lock
+"""Dynamo traces one frame at a time, whoever asks."""
+
+# A child forked in mid-trace would have the lock held, and torch patched, by a thread that it does not have.
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+# Dynamo reports many of a program's own errors as graph breaks, with such words in their titles.
+_FAULT_OF_THE_PROGRAM = re.compile(
+    "exception|error|assert|invalid|undefined|failed to (bind|find)|missing", re.IGNORECASE
+)
+
+_DESCRIPTORS = (
+    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
+    *(types.GetSetDescriptorType, types.MemberDescriptorType),
+)
+
+_SETTINGS = {
+    "capture_scalar_outputs": True,
+    "capture_dynamic_output_shape_ops": True,
+    "allow_unspec_int_on_nn_module": True,  # a counter on a module becomes dynamic, rather than recompile for ever
+    "assume_static_by_default": True,  # SizeHistory says what is dynamic
+    "specialize_float": False,
+    "invalidate_compile_context_weakrefs": True,  # they would block `swap_tensors`
+    "recompile_limit": sys.maxsize,  # the limit is ours to keep
+    "accumulated_recompile_limit": sys.maxsize,
+    "record_runtime_overhead": False,
+    "run_gc_after_compile": False,
+    "caching_precompile": False,
+    "enable_compiler_collectives": False,  # a rank that recompiles alone would wait for the others for ever
+}
+
+_SOUND_SETTINGS = {
+    "skip_nnmodule_hook_guards": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,  # `.to(dtype)` changes a parameter but not its module
+}
+
+
+@contextlib.contextmanager
+def fixes(*, is_restartable: bool) -> Iterator[None]:
+    """All that keeps a trace to eager's answer. `is_restartable` says that the graph is that of a whole call."""
+    forget_special_methods()
+    with (
+        torch._dynamo.config.patch(_SOUND_SETTINGS),
+        backports(),
+        true_bounds(),
+        checking_sizes(),
+        guarding_reads(),
+        guarding_operators(),
+        pythons_semantics(),
+        numpys_semantics(),
+        faithful_sets(),
+        eagers_autograd(),
+        noting_effects(is_restartable=is_restartable),
+    ):
+        yield
+    forget_special_methods()  # `torch.compile` traces once more before a backend hears of it
+
+
+@contextlib.contextmanager
+def settings(*, is_restartable: bool) -> Iterator[None]:
+    # Without duck shaping, sizes that happen to be equal stay independent.
+    with (
+        torch._dynamo.config.patch(_SETTINGS),
+        shape_config.patch(use_duck_shape=False),
+        fixes(is_restartable=is_restartable),
+        taking_plain_integers(),
+        without_streams(),
+    ):
+        yield
+
+
+def attempt(trace: Callable[[], _Result], sizes: SizeHistory, frame: types.CodeType | None = None) -> _Result:
+    """Runs a trace of a frame, or of a whole call. It raises `Untraceable`, or whatever the backend raised."""
+    with lock, collector_paused(), settings(is_restartable=frame is None), trimmed(), sizes.in_force(frame):
+        if sizes.was_asked:
+            # First with sizes of 1 symbolic like any other. Valid programs can fail to trace that way.
+            try:
+                with shape_config.patch(backed_size_oblivious=True):
+                    return _with_plain_errors(trace)
+            except Untraceable as failure:
+                if not failure.raised:
+                    raise
+            except (NeedsSpecialSizes, RuntimeError):
+                pass
+        with shape_config.patch(backed_size_oblivious=False):
+            return _with_plain_errors(trace)
+
+
+def compile_graph(compiler: GraphCompiler, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+    """What Dynamo's backend does: adds the guards that Dynamo leaves out, and compiles."""
+    output = InstructionTranslator.current_tx().output
+    add_missing_guards(output)
+    _guard_storage_offsets(output, graph)
+    graph.meta[UNDO] = state_of(output, Effects).undo(graph)
+    if shape_config.backed_size_oblivious:
+        guard_special_sizes(graph, output.shape_env, state_of(output, Effects).written)
+    try:
+        return compiler(graph, example_inputs)
+    except IndexError as error:  # the one error that Dynamo passes on as if it were the traced program's
+        raise exc.BackendCompilerFailed(compiler, error, None) from None
+
+
+def add_missing_guards(output: OutputGraph) -> None:
+    """Dynamo guards an object's type and takes its methods for granted, and does not notice a first global hook."""
+    instances: dict[type, Source] = {}
+    for source, value in guarded_values(output, GuardBuilder.TYPE_MATCH):
+        instances.setdefault(type(value), source)
+        if isinstance(value, dict) and getattr(source, "member", "").endswith("_hooks"):
+            output.guards.add(source.make_guard(GuardBuilder.SEQUENCE_LENGTH), collect_debug_stack=False)
+
+    traced = {id(code) for code in output.tracing_context.traced_code}
+    for kind, source in instances.items():
+        attributes = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
+        for name, method in attributes.items():
+            assumed = name == "__call__" and issubclass(kind, torch.nn.Module)  # Dynamo skips to `forward`
+            if isinstance(method, types.FunctionType) and (assumed or id(method.__code__) in traced):
+                guard_function(output, AttrSource(TypeSource(source), name), method)
+    _guard_functions_taken_on_trust(output)
+    for source, value in guarded_values(output, GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH):
+        if any(type(number) is float and not number for number in leaves(value)):
+            output.guards.add(source.make_guard(SIGN_OF_ZERO), collect_debug_stack=False)
+
+
+def SIGN_OF_ZERO(builder: Any, guard: Guard) -> None:
+    """Builds a guard. Dynamo's own takes -0.0 for 0.0."""
+    manager, text = builder.get_guard_manager(guard), repr(builder.get(guard))
+    manager.add_lambda_guard(lambda value: repr(value) == text, [f"{guard.name} is {text}"], None)
+
+
+def _guard_functions_taken_on_trust(output: OutputGraph) -> None:
+    """Dynamo has no guard on a variable that holds such a thing as `Tensor.sin`, `(2).__mul__` or `checkpoint`."""
+    guarded = {guard.originating_source for guard in output.guards}
+    known: dict[Source, Any] = {}
+    for source, variable in list(output.variable_tracker_cache.items()):
+        if source in guarded or not variable.is_realized() or is_from_skip_guard_source(source):
+            continue
+        try:
+            value = value_at(output, source, known)
+        except Exception:  # the trace itself made it
+            continue
+        if isinstance(value, types.MethodWrapperType):  # it is new at each access, and its object is guarded
+            for part, check in ((source, "TYPE_MATCH"), (AttrSource(source, "__name__"), "EQUALS_MATCH")):
+                output.guards.add(part.make_guard(getattr(GuardBuilder, check)), collect_debug_stack=False)
+        elif isinstance(value, _DESCRIPTORS) or value is checkpoint:
+            output.guards.add(source.make_guard(GuardBuilder.ID_MATCH), collect_debug_stack=False)
+
+
+def _guard_storage_offsets(output: OutputGraph, graph: fx.GraphModule) -> None:
+    """An offset that is given to `as_strided` counts from the start of a storage, wherever an argument lies in it."""
+    if not any(
+        "as_strided" in str(node.target) and (len(node.args) > 3 or "storage_offset" in node.kwargs)
+        for node in graph.graph.nodes
+    ):
+        return
+    for argument in output.graphargs:
+        if argument.source and argument.is_tensor and not argument.pass_arg_as_tensor:
+            offset = TensorPropertySource(argument.source, TensorProperty.STORAGE_OFFSET)
+            output.guards.add(offset.make_guard(GuardBuilder.EQUALS_MATCH), collect_debug_stack=False)
+
+
+def guarded_values(output: OutputGraph, *kinds: Callable[..., Any]) -> list[tuple[Source, Any]]:
+    known: dict[Source, Any] = {}
+    guarded = [guard.originating_source for guard in output.guards if guard.create_fn in kinds]
+    return [(source, value_at(output, source, known)) for source in guarded if not _is_in_a_mode(source)]
+
+
+def _is_in_a_mode(source: Source) -> bool:
+    """Dynamo takes the active modes off their stack while it traces, so nothing is found at such a source."""
+    return isinstance(source.get_base() if isinstance(source, ChainedSource) else source, TorchFunctionModeStackSource)
+
+
+def value_at(output: OutputGraph, source: Source, known: dict[Source, Any] | None = None) -> Any:
+    """The real object at a source. `known` keeps those on the way to it, for the next call."""
+    scopes = {"L": output.local_scope, "G": output.global_scope}
+    return source.get_value(scopes, _get_closure_vars(), {} if known is None else known)
+
+
+def guard_function(output: OutputGraph, source: Source, function: types.FunctionType) -> None:
+    code = function.__code__
+    for check in (GuardBuilder.ID_MATCH, GuardBuilder.CLOSURE_MATCH):
+        guard = source.make_guard(check)
+        guard.user_stack = _stack_at(code)
+        output.guards.add(guard, collect_debug_stack=False)
+
+
+def guard_failure(guards: Any, variables: dict[str, Any]) -> Cause | None:
+    """Why Dynamo's own guards reject these variables, if they do."""
+    verdict = guards.check_verbose(variables)
+    if verdict.result:
+        return None
+    reason = "a guard failed: " + "".join(verdict.verbose_code_parts[:1]).partition("  #")[0].strip()
+    return Cause(re.sub(r"\b[LG]\['(\w+)'\]", r"\1", reason), user_line(verdict.user_stack))
+
+
+def uninstall(cleanups: list[Any]) -> None:
+    """Takes out of the user's globals what Dynamo put there for its bytecode."""
+    while cleanups:
+        with contextlib.suppress(KeyError):
+            cleanups.pop()()
+
+
+def summarise(message: str) -> str:
+    """The cause in one of Dynamo's messages, without its advice about `torch.compile`."""
+    advice = r"\n\s*(?:Hint:|Developer debug context:|from user code:|Caused by:)|(?<!:)\n\n"
+    cause = re.split(advice, message.strip())[0]
+    return " ".join(re.sub(r"\.?\n\s*Explanation:", ".", cause).split())
+
+
+def _with_plain_errors(trace: Callable[[], _Result]) -> _Result:
+    try:
+        return trace()
+    except exc.BackendCompilerFailed as failure:
+        error = failure.inner_exception
+    except (LampworkError, MemoryError):
+        raise
+    except Exception as failure:
+        refused = isinstance(failure, exc.Unsupported | exc.UserError | exc.UncapturedHigherOrderOpError)
+        raised = not refused or bool(_FAULT_OF_THE_PROGRAM.search(getattr(failure, "gb_type", None) or ""))
+        cause = Cause(summarise(str(failure)) or repr(failure), user_line(getattr(failure, "real_stack", None)))
+        raise Untraceable(cause, raised=raised) from failure
+    raise error  # outside the handler, so that the wrapper is not shown as its context
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Tracing makes many objects and little garbage, and each full collection walks all of torch and the model."""
+    running = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if running:
+            gc.enable()
+
+
+def _stack_at(code: types.CodeType) -> traceback.StackSummary:
+    return traceback.StackSummary.from_list([(code.co_filename, code.co_firstlineno, code.co_name, "")])

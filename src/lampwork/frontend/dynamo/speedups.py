@@ -1,0 +1,63 @@
+"""Quicker stand-ins for the parts of Dynamo that only describe what it does. They change no graph and no guard."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import linecache
+import traceback
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch._dynamo import output_graph
+from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+
+from lampwork.support.pytorch.patches import patched
+
+
+@contextlib.contextmanager
+def trimmed() -> Iterator[None]:
+    """Call this under Dynamo's lock, so that no other trace sees it."""
+    try:
+        with (
+            # For a log line, the original tokenizes each file that is traced.
+            patched(InstructionTranslatorBase, get_line_of_code_header=_log_header),
+            # The original matches a regular expression, for each frame of each node's stack.
+            patched(InstructionTranslatorBase, is_co_filename_from_nn_modules=_is_in_torch_nn),
+            # The original imports all of torch's backends. Under a transform we do not trace at all.
+            patched(InstructionTranslator, _throw_if_in_functorch=lambda self: None),
+            patched(output_graph, traceback=_traceback),
+        ):
+            yield
+    finally:
+        _format_frame.cache_clear()
+
+
+def _log_header(translator: InstructionTranslatorBase, lineno: int | None = None) -> str:
+    return f"{translator.f_code.co_filename}:{lineno or translator.lineno} in {translator.f_code.co_name}"
+
+
+def _is_in_torch_nn(translator: InstructionTranslatorBase) -> bool:
+    return "torch/nn/modules" in translator.f_code.co_filename
+
+
+class _Stack(traceback.StackSummary):
+    """Every node's whole stack is formatted, and most of its frames were in the last node's too."""
+
+    @classmethod
+    def from_list(cls, a_list: Any) -> _Stack:
+        return cls(a_list)
+
+    def format(self, **_: Any) -> list[str]:
+        frames: Sequence[traceback.FrameSummary] = self
+        return [_format_frame(frame.filename, frame.lineno or 0, frame.name) for frame in frames]
+
+
+@functools.cache
+def _format_frame(file: str, line: int, function: str) -> str:
+    text = linecache.getline(file, line).strip()
+    return f'  File "{file}", line {line}, in {function}\n' + (f"    {text}\n" if text else "")
+
+
+_traceback = types.SimpleNamespace(**{**vars(traceback), "StackSummary": _Stack})

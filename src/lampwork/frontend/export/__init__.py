@@ -1,0 +1,1 @@
+"""Takes a graph from `torch.export`."""

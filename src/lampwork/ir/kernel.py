@@ -1,0 +1,190 @@
+"""What fusion makes: kernels, as lists of terms inside a loop nest.
+
+A kernel names its buffers by number, so equal kernels of different layers compare equal and are compiled once.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+import torch
+
+from lampwork.ir import nodes
+from lampwork.ir.attention import Pattern
+from lampwork.ir.nodes import Form, Reduction, SourceLine, Value
+from lampwork.ir.sizes import Axis, Shape, Size
+
+
+@dataclass(frozen=True)
+class Term:
+    dtype: torch.dtype
+    operands: tuple[int, ...] = field(default=(), kw_only=True)
+    """Places of earlier terms."""
+
+
+@dataclass(frozen=True)
+class Number(Term):
+    literal: str
+    """Python's spelling of it."""
+
+
+@dataclass(frozen=True)
+class Apply(Term):
+    primitive: str
+
+
+@dataclass(frozen=True)
+class Position(Term):
+    """Gives an axis the value of its operand, rather than a loop."""
+
+    axis: Axis
+
+
+@dataclass(frozen=True)
+class Indexed(Term):
+    """A term with an integer expression. Its operands end with the `Position`s that the expression mentions."""
+
+    at: Size
+
+
+@dataclass(frozen=True)
+class IndexValue(Indexed):
+    pass
+
+
+@dataclass(frozen=True)
+class Load(Indexed):
+    buffer: int
+
+
+@dataclass(frozen=True)
+class Store(Indexed):
+    buffer: int
+    combine: str | None = None
+
+
+@dataclass(frozen=True)
+class Fold(Term):
+    """Reduces its operand over loops of its own."""
+
+    reduction: Reduction
+    axes: tuple[Axis, ...]
+
+
+@dataclass(frozen=True)
+class Running(Term):
+    """Combines its operand with its own last value, along the kernel's innermost axis."""
+
+    primitive: str
+
+
+@dataclass(frozen=True)
+class TileValue(Term):
+    """The element of a tuned kernel's result that an epilogue is at."""
+
+
+@dataclass(frozen=True)
+class Require(Term):
+    """Fails the launch unless its first operand is true. The others are for the message."""
+
+
+@dataclass(frozen=True)
+class Loops:
+    """Evaluates the last term for every point of a nest."""
+
+    axes: tuple[Axis, ...]
+    terms: tuple[Term, ...]
+    ordered: frozenset[Axis] = frozenset()
+    """Axes whose steps must be taken one after another."""
+
+
+@dataclass(frozen=True)
+class Strided:
+    """An operand of a tuned kernel."""
+
+    buffer: int
+    dtype: torch.dtype
+    shape: Shape
+    strides: Shape
+    offset: Size
+    form: Form | None = None
+    """The form that the operand is packed in, if any. A packed operand has no strides."""
+
+
+@dataclass(frozen=True)
+class Pack:
+    """Packs a weight into the launch's second buffer."""
+
+    weight: Strided
+    form: Form
+
+
+@dataclass(frozen=True)
+class Matmul:
+    left: Strided
+    right: Strided
+    epilogue: Loops
+    """Its axes are the batch, the row and the column."""
+
+    @property
+    def form(self) -> str | None:
+        """Which variant of the tuned kernel it takes, if not the plain one."""
+        return self.right.form or ("bfloat16" if self.left.dtype == self.right.dtype == torch.bfloat16 else None)
+
+
+@dataclass(frozen=True)
+class Convolution:
+    image: Strided
+    weight: Strided
+    out_size: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+    groups: Size
+    channels_last: bool
+    epilogue: Loops
+
+
+@dataclass(frozen=True)
+class Attention:
+    """An attention kernel. Its operands and results go by their names in `kernels.h`."""
+
+    operands: tuple[tuple[str, Strided], ...]
+    results: tuple[tuple[str, int], ...]
+    pattern: Pattern
+    softcap: float
+
+
+@dataclass(frozen=True)
+class AttentionBackward(Attention):
+    pass
+
+
+@dataclass(frozen=True)
+class Sort:
+    """A sort. Its buffers are the keys, the sorted positions and scratch memory."""
+
+    dtype: torch.dtype
+    rows: Size
+    length: Size
+    descending: bool
+    wanted: Size
+
+
+Kernel: TypeAlias = Loops | Pack | Matmul | Convolution | Attention | Sort
+
+
+@dataclass(eq=False)
+class Launch:
+    kernel: Kernel
+    buffers: tuple[Value, ...]
+    """The first version of each value that it reads or writes."""
+    written: tuple[Value, ...]
+    work: Size
+    """Roughly how many operations it does."""
+    origin: SourceLine | None
+    check: nodes.Check | None = None
+
+
+ScheduleItem: TypeAlias = Launch | nodes.HostCall | nodes.ReadSize | nodes.Return

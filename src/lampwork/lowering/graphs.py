@@ -1,0 +1,200 @@
+"""Turns a list of ATen calls into a graph: by its rule where a call has one, and as a host call where not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from lampwork.ir import nodes
+from lampwork.ir.aten_calls import AtenCall, Expansion, Formula, Ref, Unlowerable, sizes_in
+from lampwork.ir.builder import Array, Builder
+from lampwork.ir.indexing import dense_order, dense_strides
+from lampwork.ir.nodes import Graph, SourceLine, Value
+from lampwork.ir.sizes import Expr, Size, Symbol, as_atom, symbols_of
+from lampwork.lowering.memory import Storages, WriteTarget
+from lampwork.lowering.numbers import VIEWS_BY_DATA, RuntimeNumbers
+from lampwork.lowering.promotion import PythonNumber
+from lampwork.lowering.table import TABLE, Declined
+from lampwork.support.pytorch import aten
+from lampwork.support.pytorch.aten import Operator
+from lampwork.support.trees import leaves, map_leaves
+
+_ITEM = aten.find("_local_scalar_dense")
+
+
+def lower(expansion: Expansion, inputs_overlap: bool) -> tuple[Graph, list[tuple[str, SourceLine | None]], set[int]]:
+    """Also returns the operators that are left to torch, and the positions of the arguments that are written."""
+    lowering = _Lowering(expansion)
+    for call in expansion.calls:
+        lowering.add(call)
+    lowering.finish(expansion)
+    graph = Graph(lowering.builder.nodes, dict(expansion.symbols), inputs_overlap)
+    roots = {position: lowering.memory.root(ref) for position, ref in expansion.all_inputs.items()}
+    written = {position for position, root in roots.items() if not isinstance(root.node, nodes.Input)}
+    return graph, lowering.fallbacks, written
+
+
+class _Lowering:
+    def __init__(self, expansion: Expansion) -> None:
+        self.builder = Builder(expansion.symbols)
+        self.memory = Storages(self.builder)
+        self.numbers = RuntimeNumbers(self.builder, expansion.derived)
+        self.fallbacks: list[tuple[str, SourceLine | None]] = []
+        for position, ref in expansion.all_inputs.items():
+            self.require_known([*ref.shape, *ref.strides])
+            self.memory.add_argument(position, ref)
+
+    def require_known(self, sizes: list[Size]) -> None:
+        if unknown := symbols_of(*sizes) - self.builder.symbols:
+            raise Unlowerable(f"nothing gives the size {unknown.pop()} a value")
+
+    def add(self, call: AtenCall) -> None:
+        self.builder.origin = call.origin
+        parts = leaves((call.arguments, call.keywords, call.result))
+        if sizes := [size for size in call.sizes if isinstance(size, Expr)]:
+            self.numbers.derive(*sizes)
+            self.require_known(sizes_in((call.arguments, call.keywords)))
+        if isinstance(call.operator, Operator) and call.operator in VIEWS_BY_DATA:
+            VIEWS_BY_DATA[call.operator](
+                self.builder, call.result, *aten.bind(call.operator, call.arguments, call.keywords)
+            )
+            return
+        if isinstance(call.operator, Operator) and all(map(self.is_plain, parts)):
+            try:
+                self.apply_rule(call, call.operator)
+                return
+            except Declined:
+                for result in leaves(call.result):
+                    if isinstance(result, Ref) and result not in leaves((call.arguments, call.keywords)):
+                        self.memory.roots.pop(result.storage, None)
+        self.call_host(call)
+
+    def is_plain(self, leaf: Any) -> bool:
+        return self.memory.is_plain(leaf) if isinstance(leaf, Ref) else not isinstance(leaf, complex)
+
+    # ---- by a rule
+
+    def operand(self, leaf: Any) -> Any:
+        if isinstance(leaf, Formula):
+            return PythonNumber.of(self.numbers.value(leaf))
+        return self.memory.read(leaf) if isinstance(leaf, Ref) else leaf
+
+    def apply_rule(self, call: AtenCall, operator: Operator) -> None:
+        arguments = aten.bind(operator, call.arguments, call.keywords)
+        written = [leaf for leaf in leaves(aten.written(operator, call.arguments, call.keywords)) if leaf is not None]
+        if any(
+            stride == 0 and size != 1 for ref in written for size, stride in zip(ref.shape, ref.strides, strict=True)
+        ):
+            raise Declined  # eager refuses most writes to an expanded tensor
+        if operator is _ITEM:
+            self.numbers.bind(call.result, self.builder.reshape(self.memory.read(arguments[0]), ()))
+        elif update := TABLE.updates.get(operator):
+            others = map_leaves(self.operand, arguments[1:])
+            if not written:
+                self.define(call.result, self.memory.read(arguments[0]))
+            update(self.builder, WriteTarget(self.memory, written[0] if written else call.result), *others)
+        elif rule := TABLE.lowerings.get(operator):
+            operands = [
+                WriteTarget(self.memory, one) if isinstance(one, Ref) and any(one is ref for ref in written) else one
+                for one in arguments
+            ]
+            first_new = len(self.builder.nodes)
+            results = rule(self.builder, call.result, *map_leaves(self.operand, operands))
+            fresh = {result for node in self.builder.nodes[first_new:] for result in node.results}
+            for ref, value in zip(leaves(call.result), leaves(results), strict=True):
+                if isinstance(ref, Ref):
+                    self.define(ref, value, fresh)
+        else:
+            raise Declined
+
+    def define(self, ref: Ref, value: Any, unowned: set[Value] | None = None) -> None:
+        if ref in self.memory:
+            raise Declined
+        value = self.builder.broadcast(self.builder.cast(value, ref.dtype), ref.shape)
+        if unowned and value in unowned and isinstance(value.node, nodes.Elementwise | nodes.Scatter | nodes.Empty):
+            unowned.remove(value)
+        else:
+            value = self.builder.copy(value)
+        self.memory.define(ref, value)
+
+    # ---- by torch
+
+    def present(self, tree: Any, operands: dict[Value, int], may_be_whole: bool = True) -> Any:
+        def convert(leaf: Any) -> Any:
+            if isinstance(leaf, Ref):
+                return self.memory.expose(leaf, operands, may_be_whole)
+            if isinstance(leaf, Formula):
+                scalar = self.builder.copy(self.numbers.value(leaf))
+                scalar.pinned = ()
+                return nodes.Item(operands.setdefault(scalar, len(operands)))
+            return leaf
+
+        return map_leaves(convert, tree)
+
+    def call_host(self, call: AtenCall) -> None:
+        function: Callable[..., Any] = call.operator
+        written: list[Ref] = []
+        if isinstance(call.operator, Operator):
+            written = [ref for ref in leaves(aten.written(call.operator, call.arguments, call.keywords)) if ref]
+            if not aten.is_built_in(call.operator):
+                function = aten.UnderAutocast(function, call.autocast) if call.autocast else function
+            elif not aten.is_random(call.operator) or TABLE.has_lowering(call.operator):
+                self.fallbacks.append((str(call.operator), call.origin))
+
+        operands: dict[Value, int] = {}
+        arguments, keywords = self.present((call.arguments, call.keywords), operands)
+        targets = {self.memory.root(ref): ref for ref in written}
+        versions = [Array(old.dtype, old.shape, old.pinned) for old in targets]
+
+        returned = leaves(call.result)
+        places = [
+            place
+            for place, leaf in enumerate(returned)
+            if isinstance(leaf, Expr | Formula) or (isinstance(leaf, Ref) and leaf not in self.memory)
+        ]
+        received = [_receptacle(returned[place]) for place in places]
+        learns = self.learn([size for value in received for size in value.shape])
+        node = nodes.HostCall(
+            function, arguments, keywords, tuple(map(operands.__getitem__, targets)), tuple(places), learns
+        )
+        self.builder.append(node, list(operands), *versions, *received)  # type: ignore[arg-type]
+
+        for ref, version in zip(targets.values(), versions, strict=True):
+            self.memory.replace_root(ref, version)
+        for place, value in zip(places, received, strict=True):
+            if not isinstance(leaf := returned[place], Ref):
+                self.numbers.bind(leaf, value)
+            elif leaf in self.memory:
+                raise Unlowerable(f"two results of {call.operator} share memory")
+            elif leaf.conjugate or leaf.negative or (value.pinned != leaf.strides and not self.memory.is_plain(leaf)):
+                raise Unlowerable(f"{call.operator} returns a view of a tensor of its own")
+            else:
+                self.memory.define(leaf, value)
+
+    def learn(self, sizes: list[Size]) -> tuple[Symbol, ...]:
+        """The symbols that a host call's results give values to."""
+        unknown = symbols_of(*sizes) - self.builder.symbols
+        if not unknown <= set(map(as_atom, sizes)):
+            raise Unlowerable("a size that depends on data appears only inside a formula")
+        self.builder.symbols |= unknown
+        return tuple(sorted(unknown))
+
+    def finish(self, expansion: Expansion) -> None:
+        self.builder.origin = None
+        self.numbers.derive(*sizes_in(expansion.outputs))
+        self.require_known(sizes_in(expansion.outputs))
+        operands: dict[Value, int] = {}
+        outputs = [
+            self.present(output, operands, place in expansion.whole_outputs)
+            for place, output in enumerate(expansion.outputs)
+        ]
+        self.builder.append(nodes.Return(tuple(outputs)), list(operands))  # type: ignore[arg-type]
+
+
+def _receptacle(result: Ref | Expr | Formula) -> Array:
+    if isinstance(result, Ref):
+        is_dense = result.offset == 0 and dense_order(result.shape, result.strides) is not None
+        return Array(result.dtype, result.shape, result.strides if is_dense else dense_strides(result.shape))
+    return Array(torch.float64 if isinstance(result, Formula) and result.function == "Symbol" else torch.int64, (), ())

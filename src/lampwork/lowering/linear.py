@@ -1,0 +1,92 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+import torch
+
+from lampwork.ir import nodes
+from lampwork.ir.aten_calls import Ref
+from lampwork.ir.builder import Array, Builder, Operand, broadcast_shapes
+from lampwork.ir.primitives import TUNED
+from lampwork.ir.sizes import estimate, product
+from lampwork.ir.views import can_read_through
+from lampwork.lowering.promotion import equals
+from lampwork.lowering.table import Declined, lowers
+
+_ROWS_WORTH_A_BATCH = 48
+
+
+def matmul(left: Array, right: Array) -> Array:
+    """Multiplies matrices whose leading axes broadcast. Float16 and bfloat16 give float32."""
+    b = left.builder
+    batch = broadcast_shapes(left.shape[:-2], right.shape[:-2])
+    (rows, depth), columns = left.shape[-2:], right.shape[-1]
+    if left.dtype == torch.bool:
+        raise Declined
+    if left.dtype not in TUNED:
+        terms = b.reshape(left, (*left.shape, 1)) * b.reshape(right, (*right.shape[:-2], 1, *right.shape[-2:]))
+        return b.reduce("sum", terms, [terms.rank - 2])
+
+    result_shape = (*batch, rows, columns)
+    if product(right.shape[:-2]) == 1 and _joins_cheaply(left):
+        batch, rows = (), product(left.shape[:-1])
+        left, right = b.reshape(left, (rows, depth)), b.reshape(right, right.shape[-2:])
+    pair = (product(batch[:-1]), product(batch[-1:]))
+    left = b.reshape(b.broadcast(left, (*batch, rows, depth)), (*pair, rows, depth))
+    right = b.reshape(b.broadcast(right, (*batch, depth, columns)), (*pair, depth, columns))
+    return b.reshape(b.emit(nodes.Matmul(), (left, right), torch.float32, (*pair, rows, columns)), result_shape)
+
+
+def _joins_cheaply(left: Array) -> bool:
+    """Whether a batch should become more rows, so that the other factor is read once. That can take a copy."""
+    if not isinstance(left.node, nodes.View) or estimate(left.shape[-2]) < _ROWS_WORTH_A_BATCH:
+        return True
+    joined = left.builder.reshape(left, (product(left.shape[:-1]), left.shape[-1]))
+    return not isinstance(joined.node, nodes.View) or can_read_through(joined) or not can_read_through(left)
+
+
+@lowers("matmul", "mm", "bmm", "mv", "dot", "vdot")
+def product_of(b: Builder, out: Ref, left: Array, right: Array) -> Array:
+    if left.dtype != right.dtype:
+        raise Declined
+    left = left if left.rank > 1 else b.reshape(left, (1, *left.shape))
+    right = right if right.rank > 1 else b.reshape(right, (*right.shape, 1))
+    return b.reshape(matmul(left, right), out.shape)
+
+
+@lowers("linear")
+def linear(b: Builder, out: Ref, x: Array, weight: Array, bias: Array | None) -> Array:
+    result = product_of(b, out, x, b.transpose(weight) if weight.rank == 2 else weight)
+    if bias is not None and bias.dtype != x.dtype:
+        raise Declined
+    return result if bias is None else result + bias.widen()
+
+
+def _scaled_sum(b: Builder, term: Array, result: Array, beta: Operand, alpha: Operand) -> Array:
+    """A `beta` of zero ignores the term, NaN and all."""
+    result = result if equals(alpha, 1) else result * b.cast(alpha, result.dtype)
+    if equals(beta, 0):
+        return result
+    if equals(beta, 1):
+        return result + term.to(result.dtype)
+    scale = b.cast(beta, result.dtype)
+    term = b.stretch(term, result.shape)  # where beta rounds to 0, torch's tracing has not compared their sizes
+    return result + scale.eq(0).select(0, term.to(result.dtype) * scale)
+
+
+@lowers("addmm", "baddbmm", "addmv")
+def add_product(b: Builder, out: Ref, term: Array, left: Array, right: Array, beta: Operand, alpha: Operand) -> Array:
+    if term.dtype != left.dtype:
+        raise Declined
+    return _scaled_sum(b, term, product_of(b, out, left, right), beta, alpha)
+
+
+@lowers("addbmm")
+def add_products(b: Builder, out: Ref, term: Array, left: Array, right: Array, beta: Operand, alpha: Operand) -> Array:
+    return _scaled_sum(b, term, b.reduce("sum", matmul(left, right), [0]), beta, alpha)
+
+
+@lowers("addr")
+def add_outer(b: Builder, out: Ref, term: Array, left: Array, right: Array, beta: Operand, alpha: Operand) -> Array:
+    outer = b.reshape(left, (*left.shape, 1)).to(out.dtype).widen() * right.to(out.dtype).widen()
+    return _scaled_sum(b, term, outer, beta, alpha)

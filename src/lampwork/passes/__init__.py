@@ -1,1 +1,0 @@
-"""From a graph to a plan. `pipeline.py` lists the passes in order."""

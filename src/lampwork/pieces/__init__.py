@@ -1,1 +1,0 @@
-"""A graph cut at some operators, and replayed. `compiler.py` reads from top to bottom."""

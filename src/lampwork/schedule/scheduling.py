@@ -1,0 +1,54 @@
+"""A schedule: a graph's kernels and calls into torch, in order. It says nothing yet of addresses or threads."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from lampwork.ir import nodes
+from lampwork.ir.kernel import Launch, ScheduleItem
+from lampwork.ir.nodes import Graph, Value
+from lampwork.schedule.costs import Costs
+from lampwork.schedule.fusion import fuse
+from lampwork.schedule.passes.heads import share_repeated_heads
+from lampwork.schedule.passes.padding import absorb_padding
+from lampwork.schedule.passes.simplify import remove_dead_nodes, simplify
+from lampwork.schedule.writes import Writes
+
+COMMON_PASSES = (remove_dead_nodes, simplify, share_repeated_heads, absorb_padding, remove_dead_nodes)
+"""The passes that run before the target's own."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    graph: Graph
+    writes: Writes
+    preparation: list[ScheduleItem]
+    """With frozen weights, the launches that depend on nothing else. They run once."""
+    steps: list[ScheduleItem]
+    """What each call runs."""
+
+    @classmethod
+    def of(cls, graph: Graph, costs: Costs) -> Schedule:
+        schedule = cls(graph, Writes(graph), [], [])
+        for step in fuse(graph, costs):
+            runs_once = isinstance(step, Launch) and graph.is_constant(step.check or step.written[0].node)
+            (schedule.preparation if runs_once else schedule.steps).append(step)
+        return schedule
+
+    @property
+    def constants(self) -> list[Value]:
+        """What the preparation leaves for calls to read."""
+        read = dict.fromkeys(buffer for step in self.steps if isinstance(step, Launch) for buffer in step.buffers)
+        return [one for one in read if one in self.graph.constants and not isinstance(one.node, nodes.Input)]
+
+    def buffers_of(self, step: ScheduleItem) -> tuple[Value, ...]:
+        return step.buffers if isinstance(step, Launch) else tuple(map(self.writes.owner, step.operands + step.results))
+
+    def last_uses(self, steps: Sequence[ScheduleItem]) -> defaultdict[ScheduleItem, list[Value]]:
+        """For each of these steps, the buffers that no later one uses."""
+        dying = defaultdict(list)
+        for buffer, step in {buffer: one for one in steps for buffer in self.buffers_of(one)}.items():
+            dying[step].append(buffer)
+        return dying

@@ -1,0 +1,74 @@
+"""Launches of the hand-written kernels."""
+
+from __future__ import annotations
+
+import torch
+
+from lampwork.ir import kernel, nodes
+from lampwork.ir.kernel import Launch, Loops, Strided
+from lampwork.ir.nodes import Value
+from lampwork.ir.sizes import Size, product
+from lampwork.ir.views import layout_of_view
+from lampwork.schedule.writes import Writes
+
+_WORK_OF_A_KEY = 200
+_WORK_OF_A_PRODUCT = 2
+
+
+class Operands:
+    """Numbers the buffers of one launch."""
+
+    def __init__(self, in_place: dict[Value, Value], writes: Writes) -> None:
+        self.in_place, self.writes = in_place, writes
+        self.buffers: list[Value] = []
+
+    def buffer(self, value: Value) -> int:
+        if (owner := self.writes.owner(value)) not in self.buffers:
+            self.buffers.append(owner)
+        return self.buffers.index(owner)
+
+    def strided(self, operand: Value) -> Strided:
+        source = self.in_place[operand]
+        layout = (operand.strides, 0) if source is operand else layout_of_view(operand)
+        assert layout is not None
+        form = operand.node.form if isinstance(operand.node, nodes.Pack) else None
+        return Strided(self.buffer(source), operand.dtype, operand.shape, *layout, form)
+
+
+def with_epilogue(
+    node: nodes.Matmul | nodes.Convolution, first: Strided, second: Strided, epilogue: Loops
+) -> tuple[kernel.Matmul | kernel.Convolution, Size]:
+    """The kernel, and the work of its products."""
+    if isinstance(node, nodes.Matmul):
+        return kernel.Matmul(first, second, epilogue), node.result.elements * first.shape[3] * _WORK_OF_A_PRODUCT
+    geometry = (node.result.shape[2:], node.stride, node.padding, node.dilation, node.groups, node.has_channels_last)
+    work = node.result.elements * product(second.shape[1:]) * _WORK_OF_A_PRODUCT
+    return kernel.Convolution(first, second, *geometry, epilogue), work
+
+
+def pack(node: nodes.Pack, operands: Operands) -> Launch:
+    fused = kernel.Pack(operands.strided(node.operands[0]), node.form)
+    return Launch(fused, (*operands.buffers, node.result), node.results, node.result.elements, node.origin)
+
+
+def attention(node: nodes.Attention, operands: Operands, used: set[Value]) -> Launch:
+    named = {role: operands.strided(operand) for role, operand in node.named.items()}
+    results = dict(zip(node.RESULTS, node.results, strict=False))
+    if "log_sum_exp" in results and results["log_sum_exp"] not in used:
+        del results["log_sum_exp"]
+    kind = kernel.AttentionBackward if isinstance(node, nodes.AttentionBackward) else kernel.Attention
+    buffers = tuple((role, operands.buffer(result)) for role, result in results.items())
+    fused = kind(tuple(named.items()), buffers, node.pattern, node.softcap)
+    (*rows, dim), (*_, keys, value_dim) = named["query"].shape, named["value"].shape
+    keys = keys * named["block_table"].shape[1] if "block_table" in named else keys
+    work = product(rows) * keys * (dim + value_dim) * _WORK_OF_A_PRODUCT
+    return Launch(fused, tuple(operands.buffers), tuple(results.values()), work, node.origin)
+
+
+def sort(node: nodes.Sort, writes: Writes) -> Launch:
+    (keys,) = node.operands
+    spare = Value(torch.int64, (3, *keys.shape))
+    spare.node = node
+    fused = kernel.Sort(keys.dtype, product(keys.shape[:-1]), keys.shape[-1], node.descending, node.wanted)
+    written = (node.result, spare)
+    return Launch(fused, (writes.owner(keys), *written), written, keys.elements * _WORK_OF_A_KEY, node.origin)

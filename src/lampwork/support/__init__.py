@@ -1,0 +1,1 @@
+"""What every other package may use: options, errors, counters and small helpers. Only `pytorch/` imports torch."""

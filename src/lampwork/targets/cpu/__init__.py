@@ -1,0 +1,1 @@
+"""Generates C for CPUs. `target.py` has what the compiler asks of it."""

@@ -1,0 +1,31 @@
+"""The hand-written C, and which files each kernel needs.
+
+No two files have the same name, since a package keeps them all in one folder.
+"""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from lampwork.support.version import PACKAGE
+
+_KERNELS = PACKAGE / "targets/cpu/kernels"
+FOLDERS = (
+    *(PACKAGE / "runtime/c", PACKAGE / "targets/cpu/simd", _KERNELS),
+    *(_KERNELS / family for family in ("matmul", "convolution", "attention")),
+)
+
+
+def find(*patterns: str) -> tuple[Path, ...]:
+    return tuple(path for pattern in patterns for folder in FOLDERS for path in sorted(folder.glob(pattern)))
+
+
+RUNTIME = find("program.c", "team.c", "pool.c")
+"""Every program links these."""
+
+_TILE = find("tile*.c")
+MATMUL = (*_TILE, *find("matmul.c"))
+CONVOLUTION = (*MATMUL, *sorted(_KERNELS.glob("convolution/*.c")))
+ATTENTION = (*_TILE, *find("attention.c", "*_queries.c", "scores.c", "tokens.c"))
+ATTENTION_BACKWARD = (*ATTENTION, *find("backward.c"))
+SORT = find("sort.c")

@@ -1,0 +1,121 @@
+"""Writes a plan as C."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from lampwork.ir import kernel
+from lampwork.ir.kernel import Launch
+from lampwork.ir.sizes import Expr, Symbol, as_atom, symbols_of
+from lampwork.targets.cpu import c_files
+from lampwork.targets.cpu.emitter import functions, syntax
+from lampwork.targets.cpu.emitter.syntax import Writer
+from lampwork.targets.cpu.instruction_sets import InstructionSet
+from lampwork.targets.cpu.planning import Plan, Stage
+
+_HEADERS = "".join(f'#include "{name}.h"\n' for name in ("kernels", "program", "scalar", "sort", "vector_math"))
+_LINKED_FOR = {
+    kernel.Matmul: c_files.MATMUL,
+    kernel.Convolution: c_files.CONVOLUTION,
+    kernel.Attention: c_files.ATTENTION,
+    kernel.AttentionBackward: c_files.ATTENTION_BACKWARD,
+    kernel.Sort: c_files.SORT,
+}
+_LINKED_FOR_FORM = {
+    "panels": c_files.MATMUL,
+    "bfloat16": c_files.find("bfloat16.c"),
+    "int8": (*c_files.MATMUL, *c_files.find("quantized.c")),
+}
+_CHARACTERS_WORTH_A_PROCESS = 6000
+
+
+@dataclass(frozen=True)
+class CSource:
+    kernels: tuple[str, ...]
+    tables: str
+    prototypes: str
+    support: tuple[Path, ...]
+
+    @property
+    def text(self) -> str:
+        return "\n".join((_HEADERS, *self.kernels, self.tables))
+
+    def units(self, most: int) -> list[str]:
+        """The same program, in parts that can be compiled at once."""
+        count = min(most, 1 + sum(map(len, self.kernels)) // _CHARACTERS_WORTH_A_PROCESS)
+        parts = [[_HEADERS] for _ in range(count)]
+        for function in sorted(self.kernels, key=len, reverse=True):
+            min(parts, key=lambda part: sum(map(len, part))).append(function)
+        parts[-1] += (self.prototypes, self.tables)
+        return ["\n".join(part) for part in parts]
+
+
+def write_program(plan: Plan, target: InstructionSet) -> CSource:
+    atoms = {as_atom(size): slot for size, slot in plan.slots.items() if isinstance(size, Expr)}
+    symbol_slots = {atom: slot for atom, slot in atoms.items() if isinstance(atom, Symbol)}
+    firsts: dict[str, Launch] = {}
+    for launch, name in plan.kernel_names.items():
+        firsts.setdefault(name, launch)
+    texts = [
+        "\n".join(
+            [*syntax.comment(first.origin), functions.write_kernel(name, first.kernel, symbol_slots, target.lanes)]
+        )
+        for name, first in firsts.items()
+    ]
+    prototypes = "".join(f"{functions.signature(name)};\n" for name in firsts)
+    linked = {*c_files.RUNTIME}
+    for first in firsts.values():
+        linked.update(
+            _LINKED_FOR.get(type(first.kernel), ()), _LINKED_FOR_FORM.get(getattr(first.kernel, "form", ""), ())
+        )
+    return CSource(tuple(texts), _tables(plan, plan.kernel_names, symbol_slots), prototypes, tuple(sorted(linked)))
+
+
+def _tables(plan: Plan, names: dict[Launch, str], symbol_slots: dict[Symbol, int]) -> str:
+    out = Writer()
+    measured = [_measure(out, f"measure_{n}", stage, plan, symbol_slots) for n, stage in enumerate(plan.stages)]
+
+    with out.block("static const int32_t buffers[] =", ";"):
+        out.line(*(f"{', '.join(str(plan.slots[b]) for b in launch.buffers)}," for launch in names if launch.buffers))
+        out.line("0,")
+    with out.block("static const lw_launch launches[] =", ";"):
+        first_buffer = checks = 0
+        for launch, name in names.items():
+            checks += launch.check is not None
+            barrier = str(launch in plan.barriers).lower()
+            out.line(f"{{{name}, {first_buffer}, {checks if launch.check else 0}, {barrier}}},")
+            first_buffer += len(launch.buffers)
+        out.line("{0},")
+    with out.block("static const lw_stage stages[] =", ";"):
+        first_launch = 0
+        for number, (stage, measure) in enumerate(zip(plan.stages, measured, strict=True)):
+            cells = f"{plan.slots[stage.cells[0]] if stage.cells else 0}, {len(stage.cells)}"
+            launches = f"{first_launch}, {len(stage.launches)}, {plan.slots[stage.work] if stage.launches else 0}"
+            out.line(f"{{{measure}, {cells}, {number if stage.actions else -1}, {launches}}},")
+            first_launch += len(stage.launches)
+    counts = f"{int(plan.preparation is not None)}, {len(plan.stages)}"
+    out.line(f"const lw_program lw_this_program = {{stages, {counts}, launches, buffers}};")
+    return out.text()
+
+
+def _measure(out: Writer, name: str, stage: Stage, plan: Plan, symbol_slots: dict[Symbol, int]) -> str:
+    sizes = {plan.slots[size]: size for size in stage.sizes}
+    cells = {plan.slots[cell]: cell.sizes for cell in stage.cells}
+    if not (sizes or cells or stage.reads):
+        return "NULL"
+    with out.block(f"static void {name}(lw_slot *slots)"):
+        for read in stage.reads:
+            source = f"slots[{plan.slot_of(read.operands[0])}].pointer"
+            out.line(f"slots[{symbol_slots[read.symbol]}].size = *(const int64_t *){source};")
+        for symbol in sorted(symbols_of(*sizes.values(), *(size for held in cells.values() for size in held))):
+            out.line(f"const int64_t {symbol.name} = slots[{symbol_slots[symbol]}].size;")
+        out.line(*(f"slots[{slot}].size = {syntax.size(size)};" for slot, size in sizes.items()))
+        for slot, held in cells.items():
+            fixed = max((size for size in held if isinstance(size, int)), default=0)
+            largest = str(fixed)
+            for size in held:
+                largest = largest if isinstance(size, int) else f"lw_max({largest}, {syntax.size(size)})"
+            out.line(f"slots[{slot}].size = {largest};")
+    out.line("")
+    return name

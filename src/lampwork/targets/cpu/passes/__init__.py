@@ -1,0 +1,1 @@
+"""The rewrites that suit a CPU's caches, vectors and threads."""

@@ -1,0 +1,253 @@
+"""Lays a schedule out for `runtime/c/program.h`: stages of launches, a slot for each buffer and size, and barriers.
+
+Values that torch can see live in tensors, which the host allocates when it is asked. All others live in the arena.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass, field
+from typing import TypeAlias
+
+from lampwork.ir import nodes
+from lampwork.ir.kernel import Kernel, Launch, ScheduleItem
+from lampwork.ir.nodes import Graph, Value
+from lampwork.ir.sizes import Expr, Size, Symbol
+from lampwork.runtime.library import FIRST_ARGUMENT_SLOT
+from lampwork.schedule.arena import Arena, Cell
+from lampwork.schedule.scheduling import Schedule
+from lampwork.schedule.writes import Writes
+from lampwork.support.trees import leaves
+
+
+@dataclass(frozen=True)
+class AllocateValue:
+    value: Value
+
+
+@dataclass(frozen=True)
+class ReleaseValue:
+    value: Value
+
+
+HostAction: TypeAlias = AllocateValue | ReleaseValue | nodes.HostCall
+
+
+@dataclass
+class Stage:
+    """What a program does between two calls of the host. The parts happen in this order."""
+
+    reads: list[nodes.ReadSize] = field(default_factory=list)
+    sizes: list[Size] = field(default_factory=list)
+    cells: list[Cell] = field(default_factory=list)
+    actions: list[HostAction] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
+
+    @property
+    def work(self) -> Size:
+        return sum(launch.work for launch in self.launches)
+
+
+@dataclass
+class Plan:
+    graph: Graph
+    writes: Writes
+    prologue: list[HostAction]
+    """What the host does before it enters the program, which spares a call back."""
+    stages: list[Stage]
+    slots: dict[Value | Size | Cell, int]
+    """The slot of each buffer's first version, each size that the host or a stage reads, and each cell."""
+    slot_count: int
+    barriers: set[Launch]
+    """The launches that all threads wait after."""
+    constants: list[Value]
+    """What the preparation leaves for calls to read. The caller has their memory, and passes it after the inputs."""
+    preparation: Stage | None
+    """With frozen weights, the first stage. It runs once, and calls start after it."""
+
+    @property
+    def call_stages(self) -> list[Stage]:
+        return [stage for stage in self.stages if stage is not self.preparation]
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [launch for stage in self.stages for launch in stage.launches]
+
+    @functools.cached_property
+    def kernel_names(self) -> dict[Launch, str]:
+        """The name of each launch's kernel. Equal kernels have one name, and are written once."""
+        names: dict[Kernel, str] = {}
+        return {
+            launch: names.setdefault(launch.kernel, f"{type(launch.kernel).__name__.lower()}_{len(names)}")
+            for launch in self.launches
+        }
+
+    @property
+    def checks(self) -> list[nodes.Check]:
+        return [launch.check for launch in self.launches if launch.check]
+
+    @property
+    def inputs(self) -> list[nodes.Input]:
+        return [node for node in self.graph.nodes if isinstance(node, nodes.Input)]
+
+    @property
+    def arena_bytes(self) -> int:
+        """The size of the arena, at the sizes that were traced."""
+        return sum(cell.estimate for stage in self.call_stages for cell in stage.cells)
+
+    def slot_of(self, value: Value) -> int:
+        return self.slots[self.writes.owner(value)]
+
+
+def make_plan(schedule: Schedule) -> Plan:
+    planner = _Planner(schedule)
+    if schedule.preparation:
+        planner.add_all(schedule.preparation)
+        planner.end_preparation()
+    planner.add_all(schedule.steps)
+    return planner.finish()
+
+
+class _Planner:
+    def __init__(self, schedule: Schedule) -> None:
+        graph, constants = schedule.graph, schedule.constants
+        self.schedule, self.graph, self.writes, self.constants = schedule, graph, schedule.writes, constants
+        self.preparation: Stage | None = None
+        self.stages = [Stage()]
+        self.epoch = self.stages[0]
+        """The latest stage to begin with new symbols. It takes the memory of new cells."""
+        self.known = frozenset(graph.symbols)
+        self.arena = Arena()
+        self.cells: dict[Value, Cell] = {}
+        self.releases: list[HostAction] = []
+        # The arguments come in one run, which the caller fills at a stroke.
+        self.slots: dict[Value | Size | Cell, int] = {}
+        for node in graph.nodes:
+            if isinstance(node, nodes.Input):
+                self.new_slot(node.result)
+        for constant in constants:
+            self.new_slot(constant)
+        for symbol in graph.symbols:
+            self.new_slot(symbol.expr)
+
+    def new_slot(self, key: Value | Size | Cell) -> None:
+        self.slots[key] = FIRST_ARGUMENT_SLOT + len(self.slots)
+
+    def add_all(self, steps: list[ScheduleItem]) -> None:
+        dying = self.schedule.last_uses(steps)
+        for step in steps:
+            self.add(step)
+            if not isinstance(step, nodes.Return):
+                self.free(dying[step])
+
+    def end_preparation(self) -> None:
+        self.preparation, self.arena = self.epoch, Arena()
+        self.begin_epoch(set())
+
+    def add(self, step: ScheduleItem) -> None:
+        if isinstance(step, Launch):
+            self.provide(step.buffers)
+            self.stages[-1].launches.append(step)
+            return
+        if isinstance(step, nodes.ReadSize):
+            self.provide(self.schedule.buffers_of(step))
+            self.begin_epoch({step.symbol}).reads.append(step)
+            return
+
+        if self.stages[-1].launches and isinstance(step, nodes.HostCall):
+            self.stages.append(Stage())
+        self.provide(tuple(map(self.writes.owner, step.operands)))
+        self.measure(*_sizes_in(step.outputs if isinstance(step, nodes.Return) else (step.arguments, step.keywords)))
+        if isinstance(step, nodes.HostCall):
+            self.ask(step)
+            for result in step.results[len(step.written) :]:
+                self.new_slot(result)
+            if step.learns:
+                self.begin_epoch(set(step.learns))
+
+    def begin_epoch(self, learned: set[Symbol]) -> Stage:
+        self.known |= learned
+        for symbol in sorted(learned):
+            self.new_slot(symbol.expr)
+        self.epoch = Stage()
+        self.stages.append(self.epoch)
+        return self.epoch
+
+    def ask(self, action: HostAction) -> None:
+        stage = self.stages[-1]
+        if not stage.launches:
+            stage.actions += self.releases
+            self.releases = []
+        stage.actions.append(action)
+
+    def measure(self, *sizes: Size) -> None:
+        for size in sizes:
+            if isinstance(size, Expr) and size not in self.slots:
+                self.new_slot(size)
+                self.epoch.sizes.append(size)
+
+    def provide(self, buffers: tuple[Value, ...]) -> None:
+        for buffer in buffers:
+            if buffer in self.slots or buffer in self.cells:
+                continue
+            if buffer.pinned is not None:
+                self.new_slot(buffer)
+                self.measure(*buffer.shape, *buffer.pinned)
+                self.ask(AllocateValue(buffer))
+                continue
+            size = buffer.bytes
+            if (cell := self.arena.reuse(size)) is None:
+                cell = Cell(self.known)
+                self.epoch.cells.append(cell)
+            self.arena.fill(cell, size)
+            self.cells[buffer] = cell
+
+    def free(self, buffers: list[Value]) -> None:
+        for buffer in buffers:
+            if buffer in self.cells:
+                self.arena.free(self.cells[buffer])
+            elif not (isinstance(buffer.node, nodes.Input) or buffer in self.graph.constants):
+                self.releases.append(ReleaseValue(buffer))
+
+    def finish(self) -> Plan:
+        first, prologue = self.stages[self.preparation is not None], []
+        if not first.sizes:
+            prologue, first.actions = first.actions, []
+        for stage in self.stages:
+            if stage.launches:
+                if stage.work not in self.slots:
+                    self.new_slot(stage.work)
+                stage.sizes.append(stage.work)
+        for cell in (cell for stage in self.stages for cell in stage.cells):
+            self.new_slot(cell)
+        slot_count = FIRST_ARGUMENT_SLOT + len(self.slots)
+        self.slots.update((buffer, self.slots[cell]) for buffer, cell in self.cells.items())
+        stages = [stage for stage in self.stages if stage != Stage()]
+        barriers = {launch for stage in stages for launch in self.place_barriers(stage.launches)}
+        planned = prologue, stages, self.slots, slot_count, barriers, self.constants, self.preparation
+        return Plan(self.graph, self.writes, *planned)
+
+    def place_barriers(self, launches: list[Launch]) -> list[Launch]:
+        """Only where a launch touches memory that one since the last barrier wrote, or the reverse."""
+
+        def places(buffers: tuple[Value, ...]) -> set[Cell | Value | None]:
+            return {self.cells.get(buffer) or self.writes.memory(buffer) for buffer in buffers}
+
+        barriers, touched, written = [], places(()), places(())
+        for previous, launch in zip([None, *launches], launches, strict=False):
+            if previous and (previous.check or written & places(launch.buffers) or touched & places(launch.written)):
+                barriers.append(previous)
+                touched, written = set(), set()
+            touched |= places(launch.buffers)
+            written |= places(launch.written)
+        return barriers + launches[-1:]
+
+
+def _sizes_in(tree: object) -> list[Size]:
+    sizes: list[Size] = []
+    for leaf in leaves(tree):
+        if isinstance(leaf, nodes.Window):
+            sizes += (*leaf.shape, *leaf.strides, leaf.offset)
+        elif isinstance(leaf, Expr):
+            sizes.append(leaf)
+    return sizes

@@ -1,0 +1,64 @@
+"""The CPU as a target: its passes and costs, and the way from a schedule to a loaded library."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from lampwork.runtime.library import Library
+from lampwork.runtime.program import Program
+from lampwork.schedule.passes.freezing import Freezing
+from lampwork.schedule.rewriter import Pass
+from lampwork.schedule.scheduling import Schedule
+from lampwork.support import logs
+from lampwork.support.config import Options
+from lampwork.support.cores import usable_cores
+from lampwork.support.phases import phase
+from lampwork.support.pytorch import aten
+from lampwork.targets.base import Built
+from lampwork.targets.cpu import c_files
+from lampwork.targets.cpu.costs import COSTS
+from lampwork.targets.cpu.emitter.program import write_program
+from lampwork.targets.cpu.instruction_sets import InstructionSet, choose_instruction_set
+from lampwork.targets.cpu.listing import make_listing
+from lampwork.targets.cpu.passes.channels import put_channels_last
+from lampwork.targets.cpu.passes.density import copy_dense_operands
+from lampwork.targets.cpu.passes.dropout import use_own_bernoulli
+from lampwork.targets.cpu.passes.orientation import orient_factors
+from lampwork.targets.cpu.passes.packing import weight_packing
+from lampwork.targets.cpu.passes.reductions import split_reductions
+from lampwork.targets.cpu.planning import make_plan
+from lampwork.targets.cpu.script_writer import write_script
+from lampwork.targets.cpu.toolchain import build_library, prepare_support
+
+
+class CpuTarget:
+    costs = COSTS
+    passes: Sequence[Pass] = (put_channels_last, orient_factors, copy_dense_operands, split_reductions)
+
+    def __init__(self, options: Options, instruction_set: InstructionSet | None = None) -> None:
+        self.options, self.instruction_set = options, instruction_set or choose_instruction_set(options.cpu_target)
+
+    def frozen_passes(self, freezing: Freezing) -> Sequence[Pass]:
+        return [weight_packing(freezing.quantize)]
+
+    def warm_up(self) -> None:
+        """Starts to compile, in the background, the hand-written C that most programs need."""
+        usual = dict.fromkeys(
+            (*c_files.RUNTIME, *c_files.MATMUL, *c_files.ATTENTION, *c_files.CONVOLUTION, *c_files.SORT)
+        )
+        prepare_support(tuple(usual), self.instruction_set.flags, self.options)
+
+    def build(self, schedule: Schedule) -> Built:
+        use_own_bernoulli(schedule.graph, self.instruction_set, self.options)
+        with phase("writing C"):
+            plan = make_plan(schedule)
+            script, source = write_script(plan), write_program(plan, self.instruction_set)
+            listing = make_listing(plan, script.workload, source.kernels).pack()
+        if not plan.stages:
+            return Built(Program(script, None), "", 0, 0, listing)
+        logs.show(logs.C, self.options.debug, lambda: source.text)
+        with phase("the C compiler"):
+            units = source.units(usable_cores())
+            path = build_library(units, self.instruction_set.flags, self.options, support=source.support)
+            program = Program(script, Library(path, aten.parallel_entry()))
+        return Built(program, source.text, len(plan.launches), plan.arena_bytes, listing)

@@ -1,0 +1,73 @@
+"""Counts the arithmetic and the memory traffic of each kernel of a plan."""
+
+from __future__ import annotations
+
+from lampwork.ir import kernel
+from lampwork.ir.kernel import Launch, Loops, Strided
+from lampwork.ir.sizes import Expr, Shape, Size, Symbol, as_atom, estimate, product
+from lampwork.runtime.workload import KernelCost, Workload
+from lampwork.targets.cpu.emitter.scopes import Scopes
+from lampwork.targets.cpu.planning import Plan
+
+
+def describe_workload(plan: Plan) -> Workload:
+    numbers: dict[object, int] = {}
+    jobs: list[KernelCost] = []
+    launches = []
+    for launch, name in plan.kernel_names.items():
+        launches.append(numbers.setdefault((name, launch.origin), len(jobs)))
+        if launches[-1] == len(jobs):
+            jobs.append(KernelCost(name, str(launch.origin or ""), *_measure(launch)))
+    atoms = ((as_atom(size), slot) for size, slot in plan.slots.items() if isinstance(size, Expr))
+    return Workload(tuple(jobs), tuple(launches), tuple(one for one in atoms if isinstance(one[0], Symbol)))  # type: ignore[misc]
+
+
+def _measure(launch: Launch) -> tuple[Shape, Size, Size]:
+    match body := launch.kernel:
+        case kernel.Matmul(left, right, epilogue):
+            shape = (left.shape[0] * left.shape[1], *left.shape[2:], right.shape[3])
+            return shape, 2 * product(shape), _bytes(left) + _weight_bytes(launch, right) + _traffic(launch, epilogue)
+        case kernel.Convolution(image, weight):
+            shape = (image.shape[0], weight.shape[0], product(weight.shape[1:]), product(body.out_size))
+            return (
+                shape,
+                2 * product(shape),
+                _bytes(image) + _weight_bytes(launch, weight) + _traffic(launch, body.epilogue),
+            )
+        case kernel.Attention(operands):
+            named = dict(operands)
+            shape = (*named["query"].shape[:3], *named["key"].shape[2:])
+            return shape, launch.work, sum(map(_bytes, named.values())) + _bytes(named["query"])
+        case kernel.Pack(weight):
+            return weight.shape, launch.work, _bytes(weight) + launch.written[0].bytes
+        case kernel.Sort():
+            return (body.rows, body.length), launch.work, body.rows * body.length * body.dtype.itemsize
+    return tuple(axis.extent for axis in body.axes), _arithmetic(body), _traffic(launch, body)
+
+
+def _arithmetic(loops: Loops) -> Size:
+    """A function such as `exp` counts as one operation, and a load or a store as none."""
+    total: Size = 0
+    for term, needs in zip(loops.terms, Scopes(loops).needs, strict=True):
+        if isinstance(term, kernel.Apply | kernel.Running | kernel.Fold):
+            folded = term.axes if isinstance(term, kernel.Fold) else ()
+            total = total + product(axis.extent for axis in (*needs, *folded))
+    return total
+
+
+def _bytes(operand: Strided) -> Size:
+    distinct = (size for size, stride in zip(operand.shape, operand.strides, strict=True) if stride != 0)
+    return product(distinct) * operand.dtype.itemsize
+
+
+def _weight_bytes(launch: Launch, weight: Strided) -> Size:
+    return launch.buffers[weight.buffer].bytes if weight.form else _bytes(weight)
+
+
+def _traffic(launch: Launch, loops: Loops) -> Size:
+    touched: dict[int, Size] = {}
+    for term, needs in zip(loops.terms, Scopes(loops).needs, strict=True):
+        if isinstance(term, kernel.Load | kernel.Store):
+            elements = min(product(axis.extent for axis in needs), launch.buffers[term.buffer].elements, key=estimate)
+            touched[term.buffer] = max(touched.get(term.buffer, 0), elements * term.dtype.itemsize, key=estimate)
+    return sum(touched.values())

@@ -1,0 +1,1 @@
+"""Hands an FX graph to Inductor, or to AOTInductor for a package."""

@@ -1,0 +1,1 @@
+"""Tools for understanding a compiled model: reports, kernel timings and bisection."""

@@ -1,0 +1,56 @@
+"""What is declared, built and installed. `make test-install` runs the slow ones."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+from lampwork.support.pytorch.versions import TESTED
+
+pytestmark = pytest.mark.usefixtures("own_folder")
+
+ROOT = Path(__file__).parents[2]
+PIP = "-m", "pip", "--quiet", "--disable-pip-version-check"
+
+
+def test_the_declared_versions_of_torch_are_the_tested_ones():
+    (declared,) = [one for one in metadata.requires("lampwork") if one.startswith("torch")]
+    (least,), (past,) = (re.findall(rf"{sign}2\.(\d+)", declared) for sign in (">=", "<"))
+    assert tuple(f"2.{minor}" for minor in range(int(least), int(past))) == TESTED
+    (made,) = re.findall(r"^TESTED_TORCHES := (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)
+    assert tuple(version.rpartition(".")[0] for version in made.split()) == TESTED
+
+
+@pytest.fixture
+def wheel():
+    shutil.copytree(ROOT / "src/lampwork", "copy/src/lampwork", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, "copy")
+    subprocess.run([sys.executable, *PIP, "wheel", "--no-deps", "--no-build-isolation", "./copy"], check=True)
+    return next(Path().glob("*.whl")).absolute()
+
+
+def test_the_wheel_has_every_file(wheel):
+    files = {str(path.relative_to("copy/src")) for path in Path("copy/src/lampwork").rglob("*") if path.is_file()}
+    assert {"lampwork/py.typed", "lampwork/runtime/c/matmul.c"} <= files
+    assert files - set(zipfile.ZipFile(wheel).namelist()) == set()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_the_demo_runs_in_a_clean_environment(request, source):
+    requirement = request.getfixturevalue("wheel") if source == "wheel" else f"git+{ROOT.as_uri()}"
+    subprocess.run([sys.executable, "-m", "venv", "clean"], check=True)
+    for one in (f"torch=={metadata.version('torch').partition('+')[0]}", requirement):
+        subprocess.run(["clean/bin/python", *PIP, "install", one], check=True)
+    environment = os.environ | {"PYTHONPATH": "", "LAMPWORK_CACHE_DIR": "cache"}
+    done = subprocess.run(["clean/bin/lampwork", "demo", "--json"], env=environment, capture_output=True)
+    assert done.returncode == 0, done.stderr
+    assert json.loads(done.stdout)["cc_runs"] > 0

@@ -1,0 +1,128 @@
+"""Each page's Python examples run, in order, among the names that its prose takes for granted."""
+
+import contextlib
+import math
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import lampwork as lw
+from lampwork import compiler
+from lampwork.lowering.table import TABLE
+from lampwork.schedule.scheduling import COMMON_PASSES
+from lampwork.targets.cpu.listing import Listing
+from tests import diffusion
+
+pytestmark = pytest.mark.usefixtures("own_folder")
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), ROOT / "CHANGELOG.md"]
+
+
+def examples(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def language_model():
+    import transformers
+
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=64, **sizes)).eval()
+
+
+def mlp(width=4):
+    return nn.Sequential(nn.Linear(width, width), nn.Linear(width, width))
+
+
+def for_attention(monkeypatch):
+    import diffusers
+    import transformers
+
+    language_model().save_pretrained("llama")
+    sizes = {"attention_head_dim": 16, "num_attention_heads": 1, "joint_attention_dim": 8, "pooled_projection_dim": 8}
+    flux = diffusers.FluxTransformer2DModel(num_layers=1, num_single_layers=1, axes_dims_rope=(4, 4, 8), **sizes)
+    registry = diffusers.models.attention_dispatch._AttentionBackendRegistry
+    monkeypatch.setattr(registry, "_active_backend", registry._active_backend)
+    names = dict.fromkeys(["query", "key", "value"], torch.randn(1, 128, 2, 8))
+    names |= {"AutoModelForCausalLM": transformers.AutoModelForCausalLM, "name": "llama"}
+    yield names | {"flux": flux, "unet": diffusion.unet()[0]}
+
+
+def for_contributing(monkeypatch):
+    monkeypatch.setattr(TABLE, "lowerings", dict(TABLE.lowerings))
+    names = yield {"math": math}
+    monkeypatch.setattr(compiler, "COMMON_PASSES", (*COMMON_PASSES[:2], names["cancel_negations"], *COMMON_PASSES))
+    x, fast = torch.tensor([-2, 0, 3, math.nan]), lw.compile(lambda x: x.neg().neg().angle(), strict=True)
+    torch.testing.assert_close(fast(x), x.angle(), equal_nan=True)
+    (program,) = map(Listing.unpack, lw.explain(fast).listings)
+    assert not any("primitive=neg" in statement.text for statement in program.ir), [one.text for one in program.ir]
+
+
+def for_distributed(monkeypatch):
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        yield {"net": mlp(), "DistributedDataParallel": nn.parallel.DistributedDataParallel}
+    finally:
+        torch.distributed.destroy_process_group()
+
+
+def for_offload(monkeypatch):
+    Path("checkpoint").mkdir()
+    safetensors.torch.save_model(saved := mlp(), "checkpoint/model.safetensors")
+    names = yield {"Model": mlp, "config": 4, "other": mlp()}
+    with torch.no_grad():
+        torch.testing.assert_close(names["model"](names["x"]), saved(names["x"]))
+
+
+def for_profiles(monkeypatch):
+    yield {"model": nn.GELU()}
+
+
+def for_semantics(monkeypatch):
+    model = nn.Bilinear(4, 4, 1)
+    yield {"model": model, "x": torch.randn(4), "y": torch.randn(4), "optimiser": torch.optim.SGD(model.parameters())}
+    assert model.weight.grad is not None
+
+
+def for_serving(monkeypatch):
+    yield {"llm": language_model(), "inputs": {"input_ids": torch.ones(1, 3).long()}}
+
+
+def for_testing(monkeypatch):
+    names = yield {}
+    names["TestDiT"]().test_compiles_repeated_blocks()
+
+
+def for_any_page(monkeypatch):
+    yield {}
+
+
+@pytest.mark.filterwarnings("ignore::lampwork.PerformanceWarning")
+@pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.stem)
+def test_the_examples_run(page, monkeypatch):
+    setting = globals().get(f"for_{page.stem}", for_any_page)(monkeypatch)
+    names = {"torch": torch, "nn": nn, "F": F, "Tensor": torch.Tensor, "lw": lw}
+    names |= {"model": mlp(), "x": torch.randn(2, 4), "y": torch.randn(2, 4)} | next(setting)
+    with contextlib.closing(setting):
+        for number, example in enumerate(examples(page)):
+            if "cuda" not in example or torch.cuda.is_available():
+                Path(f"example_{number}.py").write_text(example)
+                names = runpy.run_path(f"example_{number}.py", names)
+        with contextlib.suppress(StopIteration):
+            setting.send(names)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / (file or page.name)
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
