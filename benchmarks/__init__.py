@@ -1,1 +1,1 @@
-"""Measurements. `compare` is `make bench`, and `models` is `make models`."""
+"""Measurements. `make bench WHAT=name` runs one of them, and `page` writes `docs/benchmarks.md`."""

@@ -1,4 +1,4 @@
-"""`make bench-attention`: eager `lw.attention` beside torch's, the cost of its patterns, and its memory.
+"""Eager `lw.attention` beside torch's, the cost of its patterns, and its memory.
 
 Both use torch's threads, so they share a process and take turns. They are given the same memory, with the heads first
 or with the tokens first.

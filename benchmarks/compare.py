@@ -1,4 +1,4 @@
-"""`make bench`: Lampwork beside its peers.
+"""Lampwork beside its peers.
 
 For each workload, each engine first starts cold, in a process with empty caches. It then starts again, warm, in a
 process that stays. Those processes take turns at rounds of timed calls, so that the machine's moods fall on all alike.

@@ -1,4 +1,4 @@
-"""`make bench-decode`: a plain decoding loop against what bandwidth allows, and what int8 does to the answers."""
+"""A plain decoding loop against what bandwidth allows, and what int8 does to the answers."""
 
 import math
 import statistics

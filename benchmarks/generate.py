@@ -1,4 +1,4 @@
-"""`make bench-generate`: greedy text generation through Hugging Face's `generate`, beside eager.
+"""Greedy text generation through Hugging Face's `generate`, beside eager.
 
 Both use torch's threads, so they share a process and take turns. A rate counts the whole call, prompt included.
 """

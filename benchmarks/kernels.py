@@ -1,4 +1,4 @@
-"""Times the tuned kernels beside torch and the machine's peak: `python -m benchmarks.kernels`."""
+"""Times the tuned kernels beside torch and the machine's peak: `make bench WHAT=kernels`."""
 
 from __future__ import annotations
 

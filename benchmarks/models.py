@@ -1,4 +1,4 @@
-"""`make models`: do models that nothing was tuned for compile whole, agree with eager, and gain alike?
+"""Do models that nothing was tuned for compile whole, agree with eager, and gain alike?
 
 All run in this one process, and a model after the first finds the tuned kernels built. The times are a guide;
 `compare` measures with care.

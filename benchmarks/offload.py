@@ -1,4 +1,4 @@
-"""`make bench-offload`: a 2 GB model of 32 blocks, offloaded to disk, beside itself in memory and diffusers' offload.
+"""A 2 GB model of 32 blocks, offloaded to disk, beside itself in memory and diffusers' offload.
 
 Each engine has a process of its own, so that its peak memory is its own, and they take turns at calls. Before a cold
 call, the weight files are dropped from the page cache. Linux only.

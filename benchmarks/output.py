@@ -75,13 +75,17 @@ def markdown_table(header: Sequence[str], rows: Sequence[Sequence[str]], text_co
     return "\n".join(map(line, [header, rule, *rows]))
 
 
+def heading(machine: dict[str, Any]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
+    hardware = "{cpu}, {threads} threads on {cores} cores, Lampwork on {instruction_set}, {date}."
+    return f"{hardware.format(**machine)}\n{versions}."
+
+
 def publish(stem: Path, machine: dict[str, Any], markdown: str, data: dict[str, Any]) -> None:
     """Prints a report, and writes it to `stem`.md and `stem`.json."""
-    versions = ", ".join(f"{name} {version}" for name, version in machine["versions"].items())
-    heading = "{cpu}, {threads} threads on {cores} cores, Lampwork on {instruction_set}, float32, {date}."
-    text = f"{heading.format(**machine)}\n{versions}.\n\n{markdown}\n"
+    text = f"{heading(machine)}\n\n{markdown}\n"
     # JSON has no infinity, which is the error of a result with a NaN.
-    finite = json.loads(json.dumps({"machine": machine, **data}), parse_constant=lambda _: None)
+    finite = json.loads(json.dumps({"machine": machine, "markdown": markdown, **data}), parse_constant=lambda _: None)
     stem.parent.mkdir(parents=True, exist_ok=True)
     stem.with_suffix(".md").write_text(text, "utf-8")
     stem.with_suffix(".json").write_text(json.dumps(finite, indent=2) + "\n")

@@ -1,4 +1,4 @@
-"""`make bench-overhead`: what a call costs beside its kernels, guards included, against `torch.compile`."""
+"""What a call costs beside its kernels, guards included, against `torch.compile`."""
 
 import statistics
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""`make bench-packages`: exporting, starting and calling a package, beside AOTInductor and `lw.compile`.
+"""Exporting, starting and calling a package, beside AOTInductor and `lw.compile`.
 
 Each export has a process and empty caches of its own. A start is timed from outside, from the new process to its exit
 with one result; a package's has no torch to import and nothing on its PATH.

@@ -1,4 +1,4 @@
-"""`make profile`: each kernel's time, source line, and share of the machine's ceiling."""
+"""Each kernel's time, source line, and share of the machine's ceiling."""
 
 from typing import Annotated
 

@@ -73,17 +73,18 @@ class Comparison:
                 for name, (engines, figure) in self._timings().items()
             },
             "failures": self.failures(),
+            "tables": {**self._timing_tables(), "growth": self._growth_table()},
         }
 
     def as_markdown(self) -> str:
-        timings = self._timings()
+        tables = self._timing_tables()
         sections = [
             "## Steady state, ms",
             "The median of the rounds' medians, ± half of their range.",
-            self._timing_table(*timings.pop("steady"), lambda result: f"{result.ms:.2f} ±{result.spread:.0%}"),
+            tables.pop("steady"),
         ]
-        for name, (engines, figure) in timings.items():
-            sections += [f"## First call, {name} cache, s", self._timing_table(engines, figure)]
+        for name, table in tables.items():
+            sections += [f"## First call, {name} cache, s", table]
         sections += ["## Memory, MB", _MEMORY_NOTE, self._memory_table()]
         if failures := self.failures():
             sections += ["## Failures", "\n".join(f"- {failure}" for failure in failures)]
@@ -118,6 +119,20 @@ class Comparison:
     def _peers(self, engines: list[str]) -> list[str]:
         peers = [engine for engine in engines if engine != SUBJECT]
         return [] if SUBJECT not in engines else [*peers, BEST] if set(EXPORTERS) <= set(peers) else peers
+
+    def _timing_tables(self) -> dict[str, str]:
+        shown = {"steady": lambda result: f"{result.ms:.2f} ±{result.spread:.0%}"}
+        return {name: self._timing_table(*timing, shown.get(name)) for name, timing in self._timings().items()}
+
+    def _growth_table(self) -> str:
+        def growth(result: Result) -> int | None:
+            return None if result.failure else (result.cold or result.warm)["growth_bytes"].get("anonymous")
+
+        rows = [
+            [name, *map(_megabytes, [(row[REFERENCE].warm or {}).get("weight_bytes"), *map(growth, row.values())])]
+            for name, row in self.results.items()
+        ]
+        return markdown_table(["MB", "Weights", *(ENGINES[engine].title for engine in self.engines)], rows)
 
     def _timing_table(self, engines: list[str], figure: Figure, show: Callable[[Result], str] | None = None) -> str:
         columns = {"Workload": [*self.workloads, "Geometric mean"]}

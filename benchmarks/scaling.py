@@ -1,4 +1,4 @@
-"""`make scaling`: how the time and memory of compiling grow with a model. Each size runs in a process of its own."""
+"""How the time and memory of compiling grow with a model. Each size runs in a process of its own."""
 
 import functools
 import multiprocessing

@@ -1,4 +1,4 @@
-"""`make bench-serving`: what a call costs when its pieces are tiny, replayed and not, beside Inductor.
+"""What a call costs when its pieces are tiny, replayed and not, beside Inductor.
 
 All engines use torch's threads, so they share a process and take turns.
 """

@@ -1,4 +1,4 @@
-"""`make bench-shapes`: matmul and convolution over the shapes of real models, beside torch, to find cliffs."""
+"""Matmul and convolution over the shapes of real models, beside torch, to find cliffs."""
 
 import re
 import statistics

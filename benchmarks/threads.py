@@ -1,4 +1,4 @@
-"""`make bench-threads`: what more threads gain, and what is left with more threads than cores or with two processes.
+"""What more threads gain, and what is left with more threads than cores or with two processes.
 
 These are means rather than medians, since a collapse of throughput may be a few long stalls.
 """

@@ -1,4 +1,4 @@
-"""Small models of well-known architectures, with random weights. `make models` and `make bench` run the real ones."""
+"""Small models of well-known architectures, with random weights. The benchmarks run the real ones."""
 
 import diffusers
 import pytest

@@ -16,8 +16,8 @@ import pytest
 import torch
 
 import lampwork as lw
-from lampwork.packaging.container import DEEPEST_MANIFEST, MOST_MEMBERS, reading
-from lampwork.support.bounded_json import LARGEST_MANIFEST
+from lampwork.packaging.container import MOST_MEMBERS, reading
+from lampwork.support.bounded_json import DEEPEST_MANIFEST, LARGEST_MANIFEST
 from tests.packaging.c_caller import CALLER, SANITISED, build, running
 from tests.packaging.zips import (
     MANIFEST,

@@ -1,4 +1,4 @@
-"""What is declared, built and installed. `make test-install` runs the slow ones."""
+"""What is declared, built and installed. `make test-slow` runs the slow ones."""
 
 import json
 import os

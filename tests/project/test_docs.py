@@ -64,23 +64,21 @@ def for_contributing(monkeypatch):
     assert not any("primitive=neg" in statement.text for statement in program.ir), [one.text for one in program.ir]
 
 
-def for_distributed(monkeypatch):
+def for_large_models(monkeypatch):
+    Path("checkpoint").mkdir()
+    safetensors.torch.save_model(saved := mlp(), "checkpoint/model.safetensors")
+    opened = []
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     try:
-        yield {"net": mlp(), "DistributedDataParallel": nn.parallel.DistributedDataParallel}
+        names = {"Model": lambda width: opened.append(mlp(width)) or opened[0], "config": 4, "other": mlp()}
+        names = yield names | {"net": mlp(), "DistributedDataParallel": nn.parallel.DistributedDataParallel}
+        with torch.no_grad():
+            torch.testing.assert_close(opened[0](names["x"]), saved(names["x"]))
     finally:
         torch.distributed.destroy_process_group()
 
 
-def for_offload(monkeypatch):
-    Path("checkpoint").mkdir()
-    safetensors.torch.save_model(saved := mlp(), "checkpoint/model.safetensors")
-    names = yield {"Model": mlp, "config": 4, "other": mlp()}
-    with torch.no_grad():
-        torch.testing.assert_close(names["model"](names["x"]), saved(names["x"]))
-
-
-def for_profiles(monkeypatch):
+def for_caching(monkeypatch):
     yield {"model": nn.GELU()}
 
 
@@ -94,7 +92,7 @@ def for_serving(monkeypatch):
     yield {"llm": language_model(), "inputs": {"input_ids": torch.ones(1, 3).long()}}
 
 
-def for_testing(monkeypatch):
+def for_debugging(monkeypatch):
     names = yield {}
     names["TestDiT"]().test_compiles_repeated_blocks()
 
@@ -106,7 +104,7 @@ def for_any_page(monkeypatch):
 @pytest.mark.filterwarnings("ignore::lampwork.PerformanceWarning")
 @pytest.mark.parametrize("page", list(filter(examples, PAGES)), ids=lambda page: page.stem)
 def test_the_examples_run(page, monkeypatch):
-    setting = globals().get(f"for_{page.stem}", for_any_page)(monkeypatch)
+    setting = globals().get(f"for_{page.stem}".replace("-", "_"), for_any_page)(monkeypatch)
     names = {"torch": torch, "nn": nn, "F": F, "Tensor": torch.Tensor, "lw": lw}
     names |= {"model": mlp(), "x": torch.randn(2, 4), "y": torch.randn(2, 4)} | next(setting)
     with contextlib.closing(setting):

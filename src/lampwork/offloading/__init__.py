@@ -1,1 +1,1 @@
-"""Weights that rest elsewhere until their block runs. `docs/offload.md` is its manual."""
+"""Weights that rest elsewhere until their block runs. `docs/large-models.md` is its manual."""

@@ -16,7 +16,7 @@ from lampwork.support.cores import usable_cores
 from tests.lowering.conformance import table, trials
 
 RESULTS = Path("build/conformance.jsonl")
-TABLE = Path("docs/operators.md")
+TABLE = Path("docs/internals/operators.md")
 
 
 def work(name, modes, samples, pipe):

@@ -1,4 +1,4 @@
-"""Profiles as JSON. `docs/profiles.md` describes the format. What is read may have come from anyone."""
+"""Profiles as JSON. `docs/caching.md` describes the format. What is read may have come from anyone."""
 
 from __future__ import annotations
 

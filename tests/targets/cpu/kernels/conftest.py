@@ -1,4 +1,4 @@
-"""The builds that each test runs on. Those of another CPU are slow: see `make test-neon` and `make test-avx512`."""
+"""The builds that each test runs on. Those of another CPU are slow: see `make test-slow`."""
 
 import pytest
 import torch

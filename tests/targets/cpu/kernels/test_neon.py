@@ -1,4 +1,4 @@
-"""A sample of the NEON path under qemu, and whole programs. `make test-neon` adds every other test of this folder."""
+"""A sample of the NEON path under qemu, and whole programs. `make test-slow` adds every other test of this folder."""
 
 import dataclasses
 import platform

@@ -1,0 +1,50 @@
+"""Runs the benchmarks that `docs/benchmarks.md` reports, one after another, and writes that page from `page.md`."""
+
+import json
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchmarks.output import RESULTS, heading
+
+HERE = Path(__file__).parent
+DOCS = HERE.parent / "docs"
+PEERS = "onnxruntime,openvino"
+RUNS = {
+    "inference": f"compare --engines inductor,{PEERS},lampwork",
+    "untuned": f"compare --engines {PEERS},lampwork --skip-cold --workloads distilbert,t5,dinov2,convnext,mobilenet",
+    "training": "compare --engines inductor,lampwork --skip-cold --workloads bert-train,resnet-train --rounds 2",
+    "decode": "decode --rounds 3",
+    "overhead": "overhead",
+    "serving": "serving",
+    "attention": "attention",
+    "packages": "packages --workloads minilm,resnet",
+    "offload": "offload",
+}
+
+
+def main(
+    resume: Annotated[bool, typer.Option("--resume", help="Keep what an interrupted run has finished.")] = False,
+) -> None:
+    """Takes about 40 minutes on two cores."""
+    folder, results = RESULTS / "page", {}
+    if not resume:
+        shutil.rmtree(folder, ignore_errors=True)
+    for name, command in RUNS.items():
+        module, *arguments = command.split()
+        if not (path := folder / name / f"{module}.json").exists():
+            subprocess.run(
+                [sys.executable, "-m", f"benchmarks.{module}", *arguments, "--output", path.parent], check=True
+            )
+        results[name] = json.loads(path.read_text())
+    page = (HERE / "page.md").read_text().format(machine=heading(results["inference"]["machine"]), **results)
+    (DOCS / "benchmarks.md").write_text(page)
+    shutil.copy(folder / "inference/compare.svg", DOCS / "inference.svg")
+
+
+if __name__ == "__main__":
+    typer.run(main)
