@@ -145,7 +145,7 @@ def test_a_replay_reads_no_key_past_the_length(gpu, backend):
 
 
 @in_a_graph
-@pytest.mark.filterwarnings("error::lampwork.errors.PerformanceWarning")
+@pytest.mark.filterwarnings("error::lampwork.PerformanceWarning")
 @pytest.mark.parametrize("mode", ["piecewise", "full"])
 def test_a_step_of_decoding_is_recorded_whole(gpu, backend, monkeypatch, mode):
     if backend.name == "natten":

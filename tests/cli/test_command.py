@@ -47,7 +47,7 @@ def failing():
 
 
 @pytest.fixture(autouse=True)
-def _brief(monkeypatch, _fresh_start):
+def _brief(monkeypatch, own_folder):
     monkeypatch.setattr(bench, "ROUNDS", 1)
     monkeypatch.setattr(bench, "LEAST_SECONDS", 0)
     monkeypatch.setattr(demo, "LAYERS", 1)

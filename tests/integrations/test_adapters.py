@@ -406,7 +406,7 @@ def test_an_adapter_may_be_imported_before_its_library(adapter):
         "diffusers": "from diffusers.models.attention_dispatch import AttentionBackendName as names; names('lampwork')",
         "transformers": "from transformers import AttentionInterface; AttentionInterface()['lampwork']",
     }
-    script = f"import lampwork.attn.adapters.{adapter}\n{checks[adapter.partition('_')[0]]}"
+    script = f"import lampwork.integrations.{adapter}\n{checks[adapter.partition('_')[0]]}"
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert run.returncode == 0, run.stderr
     assert "could not register" not in run.stderr

@@ -15,6 +15,7 @@ from torch.testing import assert_close
 
 import lampwork as lw
 from lampwork.packaging import container
+from lampwork.targets.cpu.instruction_sets import runnable_instruction_sets
 from tests.diffusion import dit
 from tests.packaging.models import Batch, Counter, Pair
 
@@ -309,7 +310,7 @@ def test_every_target_is_built_and_the_best_is_chosen(tmp_path):
     path = lw.export(torch.tanh, (X,), path=tmp_path / "model.lwp")
     with zipfile.ZipFile(path) as archive:
         offered = json.loads(archive.read("manifest.json"))["targets"]
-    runnable = [target.name for target in lw.codegen.targets.runnable_targets()]
+    runnable = [target.name for target in runnable_instruction_sets()]
     assert set(runnable) <= set(offered)
     assert lw.load(path).target == runnable[0]
     for target in runnable:

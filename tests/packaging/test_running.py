@@ -15,6 +15,7 @@ from torch.export import Dim
 from torch.testing import assert_close
 
 import lampwork as lw
+from lampwork.targets.cpu.instruction_sets import runnable_instruction_sets
 from tests.packaging import version_1
 from tests.packaging.models import Counter, Pair
 
@@ -114,7 +115,7 @@ def test_equal_inputs_give_equal_bytes(tmp_path):
         model, sizes = torch.nn.TransformerEncoderLayer(16, 2, 32).eval(), dict.fromkeys((0, 1), torch.export.Dim.AUTO)
         lw.export(model, (torch.ones(5, 3, 16),), path=sys.argv[1], dynamic_shapes=(sizes,), targets=sys.argv[2])
     """
-    target = lw.codegen.targets.runnable_targets()[0].name
+    target = runnable_instruction_sets()[0].name
     paths = [tmp_path / f"{seed}.lwp" for seed in (1, 2)]
     for path in paths:
         command = [sys.executable, "-c", textwrap.dedent(script), path, target]

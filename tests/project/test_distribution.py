@@ -39,7 +39,7 @@ def wheel():
 
 def test_the_wheel_has_every_file(wheel):
     files = {str(path.relative_to("copy/src")) for path in Path("copy/src/lampwork").rglob("*") if path.is_file()}
-    assert {"lampwork/py.typed", "lampwork/runtime/c/matmul.c"} <= files
+    assert {"lampwork/py.typed", "lampwork/targets/cpu/kernels/matmul/matmul.c"} <= files
     assert files - set(zipfile.ZipFile(wheel).namelist()) == set()
 
 

@@ -55,7 +55,7 @@ def one_warning(match):
 PRELUDE = """
 import os, sys, time, warnings
 from pathlib import Path
-from lampwork import config
+from lampwork.support import config
 from lampwork.store import *
 warnings.simplefilter("error", CacheWarning)
 options, key, number = config.resolve(**{settings!r}), make_key(), {number}

@@ -87,7 +87,7 @@ def test_redis_keeps_the_latest_programs_for_a_while_and_profiles_for_good(first
     remote_document(first, key).update(append(b"{}"))
     assert contents(open_bucket(second, key)) == [b"c", b"b"]
     expiring = sorted((name.split(b":")[2], database.ttl(name) > 0) for name in database.scan_iter())
-    assert expiring == [(b"entry", True), (b"entry", True), (b"profile", False), (b"bucket", True)]
+    assert expiring == [(b"bucket", True), (b"entry", True), (b"entry", True), (b"profile", False)]
 
 
 def test_forked_children_use_redis_beside_their_parent(first):

@@ -95,6 +95,6 @@ def test_the_quota_limits_threads_unless_the_environment_chooses_them(monkeypatc
 
 
 def test_the_quota_becomes_the_limit_that_programs_read():
-    script = "from lampwork.runtime import cores; cores.quota = lambda: 1\n"
+    script = "from lampwork.support import cores; cores.quota = lambda: 1\n"
     script += "from lampwork.runtime import library; print(library.thread_limit.threads)"
     assert subprocess.check_output([sys.executable, "-c", script], env={}, text=True) == "1\n"

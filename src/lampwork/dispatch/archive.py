@@ -21,7 +21,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import CodeType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,14 +34,12 @@ from lampwork.runtime import serialization
 from lampwork.runtime.executable import Executable
 from lampwork.runtime.library import Library
 from lampwork.store import make_key, open_bucket
+from lampwork.support.config import Options
 from lampwork.support.errors import LampworkError
 from lampwork.support.pytorch import aten
 from lampwork.support.version import PACKAGE, VERSION
 from lampwork.targets.cpu.instruction_sets import choose_instruction_set
 from lampwork.targets.inductor.backend import Artifact, Reordering
-
-if TYPE_CHECKING:
-    from lampwork.support.config import Options
 
 FORMAT = 1
 

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch import fx
 
 from lampwork.dispatch.backends.eager import compile_eager
 from lampwork.dispatch.recompiles import CompileLog
 from lampwork.support import config
-
-if TYPE_CHECKING:
-    from torch import fx
 
 
 def torch_backend(

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+from typing import Any, TypeAlias
 
-if TYPE_CHECKING:
-    from torch import fx
+from torch import fx
 
-    from lampwork.support.config import Options
+from lampwork.support.config import Options
 
 Run: TypeAlias = Callable[..., Sequence[Any]]
 """Takes a value for each placeholder of a graph and returns its outputs."""
@@ -44,6 +43,5 @@ class NeedsTracing(Exception):
     """A graph that was loaded cannot take this call, and has done nothing. One that is traced can."""
 
 
-class Backend(Protocol):
-    def __call__(self, graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Executable:
-        """Compiles a graph while Dynamo is still tracing it, so that any shape guard added here is kept."""
+Backend: TypeAlias = Callable[[fx.GraphModule, Sequence[Any], Options], Executable]
+"""Compiles a graph while Dynamo is still tracing it, so that any shape guard added here is kept."""

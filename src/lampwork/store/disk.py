@@ -18,16 +18,13 @@ import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from lampwork.store import space
 from lampwork.store.faults import warn_once, warn_unwritable
 from lampwork.store.files import WRITER_PATIENCE_SECONDS, file_lock, make_folder, write_by_rename
 from lampwork.store.keys import checked_key, checksum
 from lampwork.store.scratch import private_copy, scratch_folder
-
-if TYPE_CHECKING:
-    from lampwork.support.config import Options
+from lampwork.support.config import Options
 
 FORMAT = "v1"
 

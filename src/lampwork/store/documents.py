@@ -8,14 +8,12 @@ from __future__ import annotations
 import contextlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from lampwork.store.faults import warn_unwritable
 from lampwork.store.files import WRITER_PATIENCE_SECONDS, Change, file_lock, make_folder, write_by_rename
 from lampwork.store.keys import KEY, checked_key
-
-if TYPE_CHECKING:
-    from lampwork.support.config import Options
+from lampwork.support.config import Options
 
 FOLDER = Path("profiles", "v1")
 

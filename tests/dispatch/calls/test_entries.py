@@ -190,10 +190,10 @@ SCRIPT = """
     import torch
     import lampwork as lw
 from lampwork.support.config import resolve
-    from lampwork.capture.entry import Entry
-    from lampwork.compat.tracing import Call
-    from lampwork.driver.linker import link
-    from lampwork.driver.interpreter import MISS
+    from lampwork.dispatch.entries.entry import Entry
+    from lampwork.frontend.dynamo.records import Call
+    from lampwork.dispatch.entries.linker import link
+    from lampwork.dispatch.entries.interpreter import MISS
 
     @dataclasses.dataclass
     class Result:
@@ -429,7 +429,7 @@ def test_without_headers_the_walk_stays_in_python(monkeypatch, tmp_path):
     assert (extension.module, extension.obstacle) == (None, interpreter.NO_HEADERS)
 
 
-def test_the_helper_is_not_counted_as_a_run_of_the_compiler(tmp_path):
+def test_the_extension_is_not_counted_as_a_run_of_the_compiler(tmp_path):
     extension = interpreter.Extension()
     with lw.counters.expect(cc_runs=0):
         extension.build(resolve(cache_dir=tmp_path))

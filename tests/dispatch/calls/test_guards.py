@@ -28,7 +28,7 @@ def helper(x, by=1):
 
 
 def settled(fast, *arguments):
-    """Calls it until the walk in C has come to rely on its witnesses."""
+    """Calls it until the interpreter in C has come to rely on its witnesses."""
     return [fast(*arguments) for _ in range(4)][-1]
 
 
@@ -126,7 +126,7 @@ def test_a_change_takes_effect_at_the_next_call(change, monkeypatch):
 
 @pytest.mark.parametrize("inplace", [False, True])
 @torch.no_grad()
-def test_both_walks_agree_while_things_change_and_change_back(inplace):
+def test_both_interpreters_agree_while_things_change_and_change_back(inplace):
     model, other = make_model(), make_model()
     fast = lw.compile(model, inplace=inplace)
     fast(X)
@@ -160,9 +160,9 @@ def test_both_walks_agree_while_things_change_and_change_back(inplace):
 
 @pytest.mark.parametrize("restless", [False, True])
 @torch.no_grad()
-def test_an_unchanged_model_is_not_walked_again(restless, monkeypatch):
-    if not interpreter.helper.module or sys.version_info >= (3, 13):
-        pytest.skip("only the walk in C has witnesses, and only where dicts have versions")
+def test_an_unchanged_model_is_not_checked_again(restless, monkeypatch):
+    if not interpreter.extension.module or sys.version_info >= (3, 13):
+        pytest.skip("only the interpreter in C has witnesses, and only where dicts have versions")
     model = make_model()
     model.layers.extend(nn.Linear(3, 3) for _ in range(30))
     fast = lw.compile(model)
@@ -171,7 +171,7 @@ def test_an_unchanged_model_is_not_walked_again(restless, monkeypatch):
             monkeypatch.setitem(globals(), "unrelated", count)
         fast(X)
     (linked,) = fast._lampwork_dispatcher.state.entries
-    assert interpreter.helper.module.guards_left(linked.interpreter.program) < len(linked.interpreter.guards) / 5
+    assert interpreter.extension.module.guards_left(linked.interpreter.program) < len(linked.interpreter.guards) / 5
 
 
 @torch.no_grad()

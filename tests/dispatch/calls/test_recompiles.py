@@ -144,3 +144,18 @@ def test_an_eval_mode_module_with_gradients_on_warns_once():
     with pytest.warns(lw.PerformanceWarning, match=r"no_grad\(\) is faster") as caught:
         fast(torch.ones(3, 2)), fast(torch.ones(4, 2))
     assert [warning.filename for warning in caught] == [__file__]
+
+
+def test_classes_with_one_name_are_told_apart():
+    fast = lw.compile(lambda layer, x: layer(x))
+    for kind in (nn.Linear, type("Linear", (nn.Linear,), {"__module__": "adapters"})):
+        fast(kind(2, 2), torch.ones(2))
+    (cause,) = lw.explain(fast).recompiles
+    assert cause.reason == "the type of layer changed from torch.nn.modules.linear.Linear to adapters.Linear"
+
+
+def test_a_new_keyword_is_named():
+    fast = lw.compile(lambda x, scale=1, shift=0: x * scale + shift)
+    fast(torch.ones(2), scale=2), fast(torch.ones(2), shift=2)
+    (cause,) = lw.explain(fast).recompiles
+    assert cause.reason == "the keyword arguments gained ['shift'] and lost ['scale']"

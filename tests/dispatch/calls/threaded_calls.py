@@ -104,7 +104,7 @@ def recompiles():
 
 
 def tables():
-    """The walk alone, which is then most of the time, on a dict that is resized and whose items are freed."""
+    """The interpreter alone, which is then most of the time, on a dict that is resized and whose items are freed."""
     table, keys = {"item": [1]}, ("item",)
     constants = [dict.__getitem__, "item", lambda found, expected: tuple(found.copy()) == expected, keys]
     guards = [Step("keys_are", -3, (0, -4), -1), Step("dict_item", -1, (0, -2), 3)]

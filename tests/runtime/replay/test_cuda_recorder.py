@@ -20,7 +20,7 @@ from tests.runtime.replay.stand_in import Cuda
 from tests.runtime.replay.test_replay import WIDTH, Tower, assert_serves, serving
 from tests.serving.operators import LOG, keep, mix, mixed
 
-pytestmark = pytest.mark.filterwarnings("error::lampwork.errors.PerformanceWarning")
+pytestmark = pytest.mark.filterwarnings("error::lampwork.PerformanceWarning")
 
 
 @pytest.fixture(autouse=True)

@@ -22,7 +22,7 @@ from tests.runtime.replay import stand_in
 from tests.runtime.replay.test_replay import WIDTH, Tower, assert_serves, serving
 from tests.serving.operators import mixed
 
-pytestmark = pytest.mark.filterwarnings("error::lampwork.errors.PerformanceWarning")
+pytestmark = pytest.mark.filterwarnings("error::lampwork.PerformanceWarning")
 
 ON_A_GPU = [pytest.param(Engine(backend, "cuda"), marks=pytest.mark.cuda) for backend in ("eager", "inductor")]
 

@@ -51,8 +51,8 @@ def run_python(tmp_path):
     prelude = f"""
         import ctypes, os, signal, sys, threading, time
         from pathlib import Path
-        from lampwork import config
-        from lampwork.codegen.toolchain import build_library, prepare_support
+        from lampwork.support import config
+        from lampwork.targets.cpu.toolchain import build_library, prepare_support
         options, support, unit = config.resolve(), [Path("helper.c").absolute()], {returning("helper() + 2")!r}
     """
 

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
+from torch import fx
 
 from lampwork.dispatch.backends.eager import compile_eager
 from lampwork.runtime.executable import Executable
+from lampwork.support.config import Options
 from lampwork.support.errors import UnsupportedError
-
-if TYPE_CHECKING:
-    from torch import fx
-
-    from lampwork.support.config import Options
 
 
 def compile_graph(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Executable:

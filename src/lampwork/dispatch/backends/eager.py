@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+from torch import fx
 
 from lampwork.runtime.executable import Executable, Run
+from lampwork.support.config import Options
 from lampwork.support.pytorch.state import modes_restored_on_error
-
-if TYPE_CHECKING:
-    from torch import fx
-
-    from lampwork.support.config import Options
 
 
 def compile_eager(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Executable:

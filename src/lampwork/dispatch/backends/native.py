@@ -6,7 +6,7 @@ import functools
 import logging
 import warnings
 from collections.abc import Callable, Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import fx
 
@@ -22,14 +22,12 @@ from lampwork.runtime import wrappers
 from lampwork.runtime.executable import UNGUARDED, Executable, Run
 from lampwork.schedule.passes.freezing import Freezing
 from lampwork.support import logs
+from lampwork.support.config import Options
 from lampwork.support.counters import counters
 from lampwork.support.errors import PerformanceWarning, UnsupportedError
 from lampwork.support.phases import phase
 from lampwork.targets.base import Built
 from lampwork.targets.cpu.target import CpuTarget
-
-if TYPE_CHECKING:
-    from lampwork.support.config import Options
 
 _log = logging.getLogger("lampwork.native")
 _NOT_FROZEN = "a graph needs gradients, so its weights are neither frozen nor quantized; call it under torch.no_grad()"

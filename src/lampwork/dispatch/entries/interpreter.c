@@ -406,8 +406,8 @@ static inline bool run(registers r, const instruction **steps, int32_t count, Py
     return true;
 }
 
-/* run(program, constants, miss, target, args, kwargs) */
-static PyObject *run(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
+/* run_entry(program, constants, miss, target, args, kwargs) */
+static PyObject *run_entry(PyObject *module, PyObject *const *arguments, Py_ssize_t count) {
     program *owner = count == 6 && PyTuple_Check(arguments[1]) ? PyCapsule_GetPointer(arguments[0], NULL) : NULL;
     if (!owner) return PyErr_Format(PyExc_TypeError, "run takes a program, constants, miss, target, args and kwargs");
     PyObject *constants = arguments[1], *miss = arguments[2], *target = arguments[3], *result = NULL;
@@ -483,7 +483,7 @@ static PyObject *guards_left(PyObject *module, PyObject *capsule) {
 }
 
 static PyMethodDef functions[] = {
-    {"run", (PyCFunction)(void (*)(void))run, METH_FASTCALL, NULL},
+    {"run", (PyCFunction)(void (*)(void))run_entry, METH_FASTCALL, NULL},
     {"load", load, METH_O, NULL},
     {"guards_left", guards_left, METH_O, NULL},
     {0},

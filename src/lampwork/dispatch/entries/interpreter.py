@@ -13,12 +13,10 @@ from array import array
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
+from lampwork.support.config import Options
 from lampwork.targets.cpu.toolchain import build_library
-
-if TYPE_CHECKING:
-    from lampwork.support.config import Options
 
 MISS = object()
 """The result of a run whose guards did not pass."""

@@ -4,17 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from lampwork.dispatch.profiles.json_format import DamagedProfile, NewerProfile, decode_profile, encode_profile
 from lampwork.dispatch.profiles.profile import FunctionProfile, Profile
 from lampwork.frontend.dynamo.size_records import Sizes, combined
 from lampwork.store import Document, disk_document, make_key, remote_document
 from lampwork.store.faults import warn_once
+from lampwork.support.config import Options
 from lampwork.support.counters import counters
-
-if TYPE_CHECKING:
-    from lampwork.support.config import Options
 
 
 @dataclass

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import os
 import re
 import sys
@@ -45,6 +44,7 @@ from lampwork.frontend.dynamo.fixes.streams import without_streams
 from lampwork.frontend.dynamo.records import Cause, Untraceable, user_line
 from lampwork.frontend.dynamo.speedups import trimmed
 from lampwork.support.errors import LampworkError
+from lampwork.support.garbage import collector_paused
 from lampwork.support.pytorch.differences import backports, forget_special_methods
 from lampwork.support.trees import leaves
 
@@ -275,18 +275,6 @@ def _with_plain_errors(trace: Callable[[], _Result]) -> _Result:
         cause = Cause(summarise(str(failure)) or repr(failure), user_line(getattr(failure, "real_stack", None)))
         raise Untraceable(cause, raised=raised) from failure
     raise error  # outside the handler, so that the wrapper is not shown as its context
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """Tracing makes many objects and little garbage, and each full collection walks all of torch and the model."""
-    running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if running:
-            gc.enable()
 
 
 def _stack_at(code: types.CodeType) -> traceback.StackSummary:

@@ -28,6 +28,7 @@ from lampwork.frontend.dynamo.fixes.reads import Reads
 from lampwork.frontend.dynamo.guard_reader import GuardReader
 from lampwork.frontend.dynamo.object_ids import Addresses
 from lampwork.frontend.dynamo.records import Assumption, Call, Cause, Path, is_fixed, is_part_of_dynamo
+from lampwork.support.garbage import collector_paused
 from lampwork.support.pytorch.differences import TRACING_CLEARS_FUNCTION_MODES, inlined_torch_function
 from lampwork.support.pytorch.literals import Inexpressible
 from lampwork.support.pytorch.patches import patched
@@ -64,7 +65,7 @@ def trace_call(
     """
     backend = functools.partial(setup.compile_graph, compiler)
     # A recurrent layer may be unrolled over its sequence, which is better than an error and worse than a break.
-    with setup.collector_paused(), torch._dynamo.config.patch(allow_rnn=fullgraph):
+    with collector_paused(), torch._dynamo.config.patch(allow_rnn=fullgraph):
         traced = setup.attempt(lambda: TracedCall(call, scope, backend), sizes)
         try:
             yield traced

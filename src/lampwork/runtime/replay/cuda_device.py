@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import threading
 import warnings
 import weakref
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from lampwork.runtime.executable import Run
 from lampwork.runtime.replay.context import warming_up
+from lampwork.support.garbage import collector_paused
 from lampwork.support.pytorch.cuda_graphs import clear_cublas_workspaces
 
 
@@ -80,7 +80,7 @@ class Gpu:
         """Unlike `torch.cuda.graph` it does not empty the allocator's cache for each piece."""
         graph = self._cuda.CUDAGraph()
         try:
-            with _collector_paused(), _workspaces_in_the_pool(), self._cuda.stream(self._side):
+            with collector_paused(), _workspaces_in_the_pool(), self._cuda.stream(self._side):
                 with torch.inference_mode(False):  # it makes the generator's state, which every replay writes to
                     graph.capture_begin(pool=self._pool, capture_error_mode="thread_local")
                 try:
@@ -107,15 +107,3 @@ def _workspaces_in_the_pool() -> Iterator[None]:
         yield
     finally:
         clear_cublas_workspaces()
-
-
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Destroying another graph would spoil a capture."""
-    running = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if running:
-            gc.enable()

@@ -17,16 +17,13 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from lampwork.store import make_key, open_store
+from lampwork.support.config import Options
 from lampwork.support.cores import usable_cores
 from lampwork.support.counters import counters
 from lampwork.support.errors import ToolchainError
 from lampwork.targets.cpu import c_files
-
-if TYPE_CHECKING:
-    from lampwork.support.config import Options
 
 COMMON_FLAGS = (
     "-O2",

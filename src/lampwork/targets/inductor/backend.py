@@ -8,22 +8,18 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from lampwork.runtime import wrappers
 from lampwork.runtime.executable import UNGUARDED, Executable, Run
 from lampwork.runtime.wrappers import Unstorable
+from lampwork.support.config import Options
 from lampwork.support.errors import LampworkError, UnsupportedError
 from lampwork.support.pytorch import aten, custom_operators
 from lampwork.support.version import VERSION
-
-if TYPE_CHECKING:
-    from torch import fx
-
-    from lampwork.support.config import Options
 
 
 def compile_inductor(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Executable:

@@ -8,20 +8,17 @@ import math
 import threading
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from lampwork.ir import nodes
 from lampwork.ir.nodes import Graph
+from lampwork.support.config import Options
 from lampwork.support.pytorch import aten
 from lampwork.targets.cpu import c_files
 from lampwork.targets.cpu.instruction_sets import InstructionSet
 from lampwork.targets.cpu.toolchain import build_library
-
-if TYPE_CHECKING:
-    from lampwork.support.config import Options
 
 _BERNOULLI = aten.find("bernoulli_.float")
 _FEWEST_DRAWS = 2048
