@@ -184,14 +184,14 @@ def test_files_that_do_not_fit_change_nothing(tmp_path):
 
 
 def test_a_full_disk_leaves_the_model_whole(tmp_path, monkeypatch):
-    def contents(header, tensors, contents=files.weights.contents):
+    def contents(header, tensors, contents=files.safetensors.contents):
         yield from contents(header, tensors)
         if len(list(tmp_path.glob("*/*"))) == 4:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     model = Tower()
     expected, addresses = model(X), [weight.data_ptr() for weight in model.parameters()]
-    monkeypatch.setattr(files.weights, "contents", contents)
+    monkeypatch.setattr(files.safetensors, "contents", contents)
     with pytest.raises(OSError, match="No space left.*group-3.safetensors"):
         lw.offload(model, directory=tmp_path)
     assert [weight.data_ptr() for weight in model.parameters()] == addresses

@@ -20,6 +20,7 @@ from torch.testing import assert_close
 import lampwork as lw
 from lampwork.dispatch.entries import interpreter, linker
 from lampwork.dispatch.entries.entry import Entry
+from lampwork.dispatch.entries.interpreter import NO_HEADERS, Extension
 from lampwork.dispatch.entries.linker import Mismatch, link
 from lampwork.frontend.dynamo.records import Call
 from lampwork.support.config import resolve
@@ -189,7 +190,6 @@ SCRIPT = """
     import dataclasses, json, pathlib, sys
     import torch
     import lampwork as lw
-from lampwork.support.config import resolve
     from lampwork.dispatch.entries.entry import Entry
     from lampwork.frontend.dynamo.records import Call
     from lampwork.dispatch.entries.linker import link
@@ -449,3 +449,11 @@ def test_a_graph_with_very_many_arguments():
     tensors = [X + number for number in range(100)]
     fast = lw.compile(lambda tensors: torch.stack(tensors), fullgraph=True)
     assert_close(fast(tensors), torch.stack(tensors))
+
+
+def test_the_extension_is_built_again_with_another_compiler():
+    extension = Extension()
+    for cc in ("false", None):
+        extension.start(resolve(cc=cc))
+        extension.wait()
+    assert extension.module or extension.obstacle == NO_HEADERS

@@ -26,7 +26,9 @@ def nearest_failure(entries: Sequence[LinkedEntry], call: Call, parameters: Sequ
         if position is not None:
             values = {number: registers[register] for number, register in linked.registers.items()}
             failure, number = _Failure(linked.entry, values, call, parameters), linked.origins[position]
-            nearness = not failure.is_about_form(number), round(position / len(linked.interpreter.guards), 1)
+            # Tensors are checked after the other arguments, so an entry that fails on one has passed those.
+            share = round(position / len(linked.interpreter.guards), 1)
+            nearness = not failure.is_about_form(number), share, failure.is_about_tensors(number)
             ranked.append((nearness, failure, number, linked.watch))
     if not ranked:
         return None
@@ -46,11 +48,14 @@ class _Failure:
 
     def cause(self, number: int) -> Cause:
         step = self._steps[number]
-        if step.operation in ("tensor", "distinct"):
+        if self.is_about_tensors(number):
             return self._tensor_cause(step.inputs)
         if step.operation in operations.READS or step.operation in operations.CONSTANTS:
             return Cause(f"{self._name(number)} no longer exists", self._line_that_uses(number))
         return Cause(self._reason(step), step.line or self._line_that_uses(*step.inputs))
+
+    def is_about_tensors(self, number: int) -> bool:
+        return self._steps[number].operation in ("tensor", "distinct")
 
     def is_observed(self, number: int) -> bool:
         return self._steps[number].operation == "observed"

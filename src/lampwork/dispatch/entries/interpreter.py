@@ -106,12 +106,15 @@ class Extension:
         self.obstacle: str | None = None
         """Why it cannot be built, if that is known."""
         self._thread: threading.Thread | None = None
+        self._cc: str | None = None
         self._starting = threading.Lock()
 
     def start(self, options: Options) -> None:
+        """A build that has failed is tried again only with another compiler."""
         with self._starting:
-            if self._thread is None and self.module is None:
-                thread = threading.Thread(target=self.build, args=(options,), name="lampwork-walk", daemon=True)
+            if self.module is None and (self._thread is None or (self.obstacle and options.cc != self._cc)):
+                self.obstacle, self._cc = None, options.cc
+                thread = threading.Thread(target=self.build, args=(options,), name="lampwork-interpreter", daemon=True)
                 thread.start()
                 self._thread = thread  # only now, since `wait` cannot join one that has not started
 

@@ -77,7 +77,7 @@ def explain(compiled: Any) -> Report:
     notes = [note for log in logs for note in log.notes]
     if not all(dispatcher.options.enabled for dispatcher in dispatchers):
         notes.append("every call runs eagerly, because the option `enabled` is false")
-    if extension.obstacle and any(dispatcher.state.entries for dispatcher in dispatchers):
+    if extension.obstacle and not extension.module and any(dispatcher.state.entries for dispatcher in dispatchers):
         notes.append(f"guards are checked in Python, which is slower, because {extension.obstacle}")
     phases = dict.fromkeys(name for log in logs for name in log.seconds)
     return Report(
