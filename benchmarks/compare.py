@@ -80,7 +80,7 @@ class Method:
             with tempfile.TemporaryDirectory(prefix="lampwork-bench-") as empty:
                 yield Path(empty)
         else:
-            yield self.folder / "cache" / engine / (workload if engine in EXPORTERS else "")
+            yield self.folder / "cache" / engine / (workload if engine.startswith(EXPORTERS) else "")
 
     def _start(self, workload: str, engine: str, cache: Path) -> Worker:
         logs = self.folder / "logs"

@@ -18,12 +18,14 @@ Runner = Callable[..., Tensor]
 @dataclass(frozen=True)
 class Engine:
     title: str
-    prepare: Callable[[nn.Module, tuple[Tensor, ...]], Runner]
+    prepare: Callable[..., Runner]
     """Timed, together with the first call. A peer with a pool of its own gives it `torch.get_num_threads()`."""
     compiles: bool = True
     """Whether its first call is timed. That of an engine which needs an export is not comparable."""
     describe: Callable[[Runner], dict[str, int]] = lambda _: {}
     """What the engine says of its own program."""
+    calibrates: bool = False
+    """Whether `prepare` takes `calibration`, after the model and its inputs."""
 
 
 def _eager(model: nn.Module, inputs: tuple[Tensor, ...]) -> Runner:
@@ -66,6 +68,12 @@ ENGINES = {
     "lampwork": Engine("Lampwork", _lampwork, describe=_describe_lampwork),
     "frozen": Engine("Frozen", functools.partial(_lampwork, freeze=True), False, _describe_lampwork),
     "dynamic": Engine("Dynamic", functools.partial(_lampwork, dynamic=True), False, _describe_lampwork),
+    "int8": Engine("Int8", functools.partial(_lampwork, quantize="int8"), False),
+    "calibrated": Engine("Int8, calibrated", functools.partial(_lampwork, quantize="int8"), False, calibrates=True),
+    "onnxruntime-int8": Engine(
+        "ONNX Runtime, int8", functools.partial(exported_peers.onnx_runtime, in_int8=True), False
+    ),
+    "openvino-int8": Engine("OpenVINO, int8", exported_peers.openvino, False, calibrates=True),
     # A control: the share of Lampwork's compile time and memory that is Dynamo's.
     "tracing": Engine("Tracing alone", functools.partial(_lampwork, backend="eager")),
 }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -19,11 +19,21 @@ def _export_once(suffix: str, write: Callable[[Path], object]) -> Path:
     return folder / f"model{suffix}"
 
 
-def onnx_runtime(model: nn.Module, inputs: tuple[Tensor, ...]) -> Callable[..., Tensor]:
+def onnx_runtime(model: nn.Module, inputs: tuple[Tensor, ...], in_int8: bool = False) -> Callable[..., Tensor]:
     import onnxruntime
 
+    def write(path: Path) -> None:
+        torch.onnx.export(model, inputs, path, dynamo=True)
+        if in_int8:
+            import onnx
+            from onnxruntime.quantization import quantize_dynamic
+
+            exported = onnx.load(path)
+            del exported.graph.value_info[:]  # the quantizer transposes weights, and would find these shapes wrong
+            quantize_dynamic(exported, path, per_channel=True, op_types_to_quantize=["MatMul", "Gather"])
+
     onnxruntime.disable_telemetry_events()
-    path = _export_once(".onnx", lambda path: torch.onnx.export(model, inputs, path, dynamo=True))
+    path = _export_once(".onnx", write)
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads, settings.inter_op_num_threads = torch.get_num_threads(), 1
     session = onnxruntime.InferenceSession(path, settings, providers=["CPUExecutionProvider"])
@@ -33,7 +43,9 @@ def onnx_runtime(model: nn.Module, inputs: tuple[Tensor, ...]) -> Callable[..., 
     )
 
 
-def openvino(model: nn.Module, inputs: tuple[Tensor, ...]) -> Callable[..., Tensor]:
+def openvino(
+    model: nn.Module, inputs: tuple[Tensor, ...], calibration: Sequence[tuple[Tensor, ...]] = ()
+) -> Callable[..., Tensor]:
     import openvino as ov
 
     def write(path: Path) -> None:
@@ -44,6 +56,12 @@ def openvino(model: nn.Module, inputs: tuple[Tensor, ...]) -> Callable[..., Tens
         except Exception:
             torch.onnx.export(model, inputs, path.with_suffix(".onnx"), dynamo=True)
             converted = ov.Core().read_model(path.with_suffix(".onnx"))
+        if calibration:
+            import nncf
+
+            has_attention = any("Attention" in type(module).__name__ for module in model.modules())
+            data = nncf.Dataset([list(map(Tensor.numpy, call)) for call in calibration])
+            converted = nncf.quantize(converted, data, model_type=nncf.ModelType.TRANSFORMER if has_attention else None)
         ov.save_model(converted, path, compress_to_fp16=False)
 
     settings = {

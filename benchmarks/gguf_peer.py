@@ -2,16 +2,13 @@
 
 import json
 import subprocess
-import tempfile
 from pathlib import Path
 
 from torch import nn
 
-TYPES = {"float32": "F32", "bfloat16": "BF16", "int8": "Q8_0"}
-
 
 def write_gguf(model: nn.Module, kind: str, path: Path) -> None:
-    """For timing only: it has no vocabulary, and its heads are in transformers' order."""
+    """For timing only: it has no vocabulary, and its heads are in transformers' order. The embedding has 8 bits."""
     import gguf
 
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
@@ -26,7 +23,7 @@ def write_gguf(model: nn.Module, kind: str, path: Path) -> None:
     writer.add_tokenizer_model("none")
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for name, weight in model.named_parameters():
-        form = gguf.GGMLQuantizationType[TYPES[kind] if weight.dim() > 1 else "F32"]
+        form = gguf.GGMLQuantizationType["F32" if weight.dim() == 1 else "Q8_0" if "embed" in name else kind]
         values = gguf.quants.quantize(weight.detach().float().numpy(), form)
         writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), values, raw_dtype=form)
     writer.write_header_to_file()
@@ -35,11 +32,8 @@ def write_gguf(model: nn.Module, kind: str, path: Path) -> None:
     writer.close()
 
 
-def tokens_per_second(
-    program: Path, model: nn.Module, kind: str, tokens: int, threads: int, rounds: int
-) -> list[float]:
-    with tempfile.TemporaryDirectory() as folder:
-        write_gguf(model, kind, path := Path(folder) / "model.gguf")
-        settings = ["-p", 0, "-n", tokens, "-t", threads, "-r", rounds, "-o", "json"]
-        done = subprocess.run([program, "-m", path, *map(str, settings)], capture_output=True, text=True, check=True)
-    return json.loads(done.stdout)[0]["samples_ts"]
+def rates(program: Path, model: Path, prompt: int, reply: int, threads: int) -> tuple[float, float]:
+    """Tokens a second, for a prompt and for decoding."""
+    settings = ["-p", prompt, "-n", reply, "-t", threads, "-r", 1, "-o", "json"]
+    done = subprocess.run([program, "-m", model, *map(str, settings)], capture_output=True, text=True, check=True)
+    return tuple(test["avg_ts"] for test in json.loads(done.stdout))

@@ -38,7 +38,7 @@ def in_turns(calls: list[Callable[[], object]], rounds: int) -> list[list[float]
 
 def with_spread(times: list[float]) -> str:
     middle = statistics.median(times)
-    return f"{middle:.3g} ±{(max(times) - min(times)) / 2 / middle:.0%}"
+    return f"{middle:.{4 if middle >= 1000 else 3}g} ±{(max(times) - min(times)) / 2 / middle:.0%}"
 
 
 def relative_error(actual: Tensor, expected: Tensor) -> float:
@@ -47,6 +47,11 @@ def relative_error(actual: Tensor, expected: Tensor) -> float:
         return math.inf
     error = float((actual - expected).abs().max() / expected.abs().max())
     return math.inf if math.isnan(error) else error
+
+
+def error_in_norm(actual: Tensor, expected: Tensor) -> float:
+    """The norm of the differences over that of the expected values."""
+    return float((actual - expected).norm() / expected.norm()) if actual.shape == expected.shape else math.inf
 
 
 def page_in_weights(model: nn.Module) -> int:

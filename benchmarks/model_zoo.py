@@ -8,6 +8,7 @@ import torch
 import transformers
 from torch import Tensor
 
+from benchmarks.mobilenet_v3 import MobileNetV3
 from benchmarks.workloads import FirstOutput, Workload, pretrained, tokens
 
 
@@ -96,6 +97,7 @@ MODELS: dict[str, Callable[[], Workload]] = {
     "wav2vec2": wav2vec2,
     "convnext": small_convnext,
     "mobilenet": small_mobilenet,
+    "mobilenetv3": lambda: (MobileNetV3(), (torch.randn(1, 3, 224, 224),)),
     "efficientnet": small_efficientnet,
     "segformer": lambda: vision(transformers.SegformerModel(transformers.SegformerConfig()), 1, 288, 224),
     "swin": small_swin,

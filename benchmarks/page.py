@@ -18,7 +18,11 @@ RUNS = {
     "inference": f"compare --engines inductor,{PEERS},lampwork",
     "untuned": f"compare --engines {PEERS},lampwork --skip-cold --workloads distilbert,t5,dinov2,convnext,mobilenet",
     "training": "compare --engines inductor,lampwork --skip-cold --workloads bert-train,resnet-train --rounds 2",
+    "int8": "int8",
+    "accuracy": "accuracy",
+    "footprint": "footprint",
     "decode": "decode --rounds 3",
+    "llama_cpp": "llama_cpp --llama-bench {llama_bench}",
     "overhead": "overhead",
     "serving": "serving",
     "attention": "attention",
@@ -28,14 +32,15 @@ RUNS = {
 
 
 def main(
+    llama_bench: Annotated[Path, typer.Option(exists=True, help="llama.cpp's program, built with GGML_NATIVE=ON.")],
     resume: Annotated[bool, typer.Option("--resume", help="Keep what an interrupted run has finished.")] = False,
 ) -> None:
-    """Takes about 40 minutes on two cores."""
+    """Takes about an hour on two cores."""
     folder, results = RESULTS / "page", {}
     if not resume:
         shutil.rmtree(folder, ignore_errors=True)
     for name, command in RUNS.items():
-        module, *arguments = command.split()
+        module, *arguments = (word.format(llama_bench=llama_bench) for word in command.split())
         if not (path := folder / name / f"{module}.json").exists():
             subprocess.run(
                 [sys.executable, "-m", f"benchmarks.{module}", *arguments, "--output", path.parent], check=True

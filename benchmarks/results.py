@@ -25,10 +25,11 @@ class Result:
     relative_error: float = 0.0
     """The worst of the first calls and the rounds."""
     crash: str | None = None
+    tolerance: float = TOLERANCE
 
     @property
     def failure(self) -> str | None:
-        if self.crash is None and self.relative_error >= TOLERANCE:
+        if self.crash is None and self.relative_error >= self.tolerance:
             return f"differs from eager: relative error {self.relative_error:.1e}"
         return self.crash
 

@@ -12,11 +12,12 @@ from typing import Any
 
 import torch
 
-from benchmarks import measure, workloads
+from benchmarks import measure, real_inputs, workloads
 from benchmarks.engines import ENGINES, REFERENCE
 
 _NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1", "CI": "true"}  # the last is OpenVINO's
 _AVX2_ONLY = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
+_CHECKED_CALLS, _CALIBRATING_CALLS = 4, 32
 
 
 class WorkerError(Exception):
@@ -71,9 +72,16 @@ class Worker:
 
 class Trial:
     def __init__(self, workload: str, engine: str, answer: Path) -> None:
-        self.model, self.inputs = workloads.load(workload)
+        self.model, self.inputs = workloads.load(name := workload.removesuffix(workloads.REAL))
+        self.more: list[tuple[torch.Tensor, ...]] = []
+        """Further calls, which are checked but not timed."""
         self.trains = workload in workloads.TRAINING
         self.engine, self.answer = ENGINES[engine], answer
+        self.settings: dict[str, Any] = {}
+        if name != workload:
+            self.inputs, *self.more = real_inputs.calls(name, self.inputs, _CHECKED_CALLS, calibrating=False)
+        if self.engine.calibrates:
+            self.settings["calibration"] = real_inputs.calls(name, self.inputs, _CALIBRATING_CALLS, calibrating=True)
 
     def first_call(self) -> dict[str, Any]:
         weight_bytes = measure.page_in_weights(self.model)
@@ -81,16 +89,19 @@ class Trial:
         before = measure.resident_bytes()
 
         start = time.perf_counter()
-        self.runner = self.engine.prepare(self.model, self.inputs)
+        self.runner = self.engine.prepare(self.model, self.inputs, **self.settings)
         output = self._call()
         seconds = time.perf_counter() - start
 
         growth = {kind: size - before[kind] for kind, size in measure.resident_bytes().items()}
         if self.engine is ENGINES[REFERENCE]:
-            torch.save(self._checked(output), self.answer)
+            torch.save(self._results(output), self.answer)
         return {
             "seconds": seconds,
-            "relative_error": self._error(output),
+            "relative_error": self._error(results := self._results(output)),
+            "error_in_norm": measure.error_in_norm(
+                *(torch.cat([one.flatten() for one in some]) for some in (results, self._answers()))
+            ),
             "dynamo_was_imported": dynamo_was_imported,
             "weight_bytes": weight_bytes,
             "output_bytes": output.nbytes,
@@ -100,7 +111,7 @@ class Trial:
         }
 
     def round(self) -> dict[str, float]:
-        return {"ms": measure.median_ms(self._call), "relative_error": self._error(self._call())}
+        return {"ms": measure.median_ms(self._call), "relative_error": self._error([self._checked(self._call())])}
 
     def _call(self) -> torch.Tensor:
         return (
@@ -115,8 +126,14 @@ class Trial:
         last_layer = list(self.model.parameters())[-2:]
         return torch.cat([output[None], *(weight.grad.flatten() for weight in last_layer)]) if self.trains else output
 
-    def _error(self, output: torch.Tensor) -> float:
-        return measure.relative_error(self._checked(output), torch.load(self.answer, weights_only=True))
+    def _results(self, first: torch.Tensor) -> list[torch.Tensor]:
+        return [self._checked(first), *(self.runner(*inputs) for inputs in self.more)]
+
+    def _error(self, results: list[torch.Tensor]) -> float:
+        return max(map(measure.relative_error, results, self._answers()))
+
+    def _answers(self) -> list[torch.Tensor]:
+        return torch.load(self.answer, weights_only=True)
 
 
 def serve(workload: str, engine: str, threads: str, answer: str) -> None:

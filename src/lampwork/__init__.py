@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from lampwork.offloading.api import offload, onload
     from lampwork.packaging.exporter import export
     from lampwork.packaging.loaded import Package, load
+    from lampwork.quantization.api import quantize
     from lampwork.runtime.replay.context import ForwardContext, forward_context, get_forward_context
     from lampwork.serving.decorators import ignore_compile, support_compile
     from lampwork.serving.sizes import padded_size
@@ -84,6 +85,7 @@ __all__ = [
     "options",
     "padded_size",
     "profile",
+    "quantize",
     "register_attention",
     "reset",
     "support_compile",
@@ -107,6 +109,7 @@ _MODULES = {
     "offloading.api": "offload onload",
     "packaging.exporter": "export",
     "packaging.loaded": "load Package",
+    "quantization.api": "quantize",
     "runtime.replay.context": "ForwardContext forward_context get_forward_context",
     "serving.decorators": "support_compile ignore_compile",
     "serving.sizes": "padded_size",

@@ -14,13 +14,14 @@ from torch import fx
 
 from lampwork.frontend.aten.expansion import expand
 from lampwork.ir.aten_calls import Expansion
-from lampwork.ir.nodes import Graph, SourceLine
+from lampwork.ir.nodes import Dequantize, Graph, SourceLine
 from lampwork.ir.printer import format_graph
 from lampwork.ir.verifier import verify
 from lampwork.lowering.graphs import lower
 from lampwork.lowering.table import TABLE
 from lampwork.runtime.executable import Run
 from lampwork.schedule.passes.freezing import Freezing
+from lampwork.schedule.passes.quantization import use_quantized_weights, weight_quantization
 from lampwork.schedule.passes.simplify import remove_dead_nodes
 from lampwork.schedule.scheduling import COMMON_PASSES, Schedule
 from lampwork.targets.base import Built, Target
@@ -57,9 +58,14 @@ class Lowered:
 
     def rewrites(self, target: Target) -> Iterator[tuple[str, Graph]]:
         """Runs the passes on a copy of the graph, and yields it after each with that one's name."""
-        passes = [*COMMON_PASSES, *target.passes]
+        passes = [*COMMON_PASSES]
+        if self.freezing and self.freezing.quantize:
+            passes.append(weight_quantization(self.freezing))
+        if len(passes) > len(COMMON_PASSES) or any(isinstance(node, Dequantize) for node in self.graph.nodes):
+            passes += use_quantized_weights, remove_dead_nodes
+        passes += target.passes
         if self.freezing:
-            passes += self.freezing.find_constants, *target.frozen_passes(self.freezing), remove_dead_nodes
+            passes += self.freezing.find_constants, *target.frozen_passes, remove_dead_nodes
         yield "lowering", (graph := self.graph.copy())
         for one in passes:
             one(graph)

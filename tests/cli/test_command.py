@@ -30,6 +30,13 @@ print("noise from the script")
 def net():
     return nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.GELU()) for _ in range(2))).eval(), (torch.randn(2, 8),)
 
+def wide():
+    model = nn.Sequential(nn.Linear(64, 96), nn.ReLU(), nn.Linear(96, 64, bias=False))
+    return model, (torch.randn(2, 64),)
+
+def rows():
+    return [torch.randn(50, 64), {"input": torch.randn(50, 64)}]
+
 def branching():
     def model(x):
         return x + 1 if x.sum() > 0 else x - 1
@@ -131,6 +138,23 @@ def test_explain_gives_line_cause_and_remedy():
         assert "torch.cond" in text
     (only,) = as_json("explain", "mon modèle.py:branching")["graph_breaks"]
     assert only["line"].endswith("mon modèle.py:12")
+
+
+def test_accuracy_gives_the_cost_of_each_layer():
+    assert "int8" in run("accuracy", "mon modèle.py:wide").stdout
+    given = "--inputs", "mon modèle.py:rows", "--calibration", "mon modèle.py:rows"
+    found = as_json("accuracy", "mon modèle.py:wide", "--format", "int4", *given, "--keep-float", "0")
+    (layer,), (whole,) = found["layers"], found["results"].values()
+    assert (found["calls"], layer["name"], layer["format"]) == (2, "2", "int4")
+    assert 0.01 < layer["error_of_weights"] < layer["error"] < 0.1
+    assert whole == pytest.approx(layer["error"], rel=0.02)
+
+    assert_refused(["accuracy", "mon modèle.py:net"], "no layer that ran")
+    assert_refused(["accuracy", "mon modèle.py:wide", "--keep-float", "head"], "matches no module")
+    assert_refused(["accuracy", "mon modèle.py:wide", "--inputs", "rows"], "must name a function")
+    assert_refused(
+        ["accuracy", "mon modèle.py:wide", "--inputs", "mon modèle.py:failing"], "must return a list of calls"
+    )
 
 
 def test_explain_bisects_a_wrong_result():

@@ -91,7 +91,7 @@ def assert_agrees(results, model, *inputs):
     torch.testing.assert_close([torch.tensor(one) for one in results], list(eager))
 
 
-def test_weights_are_quantized_when_a_package_is_opened(c, tmp_path):
+def test_a_quantized_package(c, tmp_path):
     x = torch.randn(3, 64)
     path = lw.export(nn.Linear(64, 64), (x,), path=tmp_path / "model.lwp", quantize="int8", targets=ONE_TARGET)
     c.open(path, slot=1)

@@ -16,7 +16,7 @@ from torch.testing import assert_close
 
 import lampwork as lw
 from lampwork.targets.cpu.instruction_sets import runnable_instruction_sets
-from tests.packaging import version_1
+from tests.packaging import stored
 from tests.packaging.models import Counter, Pair
 
 HERE = Path(__file__).parent
@@ -124,11 +124,11 @@ def test_equal_inputs_give_equal_bytes(tmp_path):
 
 
 @pytest.mark.skipif((platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="they hold code for that")
-@pytest.mark.parametrize("name", version_1.MODELS)
+@pytest.mark.parametrize("name", stored.MODELS)
 def test_version_1_packages_load(name):
-    model, package = version_1.MODELS[name](), lw.load(HERE / f"version_1_{name}.lwp")
+    model, package = stored.MODELS[name](), lw.load(HERE / f"version_1_{name}.lwp")
     for rows in (3, 1):
-        ours, eagers = version_1.example(rows), version_1.example(rows)
+        ours, eagers = stored.example(rows), stored.example(rows)
         assert_close((package(*ours), ours), (model(*eagers), eagers))
     with pytest.raises(ValueError, match="input total must have size 4"):
         package(ours[0], ours[1][:2])

@@ -1,8 +1,6 @@
 """`freeze` and `quantize`, compiled and in packages."""
 
 import copy
-import gc
-import math
 
 import pytest
 import torch
@@ -11,8 +9,6 @@ from torch import nn
 from torch.testing import assert_close
 
 import lampwork as lw
-from lampwork.ir.quantization import quantized
-from lampwork.runtime import constants
 from lampwork.targets.cpu.instruction_sets import runnable_instruction_sets
 
 TARGETS = [target.name for target in runnable_instruction_sets()]
@@ -89,108 +85,11 @@ def test_gradients_leave_weights_as_they_are():
     assert result.requires_grad
 
 
-def as_quantized(model):
-    twin = copy.deepcopy(model).float()
-    for layer in twin.modules():
-        if isinstance(layer, nn.Linear) and min(layer.weight.shape) >= 64:
-            layer.weight.copy_(quantized(layer.weight.T).T)
-    return twin
-
-
-@pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_int8_is_the_formula_at_any_size(target, dtype):
-    model = nn.Sequential(nn.Linear(331, 1001), nn.GELU()).to(dtype)
-    model[0].weight[5] = 0
-    model[0].weight[7, 40] = 3
-    fast, expected = lw.compile(model, quantize="int8", cpu_target=target, dynamic={"input": 0}), as_quantized(model)
-    tolerance = 2e-4 if dtype == torch.float32 else 2e-2
-    for rows in (2, 1, 3, 4, 7, 150, 0):
-        x = torch.randn(rows, 331).to(dtype)
-        x[:, 32:64] *= 4
-        assert_close(fast(x).float(), expected(x.float()), atol=2 * tolerance, rtol=tolerance)
-    assert "lw_matmul_int8" in lw.explain(fast).source
-
-
-def test_int8_is_near_the_weights_and_keeps_what_is_not_finite():
-    weight = torch.randn(100, 70)
-    assert 0 < (quantized(weight) - weight).abs().max() <= weight.abs().max() / 250
-    model, x = nn.Linear(64, 80), torch.randn(3, 64)
-    x[1, 3], x[2, 50], model.weight[9, 0] = math.nan, math.inf, math.nan
-    assert torch.equal(lw.compile(model, quantize="int8")(x).isfinite(), model(x).isfinite())
-
-
-def test_int8_takes_any_layout_and_a_batch():
-    class Turned(nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.weight = nn.Parameter(torch.randn(96, 130))
-
-        def forward(self, images):
-            return images.transpose(1, 2) @ self.weight
-
-    model, images = Turned(), torch.randn(3, 96, 50)
-    fast = lw.compile(model, quantize="int8")
-    assert_close(fast(images), images.transpose(1, 2) @ quantized(model.weight), atol=2e-3, rtol=1e-4)
-
-
-def test_graphs_and_blocks_share_what_they_can_and_free_it():
-    gc.collect()
-    before = len(constants._shared)
-    model = nn.Sequential(*(nn.Sequential(nn.Linear(64, 64), nn.Tanh()) for _ in range(3)))
-    expected = as_quantized(model)
-    lw.compile_repeated_blocks(model, [type(model[0])], quantize="int8", dynamic=False)
-    with lw.counters.expect(graphs=2):
-        for x in (torch.randn(1, 64), torch.randn(5, 64)):
-            assert_close(model(x), expected(x), atol=1e-4, rtol=1e-4)
-    assert len(constants._shared) == before + 3
-    del model
-    gc.collect()
-    assert len(constants._shared) == before
-
-
-@pytest.mark.parametrize("options", [{}, {"split_ops": "aten::tanh", "replay_sizes": (2,)}], ids=["whole", "replayed"])
-def test_a_stored_graph_is_quantized_too(options):
-    class Model(nn.Sequential):
-        def forward(self, x):
-            return self[1](torch.ops.aten.tanh.default(self[0](x)))
-
-    model, x = Model(nn.Linear(64, 96), nn.Linear(96, 64)), torch.randn(2, 64)
-    assert_close(lw.compile(model, **options)(x), model(x))
-    fast = lw.compile(model, quantize="int8", **options)
-    for traces in (1, 0):
-        with lw.counters.expect(traces=traces):
-            for _ in range(3):
-                assert_close(fast(x), as_quantized(model)(x), atol=5e-5, rtol=1e-4)
-        lw.reset()
-
-
-@pytest.mark.parametrize("needs_torch", [False, True])
-def test_a_package_keeps_the_weights_and_transforms_them_as_it_loads(needs_torch, tmp_path):
-    class Model(nn.Sequential):
-        def forward(self, x):
-            return torch.linalg.matrix_exp(self[0](x)[:, :2]) if needs_torch else self[0](x)
-
-    model, other, x = Model(nn.Linear(64, 96)), Model(nn.Linear(64, 96)), torch.randn(2, 64)
-    package = lw.load(lw.export(model, (x,), path=tmp_path / "model.lwp", quantize="int8", targets=TARGETS[:1]))
-    assert model[0].weight.numpy().tobytes() in (tmp_path / "model.lwp").read_bytes()
-    assert_close(package(x), as_quantized(model)(x), atol=1e-4, rtol=1e-4)
-    package.load_weights(other.state_dict())
-    assert_close(package(x), as_quantized(other)(x), atol=1e-4, rtol=1e-4)
-
-
 def test_a_frozen_package(tmp_path):
     model, image = Folding(), torch.randn(2, 32, 9, 11)
     package = lw.load(lw.export(model, (image,), path=tmp_path / "model.lwp", freeze=True, targets=TARGETS[:1]))
     for _ in range(2):
         assert_close(package(image), model(image), atol=1e-4, rtol=1e-4)
-
-
-def test_bad_options():
-    with pytest.raises(ValueError, match="quantize must be one of 'int8', not 'int4'"):
-        lw.compile(nn.ReLU(), quantize="int4")
-    with pytest.raises(lw.UnsupportedError, match="only the native backend"):
-        lw.compile(nn.Linear(2, 2), quantize="int8", backend="eager")(torch.ones(2))
 
 
 @pytest.mark.parametrize(("rows", "kernel"), [(9, "lw_matmul("), (301, "lw_matmul_panels(")])

@@ -155,6 +155,30 @@ def explain(
         )
 
 
+class WeightFormat(str, enum.Enum):
+    int8 = "int8"
+    int4 = "int4"
+
+
+@app.command()
+def accuracy(
+    model: ModelName,
+    format: Annotated[WeightFormat, Option(help="What to quantize to.")] = WeightFormat.int8,
+    inputs: Annotated[str | None, Option(metavar="FILE.py:FUNCTION", help="Returns the calls to measure on.")] = None,
+    calibration: Annotated[
+        str | None, Option(metavar="FILE.py:FUNCTION", help="Returns calls to calibrate with.")
+    ] = None,
+    keep_float: Annotated[list[str] | None, Option(metavar="PATTERN", help="Modules to leave as they are.")] = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show what quantizing costs, in all and layer by layer."""
+    with _subcommand(settings, as_json) as (announce, finish):
+        from lampwork.cli.accuracy import accuracy
+
+        finish(accuracy(announce, _open(announce, model), format.value, inputs, calibration, keep_float or ()))
+
+
 @app.command()
 def export(
     model: ModelName,

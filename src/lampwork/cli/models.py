@@ -11,7 +11,7 @@ import torch
 from torch.export import ExportedProgram
 
 from lampwork.cli import hub
-from lampwork.cli.scripts import import_script
+from lampwork.cli.scripts import import_function
 from lampwork.cli.terminal import BadInput, quiet, refusing
 from lampwork.frontend.dynamo.records import Call
 from lampwork.support.pytorch.pytrees import map_leaves
@@ -83,9 +83,7 @@ def _call_of(program: ExportedProgram) -> Call:
 
 
 def _from_script(path: Path, name: str) -> Callable[[], Call]:
-    function = getattr(import_script(path), name, None)
-    if not callable(function):
-        raise BadInput(f"{path} has no function {name!r}")
+    function = import_function(f"{path}:{name}")
 
     def build() -> Call:
         with refusing(f"{path}:{name} failed"):

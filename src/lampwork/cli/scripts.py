@@ -6,8 +6,10 @@ import importlib.machinery
 import importlib.util
 import re
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from lampwork.cli.terminal import BadInput, refusing
 
@@ -27,3 +29,14 @@ def import_script(path: Path) -> ModuleType:
     with refusing(f"{path} cannot be imported"):
         loader.exec_module(module)
     return module
+
+
+def import_function(name: str) -> Callable[[], Any]:
+    """From `file.py:function`."""
+    file, _, short = name.rpartition(":")
+    if not file.endswith(".py"):
+        raise BadInput(f"{name} must name a function, as in file.py:function")
+    function: Callable[[], Any] | None = getattr(import_script(Path(file)), short, None)
+    if not callable(function):
+        raise BadInput(f"{file} has no function {short!r}")
+    return function

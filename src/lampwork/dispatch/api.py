@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar, overload
 
 import torch
@@ -12,7 +13,9 @@ from torch import nn
 
 from lampwork.dispatch.dispatcher import DISPATCHER, Dispatcher, Request
 from lampwork.dispatch.modules import compile_class, compile_module
+from lampwork.quantization.recipe import with_recipe
 from lampwork.support import config
+from lampwork.support.calls import Arguments
 from lampwork.support.pytorch.state import opaque_to_dynamo
 
 _Target = TypeVar("_Target", bound=Callable[..., Any])
@@ -33,7 +36,14 @@ def compile(
 
 
 def compile(
-    target: Any = _ABSENT, *, fullgraph: bool = False, dynamic: _Dynamic = None, inplace: bool = False, **options: Any
+    target: Any = _ABSENT,
+    *,
+    fullgraph: bool = False,
+    dynamic: _Dynamic = None,
+    inplace: bool = False,
+    calibration: Iterable[Arguments] | None = None,
+    keep_float: str | Iterable[str] = (),
+    **options: Any,
 ) -> Any:
     """Compiles a function, a bound method, a module or a module class, when it is first called. Also a decorator.
 
@@ -41,12 +51,16 @@ def compile(
     dynamic: which sizes may vary without a recompile. None starts with none and adds those that change, True means
         all, False none, and `{"x": 0, "mask": (0, -1)}` names arguments and their dimensions.
     inplace: compile this module or class itself. Otherwise it stays eager, and shares its state with the result.
+    calibration, keep_float: as for `quantize`, with the option of that name. The model keeps its floats.
     options: see `docs/options.md`.
     """
     request = make_request(fullgraph, dynamic, inplace, **options)
-    if target is _ABSENT:
-        return functools.partial(_compile, request=request, inplace=inplace)
-    return _compile(target, request, inplace)
+
+    def apply(target: Any) -> Any:
+        settled = with_recipe(request.options, target, calibration, keep_float)
+        return _compile(target, dataclasses.replace(request, options=settled), inplace)
+
+    return apply if target is _ABSENT else apply(target)
 
 
 def make_request(fullgraph: bool = False, dynamic: _Dynamic = None, inplace: bool = False, **options: Any) -> Request:

@@ -46,7 +46,7 @@ FORMAT = 1
 serialization.RECORDS.update(Artifact=Artifact, Reordering=Reordering)
 
 _OPTIONS = (
-    *("backend", "strict", "freeze", "quantize", "dynamic_sources", "dynamic_parameters"),
+    *("backend", "strict", "freeze", "quantize", "recipe", "dynamic_sources", "dynamic_parameters"),
     *("split_ops", "replay", "replay_sizes", "compile_sizes"),
 )
 """The options that can change what is compiled."""

@@ -73,12 +73,16 @@ class Request:
     def __reduce__(self) -> tuple[Any, ...]:
         # What was left at its default, such as the cache's folder, is for the loading process to choose.
         defaults, given = vars(Options()), vars(self.options)
-        chosen = {name: given[name] for name in given.keys() - {"keywords", *PRIVATE} if given[name] != defaults[name]}
-        return _load_request, (self.fullgraph, self.dynamic, chosen)
+        chosen = {
+            name: given[name]
+            for name in given.keys() - {"keywords", "recipe", *PRIVATE}
+            if given[name] != defaults[name]
+        }
+        return _load_request, (self.fullgraph, self.dynamic, chosen, self.options.recipe)
 
 
-def _load_request(fullgraph: bool, dynamic: Any, chosen: dict[str, Any]) -> Request:
-    return Request(fullgraph, dynamic, resolve(**chosen))
+def _load_request(fullgraph: bool, dynamic: Any, chosen: dict[str, Any], recipe: Any) -> Request:
+    return Request(fullgraph, dynamic, dataclasses.replace(resolve(**chosen), recipe=recipe))
 
 
 @dataclasses.dataclass

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from lampwork.ir import attention, nodes, quantization
+from lampwork.ir.formats import Layout
 from lampwork.ir.indexing import Index, dense_strides
 from lampwork.ir.nodes import Graph, Node, Value
 from lampwork.ir.primitives import CONVERSIONS, PRIMITIVES
@@ -62,6 +63,10 @@ class _Interpreter:
             case nodes.Attention():
                 for value, tensor in zip(node.results, self.attend(node, operands), strict=False):
                     self.store(value, tensor)
+            case nodes.Quantize():  # which bytes are best is the quantizer's choice, so the floats stand for them
+                self.tensors[node.result] = operands[0]
+            case nodes.Round():  # and its bytes are held as the values that they stand for
+                self.tensors[node.result] = quantization.rounded(operands[0], node.activations, *operands[1:])
             case _:
                 self.store(node.result, self.compute(node, operands))
 
@@ -93,21 +98,35 @@ class _Interpreter:
             case nodes.Matmul():
                 return operands[0].double() @ operands[1].double()
             case nodes.Pack():
-                return quantization.quantized(operands[0]) if node.form == "int8" else operands[0]
+                return operands[0]
             case nodes.Convolution():
-                return self.convolve(node, *(operand.double() for operand in operands))
+                return self.convolve(node, node.result.shape[2:], node.groups, *operands)
+            case nodes.Dequantize():
+                weight = _as_floats(node.layout, *operands[: 1 + node.has_scaling]).flatten(1)
+                return weight[operands[-1]] if node.takes_rows else weight
+            case nodes.QuantizedProduct():
+                return self.multiply_quantized(node, *operands[:2])
         raise NotImplementedError(type(node).__name__)
 
-    def convolve(self, node: nodes.Convolution, image: Tensor, weight: Tensor) -> Tensor:
-        stride, before, dilation, outputs = map(
-            self.sizes, (node.stride, node.padding, node.dilation, node.result.shape)
-        )
+    def multiply_quantized(self, node: nodes.QuantizedProduct, rows: Tensor, packed: Tensor) -> Tensor:
+        scaling = [self.tensors[one] for one in node.operands[0].node.operands[1:]]
+        weight = _as_floats(node.layout, packed, *scaling)
+        if (windows := node.windows) is None:
+            return rows.double() @ weight.flatten(1).double().T
+        image = rows.reshape(*self.sizes((windows.batch, *windows.in_size)), rows.shape[1]).movedim(-1, 1)
+        filters = weight.reshape(*weight.shape[:2], *self.sizes(windows.window))
+        return self.convolve(windows, windows.out_size, node.layout.groups, image, filters).movedim(1, -1).flatten(0, 3)
+
+    def convolve(
+        self, how: nodes.Convolution | nodes.Windows, out_size: Shape, groups: Size, image: Tensor, weight: Tensor
+    ) -> Tensor:
+        stride, before, dilation, outputs = map(self.sizes, (how.stride, how.padding, how.dilation, out_size))
         margins: list[int] = []
         for axis in (-1, -2, -3):
             reach = (outputs[axis] - 1) * stride[axis] + (weight.shape[axis] - 1) * dilation[axis] + 1
             margins += before[axis], max(reach - before[axis] - image.shape[axis], 0)
-        padded = torch.constant_pad_nd(image, margins)
-        result = torch.conv3d(padded, weight, None, stride, 0, dilation, self.size(node.groups))
+        padded = torch.constant_pad_nd(image.double(), margins)
+        result = torch.conv3d(padded, weight.double(), None, stride, 0, dilation, self.size(groups))
         return result[..., : outputs[-3], : outputs[-2], : outputs[-1]]
 
     def evaluate(self, size: Size, coordinates: Sequence[Tensor]) -> Tensor:
@@ -187,6 +206,10 @@ class _Interpreter:
                 if (symbol := as_atom(size)) and symbol in node.learns:
                     self.symbols[symbol] = actual
             self.store(value, tensor if tensor.dim() == value.rank else tensor.new_zeros(()))
+
+
+def _as_floats(layout: Layout, weight: Tensor, scaling: Tensor | None = None) -> Tensor:
+    return quantization.dequantize(weight, layout, scaling) if weight.dtype == torch.uint8 else weight.float()
 
 
 def _grid(shape: list[int]) -> list[Tensor]:

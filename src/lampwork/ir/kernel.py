@@ -12,7 +12,8 @@ import torch
 
 from lampwork.ir import nodes
 from lampwork.ir.attention import Pattern
-from lampwork.ir.nodes import Form, Reduction, SourceLine, Value
+from lampwork.ir.formats import Activations, Layout
+from lampwork.ir.nodes import Reduction, SourceLine, Value, Windows
 from lampwork.ir.sizes import Axis, Shape, Size
 
 
@@ -64,6 +65,10 @@ class Store(Indexed):
     combine: str | None = None
 
 
+STAGING = -1
+"""The buffer of a row that waits to be rounded. It is the thread's own, and a `Store` to it is at the column."""
+
+
 @dataclass(frozen=True)
 class Fold(Term):
     """Reduces its operand over loops of its own."""
@@ -90,13 +95,23 @@ class Require(Term):
 
 
 @dataclass(frozen=True)
+class Rounding:
+    """What a kernel does with each row that it has staged. The numbers are buffers."""
+
+    activations: Activations
+    rounded: int
+    scaling: int | None
+
+
+@dataclass(frozen=True)
 class Loops:
-    """Evaluates the last term for every point of a nest."""
+    """Evaluates the last term, and any other store, for every point of a nest."""
 
     axes: tuple[Axis, ...]
     terms: tuple[Term, ...]
     ordered: frozenset[Axis] = frozenset()
     """Axes whose steps must be taken one after another."""
+    rounding: Rounding | None = None
 
 
 @dataclass(frozen=True)
@@ -108,8 +123,12 @@ class Strided:
     shape: Shape
     strides: Shape
     offset: Size
-    form: Form | None = None
-    """The form that the operand is packed in, if any. A packed operand has no strides."""
+    is_packed: bool = False
+    """A packed operand has no strides."""
+
+
+def _form_for(*factors: Strided) -> str | None:
+    return "bfloat16" if all(factor.dtype == torch.bfloat16 for factor in factors) else None
 
 
 @dataclass(frozen=True)
@@ -117,7 +136,6 @@ class Pack:
     """Packs a weight into the launch's second buffer."""
 
     weight: Strided
-    form: Form
 
 
 @dataclass(frozen=True)
@@ -130,7 +148,7 @@ class Matmul:
     @property
     def form(self) -> str | None:
         """Which variant of the tuned kernel it takes, if not the plain one."""
-        return self.right.form or ("bfloat16" if self.left.dtype == self.right.dtype == torch.bfloat16 else None)
+        return "panels" if self.right.is_packed else _form_for(self.left, self.right)
 
 
 @dataclass(frozen=True)
@@ -145,6 +163,34 @@ class Convolution:
     channels_last: bool
     epilogue: Loops
 
+    @property
+    def form(self) -> str | None:
+        return _form_for(self.image, self.weight)
+
+
+@dataclass(frozen=True)
+class Quantize:
+    """Like the next two, it numbers its buffers by their names in `quantized.h`."""
+
+    layout: Layout
+    weight: Strided
+    buffers: tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class Dequantize:
+    layout: Layout
+    count: Size
+    buffers: tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class QuantizedProduct:
+    layout: Layout
+    windows: Windows
+    buffers: tuple[tuple[str, int], ...]
+    epilogue: Loops
+
 
 @dataclass(frozen=True)
 class Attention:
@@ -155,10 +201,16 @@ class Attention:
     pattern: Pattern
     softcap: float
 
+    @property
+    def form(self) -> str | None:
+        return _form_for(*(operand for role, operand in self.operands if role in ("query", "key", "value")))
+
 
 @dataclass(frozen=True)
 class AttentionBackward(Attention):
-    pass
+    @property
+    def form(self) -> None:
+        return None
 
 
 @dataclass(frozen=True)
@@ -172,7 +224,8 @@ class Sort:
     wanted: Size
 
 
-Kernel: TypeAlias = Loops | Pack | Matmul | Convolution | Attention | Sort
+Product: TypeAlias = Matmul | Convolution | QuantizedProduct
+Kernel: TypeAlias = Loops | Pack | Product | Quantize | Dequantize | Attention | Sort
 
 
 @dataclass(eq=False)

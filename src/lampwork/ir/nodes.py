@@ -13,17 +13,16 @@ import copy
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Literal, NamedTuple
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import torch
 
 from lampwork.ir.attention import Pattern
+from lampwork.ir.formats import Activations, Layout
 from lampwork.ir.indexing import Index, dense_strides, memory_order
-from lampwork.ir.quantization import GROUP
 from lampwork.ir.sizes import Shape, Size, Symbol, product
 
 Reduction = Literal["sum", "sum_of_squares", "product", "maximum", "minimum", "argmax", "argmin"]
-Form = Literal["panels", "int8"]
 
 _WIDEST_PANEL = 32
 
@@ -215,16 +214,13 @@ class Convolution(Node):
 
 @dataclass(eq=False)
 class Pack(Node):
-    """A constant weight, in a form that only its kernel can read. A matmul takes one for its whole batch."""
-
-    form: Form
+    """A constant weight, in panels that only its kernel can read. A matmul takes one for its whole batch."""
 
     @property
     def bytes(self) -> Size:
         """The size of the packed weight, with enough padding for the widest instruction set."""
         depth, columns = self.result.shape[2:]
-        column = (depth + 1) * 4 if self.form == "panels" else (depth + GROUP - 1) // GROUP * (GROUP + 2)
-        return column * ((columns + _WIDEST_PANEL - 1) // _WIDEST_PANEL * _WIDEST_PANEL)
+        return (depth + 1) * 4 * ((columns + _WIDEST_PANEL - 1) // _WIDEST_PANEL * _WIDEST_PANEL)
 
 
 @dataclass(eq=False)
@@ -253,6 +249,75 @@ class AttentionBackward(Attention):
     """Gives float32 gradients. It takes the forward pass's operands, its results, and their gradients."""
 
     RESULTS = ("grad_query", "grad_key", "grad_value", "grad_scores")
+
+
+# ---- quantized weights, as bytes. A node's `scaling` operand is what `quantized.h` calls that
+
+
+@dataclass(eq=False)
+class Quantize(Node):
+    """A weight `[outputs, channels, z, y, x]`, and any scaling, to bytes."""
+
+    layout: Layout
+    calibration: str = ""
+    """Names bytes that a calibration has made already, which serve as long as the weight is the one it saw."""
+
+    @property
+    def reads_densely(self) -> tuple[Value, ...]:
+        return self.operands[1:]
+
+
+@dataclass(eq=False)
+class Dequantize(Node):
+    """Bytes, any scaling, and any list of rows that are in range, to float32 `[rows, channels * taps]`."""
+
+    layout: Layout
+    has_scaling: bool
+    takes_rows: bool = False
+
+    @property
+    def reads_densely(self) -> tuple[Value, ...]:
+        return self.operands
+
+
+@dataclass(eq=False)
+class Round(Node):
+    """Activations `[rows, channels]`, and any scaling, to bytes."""
+
+    activations: Activations
+
+    @property
+    def reads_densely(self) -> tuple[Value, ...]:
+        return self.operands[1:]
+
+
+class Windows(NamedTuple):
+    """Which rows a convolution reads for each of its own. Both count the pixels of the whole batch."""
+
+    batch: Size
+    in_size: Shape
+    out_size: Shape
+    window: Shape
+    stride: Shape
+    padding: Shape
+    dilation: Shape
+
+
+@dataclass(eq=False)
+class QuantizedProduct(Node):
+    """Rounded activations times a quantized weight, as float32 `[rows, outputs]`. Fixed rounding needs the scaling."""
+
+    layout: Layout
+    windows: Windows | None = None
+    """None makes it a matmul."""
+
+    @property
+    def reads_densely(self) -> tuple[Value, ...]:
+        return self.operands
+
+
+Product: TypeAlias = Matmul | Convolution | QuantizedProduct
+"""The nodes whose kernels take an epilogue."""
 
 
 # ---- effects
@@ -333,6 +398,12 @@ class SymbolSource(NamedTuple):
     dimension: int = 0
 
 
+class WeightFormat(NamedTuple):
+    format: str | None
+    reason: str = ""
+    """Why it stayed float."""
+
+
 @dataclass
 class Graph:
     nodes: list[Node]
@@ -341,9 +412,11 @@ class Graph:
     """Whether a write to one input may show in another."""
     constants: set[Value] = field(default_factory=set)
     """With frozen weights, the values that no call changes."""
+    weight_formats: dict[int, WeightFormat] = field(default_factory=dict)
+    """What quantizing made of the arguments that layers read, by position."""
 
     def copy(self) -> Graph:
-        """A copy that passes may rewrite. It leaves out `constants`, which a pass finds."""
+        """A copy that passes may rewrite. It leaves out `constants` and `weight_formats`, which passes find."""
         values: dict[Value, Value] = {}
         copies = list(map(copy.copy, self.nodes))
         for node in copies:

@@ -71,6 +71,14 @@ def _type_fault(node: Node) -> str | None:
             return _tuned_fault(left, right)
         case nodes.Convolution():
             return _tuned_fault(*node.operands) if all(value.rank == 5 for value in node.operands) else "not 5 axes"
+        case nodes.Round():
+            matrix = node.operands[0]
+            is_matrix = isinstance(matrix.node, nodes.View) and matrix.shape[1:] == (node.activations.width,)
+            return _tuned_fault(matrix) if is_matrix else "it takes a view with a column for each channel"
+        case nodes.QuantizedProduct():
+            rounding, packed = node.operands[0].node, node.operands[1]
+            if getattr(rounding, "activations", None) != node.layout.activations or packed.bytes != node.layout.bytes:
+                return "the factors are not in the product's format"
         case nodes.Attention():
             return (
                 _tuned_fault(*node.operands[:3]) if len(node.roles) == len(node.operands) else "an operand has no role"

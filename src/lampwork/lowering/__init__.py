@@ -13,6 +13,7 @@ from lampwork.lowering import (  # noqa: F401 (each registers its rules)
     movement,
     norms,
     pooling,
+    quantized,
     reductions,
     resampling,
     scatters,

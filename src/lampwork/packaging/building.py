@@ -14,7 +14,9 @@ from lampwork.frontend.export.flattening import Flattened, SizeSource
 from lampwork.ir.aten_calls import AtenCall, Expansion, Formula
 from lampwork.ir.indexing import span
 from lampwork.ir.sizes import Symbol, estimate
+from lampwork.packaging.quantized_weights import QuantizedWeights
 from lampwork.packaging.tables import is_plain_relation
+from lampwork.packaging.tracing import weight_name
 from lampwork.runtime import script, wrappers
 from lampwork.runtime.executable import Run
 from lampwork.runtime.program import Program
@@ -42,6 +44,9 @@ class Planned:
     constants: dict[str, Tensor]
     """What tracing made, where only the package's weights can hold it."""
     fallback_ops: list[str]
+    quantized: QuantizedWeights
+    unread: set[str]
+    """The weights that the program makes no use of."""
 
 
 def plan_package(flat: Flattened, target: CpuTarget, options: Options) -> Planned:
@@ -53,6 +58,10 @@ def plan_package(flat: Flattened, target: CpuTarget, options: Options) -> Planne
         programs.insert(0, Program(write_script(plans[0]), None))
         return programs[0]
 
+    positions = dict(enumerate(flat.weights, len(flat.sources)))
+    choices = {n: options.recipe and options.recipe.choices.get(weight_name(name)) for n, name in positions.items()}
+    quantized = QuantizedWeights(flat, choices)
+    target.frozen_passes = *target.frozen_passes, quantized.store_bytes
     planner = NativeBackend(options, plan)
     with torch.no_grad(), flattening.collecting_guards(flat.graph) as conditions:
         expansion = trace(flat.graph, planner.for_branch).expansion
@@ -65,7 +74,7 @@ def plan_package(flat: Flattened, target: CpuTarget, options: Options) -> Planne
             message = "the inputs' sizes break a condition that the model was exported under"
             expansion.calls.insert(0, AtenCall(_ASSERT, (condition, message), {}, None))
 
-    run, written = planner.compile(expansion, range(len(symbols), len(symbols) + len(flat.weights)))
+    run, written = planner.compile(expansion, choices)
     flat.require_unshared(written)
     needs_torch = any(isinstance(action, script.TorchCall) for action in programs[0].script.actions)
     given = range(len(symbols) + len(flat.weights), expansion.arguments)
@@ -74,6 +83,6 @@ def plan_package(flat: Flattened, target: CpuTarget, options: Options) -> Planne
         for number, (ref, tensor) in enumerate({}.items() if needs_torch else expansion.constants.items())
     }
     run = wrappers.Conforming.of(run, expansion, given, written)
-    return Planned(
-        expansion, run, plans, programs, needs_torch, symbols, relations, written, constants, planner.fallback_ops
-    )
+    unread = {name for position, name in positions.items() if position not in programs[0].script.inputs}
+    found = needs_torch, symbols, relations, written, constants, planner.fallback_ops, quantized, unread
+    return Planned(expansion, run, plans, programs, *found)

@@ -22,7 +22,7 @@ from typing import Any
 from lampwork.support.bounded_json import LARGEST_MANIFEST, parse_json, within_limits
 from lampwork.support.errors import PackageError
 
-FORMAT = 1
+FORMAT = 2
 SUFFIX = ".lwp"
 MANIFEST, WEIGHTS = "manifest.json", "weights.safetensors"
 INDUCTOR_LIBRARY, INDUCTOR_CALLS, INDUCTOR_CHECKS = "inductor/model.so", "inductor/calls.json", "inductor/checks.so"
@@ -141,7 +141,7 @@ class Container:
         if (size := self._archive.getinfo(MANIFEST).file_size) > LARGEST_MANIFEST:
             raise PackageError(f"a manifest may have {LARGEST_MANIFEST} bytes, and this has {size}")
         self.manifest: dict[str, Any] = parse_json(self._read(MANIFEST))
-        if (format := self.manifest["format"]) != FORMAT:
+        if (format := self.manifest["format"]) not in range(1, FORMAT + 1):
             raise PackageError(f"it has format {format!r}, and this Lampwork reads up to {FORMAT}; a newer one may")
 
     @classmethod

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,9 @@ from lampwork.packaging import container, tracing
 from lampwork.packaging.inductor_payload import inductor_payload
 from lampwork.packaging.interface import describe_call, describe_port
 from lampwork.packaging.native_payload import native_payload
+from lampwork.quantization.recipe import with_recipe
 from lampwork.support import config
+from lampwork.support.calls import Arguments
 from lampwork.support.config import Options
 from lampwork.support.errors import PackageError
 from lampwork.support.version import VERSION
@@ -37,6 +39,8 @@ def export(
     dynamic_shapes: Any = None,
     op_libraries: Sequence[str | os.PathLike[str]] = (),
     targets: Sequence[str] | None = None,
+    calibration: Iterable[Arguments] | None = None,
+    keep_float: str | Iterable[str] = (),
     **options: Any,
 ) -> str:
     """Writes a module, a function or an `ExportedProgram` as one file that `load` runs. Returns the path.
@@ -46,6 +50,7 @@ def export(
     op_libraries: shared libraries of custom operators, to go in the package. They bind it to this version of torch.
     targets: the instruction sets to build for. By default `cpu_target` if that is set, or else all; but Inductor
         builds for one, by default this CPU's best.
+    calibration, keep_float: as for `quantize`, with the option of that name.
     """
     destination, resolved = container.checked_path(path), config.resolve(**options)
     chosen = _targets(targets, resolved)
@@ -55,6 +60,8 @@ def export(
         for target in chosen:
             CpuTarget(resolved, target).warm_up()
 
+    needs_module = isinstance(model, ExportedProgram) and (calibration is not None or keep_float)
+    resolved = with_recipe(resolved, model.module() if needs_module else model, calibration, keep_float)
     traced = tracing.trace(model, args, kwargs or {}, dynamic_shapes)
     flat = flattening.flatten(traced.program)
     call = describe_call(traced, flat)
@@ -75,6 +82,8 @@ def export(
         "outputs": list(map(describe_port, tables.outputs)),
         "weight_order": list(payload.stored.tensors),
         "weight_names": {tracing.weight_name(name): tracing.weight_name(first) for name, first in flat.names.items()},
+        "zeros": {name: (place.dtype.name, place.shape) for name, place in payload.stored.zeros.items()},
+        "quantized": payload.quantized,
         "writes_weights": tables.writes_weights,
         "torch": needs and {"version": str(torch.__version__), "operator_libraries": list(libraries), **needs},
     }

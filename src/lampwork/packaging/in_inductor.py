@@ -32,6 +32,8 @@ class _Bound(NamedTuple):
 
 
 class InInductor:
+    library = None
+
     def __init__(self, manifest: Mapping[str, Any], members: Mapping[str, bytes]) -> None:
         needs, built = manifest["torch"], manifest["torch"]["inductor"]
         in_torch.require_version(needs, "its code from Inductor binds")

@@ -45,6 +45,7 @@ class InTorch:
             raise PackageError(str(obstacle)) from None
         assert executable is not None
         self._run, self._checker = executable.run, Checker(manifest, library(0))
+        self.library = library(0)
 
     def bind(self, weights: Weights) -> list[Tensor]:
         with torch.inference_mode(False):

@@ -31,7 +31,7 @@ int lw_prepare(const lw_host *host, void *context, lw_slot *slots, int threads) 
 def inductor_payload(flat: Flattened, call: Mapping[str, Any], target: InstructionSet, options: Options) -> Payload:
     if options.quantize:
         raise PackageError("only the native backend, on the CPU, can quantize")
-    device, stored, numbers = _device(flat), Stored(flat, {}), flattening.numbers_of(flat.graph)
+    device, stored, numbers = _device(flat), Stored(flat.weights), flattening.numbers_of(flat.graph)
     arguments, results = flattening.examples_of(flat.graph)
     first_weight, first_input = len(flat.sources), len(flat.sources) + len(flat.weights)
     symbols: dict[Symbol, SizeSource] = {}
@@ -61,7 +61,7 @@ def inductor_payload(flat: Flattened, call: Mapping[str, Any], target: Instructi
         )
 
     writes = not compiled.written.isdisjoint(range(first_weight, first_input))
-    tables = Tables(inputs, outputs, symbols, relations, stored.offsets, stored.size, writes, None, [])
+    tables = Tables(inputs, outputs, symbols, relations, stored.places, writes, None, [])
     checks = build_library([write_tables(tables) + _NO_PROGRAM], (), options, support=c_files.find("package.c"))
     members = {f"source/{path.name}": path.read_bytes() for path in c_files.find("*.h", "loader.c")}
     members |= {

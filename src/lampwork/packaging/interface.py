@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -13,11 +13,14 @@ from lampwork.frontend.export import flattening
 from lampwork.ir.sizes import Shape
 from lampwork.packaging import tracing, trees
 from lampwork.packaging.invocation import MOST_DIMENSIONS
-from lampwork.packaging.tables import Port, Tables
+from lampwork.packaging.tables import Port, Tables, WeightPlaces
+from lampwork.runtime.blocks import lay_out
 from lampwork.support import safetensors
 from lampwork.support.dtypes import DTYPES, name_of
 from lampwork.support.errors import PackageError
 from lampwork.support.pytorch import pytrees
+
+_PAGE = 4096
 
 
 class PortLayout(NamedTuple):
@@ -28,21 +31,35 @@ class PortLayout(NamedTuple):
 
 
 class Stored:
-    """The weights, in the order that the program takes them, and their places in the file."""
+    """The weights, in the order that the program takes them, and their places in the file or among the zeros."""
 
-    def __init__(self, flat: flattening.Flattened, constants: Mapping[str, Tensor]) -> None:
-        self.tensors = {tracing.weight_name(name): weight for name, weight in flat.weights.items()} | dict(constants)
+    def __init__(
+        self, weights: Mapping[str, Tensor], unread: Collection[str] = (), others: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """`others` are stored too, but the program does not take them."""
+        self.tensors = {tracing.weight_name(name): weight for name, weight in weights.items()}
         for name, weight in self.tensors.items():
             if not safetensors.can_hold(weight):
                 raise PackageError(f"{name} is {weight.dtype}, which a package cannot hold")
-        self._header, self._places = safetensors.lay_out(
-            {n: safetensors.TensorInfo.of(w) for n, w in self.tensors.items()}
-        )
-        self.offsets = [self._places[name].start for name in self.tensors]
-        self.size = len(self._header) + sum(place.size for place in self._places.values())
+        self._all = self.tensors | dict(others or {})
+        described = {name: safetensors.TensorInfo.of(weight) for name, weight in self._all.items()}
+        absent = {tracing.weight_name(name) for name, weight in weights.items() if name in unread or _is_zeros(weight)}
+        self.zeros = {name: place for name, place in described.items() if name in absent}
+        self._header, self._in_file = safetensors.lay_out({n: one for n, one in described.items() if n not in absent})
+
+        in_zeros, zero_bytes = lay_out(place.size for place in self.zeros.values())
+        offsets = {name: ~offset for name, offset in zip(self.zeros, in_zeros, strict=True)}
+        offsets |= {name: place.start for name, place in self._in_file.items()}
+        stored_bytes = len(self._header) + sum(place.size for place in self._in_file.values())
+        self.places = WeightPlaces([offsets[name] for name in self.tensors], stored_bytes, zero_bytes)
 
     def contents(self) -> Iterator[Any]:
-        return safetensors.contents(self._header, (self.tensors[name] for name in self._places))
+        return safetensors.contents(self._header, (self._all[name] for name in self._in_file))
+
+
+def _is_zeros(weight: Tensor) -> bool:
+    """Bit for bit, so that -0.0 is stored. Less than a page is not worth leaving out."""
+    return weight.nbytes >= _PAGE and not safetensors.as_bytes(weight).any()
 
 
 @dataclass
@@ -56,6 +73,8 @@ class Payload:
     """How many of Lampwork's own there are for each target."""
     needs: dict[str, Any] | None = None
     """What it asks of torch."""
+    quantized: dict[str, Any] = field(default_factory=dict)
+    """How each weight that is stored as quantized bytes is made from floats."""
 
 
 def describe_call(traced: tracing.ExportTrace, flat: flattening.Flattened) -> dict[str, Any]:

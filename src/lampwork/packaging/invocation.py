@@ -125,26 +125,26 @@ class InC:
     """Runs a package that leaves nothing to torch, by the same call that a C program makes."""
 
     def __init__(self, manifest: Mapping[str, Any], content: bytes) -> None:
-        self._library = Library.from_bytes(content, torchs_threads())
-        self._checker, self._names = Checker(manifest, self._library), manifest["weight_order"]
+        self.library = Library.from_bytes(content, torchs_threads())
+        self._checker, self._names = Checker(manifest, self.library), manifest["weight_order"]
         self._dtypes = [port["dtype"] for port in manifest["outputs"]]
-        self._invoke = self._library.function("lw_invoke", ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p)
+        self._invoke = self.library.function("lw_invoke", ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p)
 
     def bind(self, weights: Weights) -> tuple[array[int], Any]:
         addresses = array("Q", [weights[name][1] for name in self._names])
-        if not self._library.has("lw_freeze"):
+        if not self.library.has("lw_freeze"):
             return addresses, weights
-        constants, error = Block(self._library.function("lw_constant_bytes", ctypes.c_int64)()), _blank_error()
+        constants, error = Block(self.library.function("lw_constant_bytes", ctypes.c_int64)()), _blank_error()
         addresses.append(constants.address)
-        invocation = array("Q", (self._library.host, addresses.buffer_info()[0], 0, 0, 0, usable_cores()))
-        freeze = self._library.function("lw_freeze", ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p)
+        invocation = array("Q", (self.library.host, addresses.buffer_info()[0], 0, 0, 0, usable_cores()))
+        freeze = self.library.function("lw_freeze", ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p)
         if not freeze(invocation.buffer_info()[0], error.buffer_info()[0]):
             raise _exception(error)
         return addresses, (weights, constants)
 
     def __call__(self, weights: Any, inputs: list[Any], library: Arrays, threads: int) -> Sequence[Any]:
         described, outputs, error = self._checker.describe(inputs), _Outputs(self._dtypes, library), _blank_error()
-        addresses = self._library.host, weights[0].buffer_info()[0], described.buffer_info()[0]
+        addresses = self.library.host, weights[0].buffer_info()[0], described.buffer_info()[0]
         invocation = array("Q", (*addresses, _ALLOCATE, id(outputs), threads))
         if not self._invoke(invocation.buffer_info()[0], error.buffer_info()[0]) or outputs.error:
             raise outputs.error or _exception(error)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import difflib
 import os
 import sys
@@ -16,15 +15,19 @@ from lampwork.packaging import arrays, container, trees
 from lampwork.packaging.arrays import Arrays
 from lampwork.packaging.container import Container, FileWatch
 from lampwork.packaging.invocation import InC, Weights
+from lampwork.packaging.weights import copy_of, have_same_bytes, map_weights, quantized
+from lampwork.runtime.library import Library
 from lampwork.support import config
 from lampwork.support.cores import usable_cores
-from lampwork.support.dtypes import name_of
 from lampwork.support.errors import PackageError
-from lampwork.support.safetensors import TensorInfo, read_places
 from lampwork.targets.cpu.instruction_sets import runnable_instruction_sets
 
 
 class Engine(Protocol):
+    @property
+    def library(self) -> Library | None:
+        """The native program, which has the quantizer if any weight is stored quantized."""
+
     def bind(self, weights: Weights) -> Any:
         """The weights as its calls take them."""
 
@@ -96,9 +99,8 @@ class Package:
     ) -> None:
         self.path, self.target, self.threads = path, target, threads
         self._manifest, self._engine, self._watch = manifest, engine, watch
-        self._places, self._mapped = read_places(mapped), mapped
-        first = ctypes.addressof(ctypes.c_char.from_buffer(mapped))
-        self._weights = {name: (place, first + place.start, mapped) for name, place in self._places.items()}
+        self._quantized: dict[str, Any] = manifest.get("quantized", {})
+        self._weights = map_weights(manifest, mapped)
         self._bound = engine.bind(self._weights)
         self._changing = threading.Lock()
         self._turn = self._changing if manifest["writes_weights"] else contextlib.nullcontext()
@@ -136,17 +138,19 @@ class Package:
         if not isinstance(weights, Mapping):
             raise TypeError(f"load_weights takes a mapping from names to tensors, not a {type(weights).__name__}")
         replacements: Weights = {}
-        for name, given in weights.items():
-            stored = self._stored_name(name)
-            place, library = self._places[stored], arrays.library_of(f"weight {name}", given)
-            given = given.detach().cpu() if getattr(given, "is_cuda", False) else given
-            array = library.dense_copy(library.readable(f"weight {name}", given, is_written=False))
-            if (found := (name_of(array.dtype), tuple(array.shape))) != (place.dtype.name, place.shape):
-                raise ValueError(f"weight {name} must be {place.dtype.name} {place.shape}, not {found[0]} {found[1]}")
-            address = library.layout(array)[0]
-            if stored in replacements and not _same_bytes(place, address, replacements[stored][1]):
+        for name in sorted(weights, key=lambda name: self._stored_name(name) in self._quantized):  # scalings first
+            stored, new = self._stored_name(name), copy_of(name, weights[name])
+            place = self._weights[stored][0]
+            if how := self._quantized.get(stored):
+                assert self._engine.library is not None
+                new = quantized(name, new, place, how, self._weights | replacements, self._engine.library)
+            if new[0][:2] != place[:2]:
+                raise ValueError(
+                    f"weight {name} must be {place.dtype.name} {place.shape}, not {new[0].dtype.name} {new[0].shape}"
+                )
+            if stored in replacements and not have_same_bytes(new, replacements[stored]):
                 raise ValueError(f"weight {name} is tied to another that was given other values")
-            replacements[stored] = place, address, array
+            replacements[stored] = new
         with self._changing:
             self._watch.require_unchanged()
             updated = self._weights | replacements
@@ -163,7 +167,3 @@ class Package:
 
     def __repr__(self) -> str:
         return f"Package({str(self.path)!r}, target={self.target!r})"
-
-
-def _same_bytes(place: TensorInfo, first: int, second: int) -> bool:
-    return not place.size or not ctypes.CDLL(None).memcmp(*map(ctypes.c_void_p, (first, second, place.size)))

@@ -39,11 +39,13 @@ def native_payload(
         raise PackageError(f"the model cannot be packaged, because {reason}") from reason
     counters.add("fallback_ops", len(planned.fallback_ops))
 
-    stored, members = Stored(flat, planned.constants), dict[str, bytes]()
+    quantized, members = planned.quantized, dict[str, bytes]()
+    scalings = {name: scaling for scaling, name in quantized.scalings.items()}
+    stored = Stored(flat.weights | quantized.packed | planned.constants, planned.unread, scalings)
     tables = _tables(planned, call, stored)
     needs = _describe_needs(planned, members) if planned.needs_torch else None
     members |= _libraries(planned, write_tables(tables), targets, options)
-    return Payload(stored, tables, members, len(planned.plans), needs)
+    return Payload(stored, tables, members, len(planned.plans), needs, quantized.described)
 
 
 def _tables(planned: Planned, call: Mapping[str, Any], stored: Stored) -> Tables:
@@ -59,9 +61,7 @@ def _tables(planned: Planned, call: Mapping[str, Any], stored: Stored) -> Tables
     program = None if planned.needs_torch else planned.programs[0].script
     arguments = [numbers[position] for position in program.inputs] if program else []
     writes = not planned.written.isdisjoint(held)
-    return Tables(
-        inputs, outputs, planned.symbols, planned.relations, stored.offsets, stored.size, writes, program, arguments
-    )
+    return Tables(inputs, outputs, planned.symbols, planned.relations, stored.places, writes, program, arguments)
 
 
 def _describe_needs(planned: Planned, members: dict[str, bytes]) -> dict[str, Any]:
@@ -91,14 +91,14 @@ def _libraries(planned: Planned, tables: str, targets: Sequence[InstructionSet],
     """Builds the libraries. Returns them as members, with their source and the loader's."""
     members = {f"source/{path.name}": path.read_bytes() for path in c_files.find("*.h", "loader.c")}
     members["source/tables.c"] = tables.encode()
-    jobs = {}
+    jobs, own = {}, (*c_files.find("package.c"), *(c_files.QUANTIZER if planned.quantized.described else ()))
     with ThreadPoolExecutor(len(targets)) as pool:
         for target in targets:
             for number, plan in enumerate(planned.plans):
                 source, units = c_program.write_program(plan, target), []
                 if number == 0:
                     source, units = (
-                        dataclasses.replace(source, support=(*source.support, *c_files.find("package.c"))),
+                        dataclasses.replace(source, support=tuple(dict.fromkeys(source.support + own))),
                         [tables],
                     )
                 members[f"source/{target.name}/{number}.c"] = source.text.encode()

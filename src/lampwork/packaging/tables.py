@@ -34,14 +34,19 @@ class Port(NamedTuple):
         return [size if isinstance(size, int) else -1 for size in self.shape]
 
 
+class WeightPlaces(NamedTuple):
+    offsets: Sequence[int]
+    stored_bytes: int
+    zero_bytes: int
+
+
 @dataclass
 class Tables:
     inputs: Sequence[Port]
     outputs: Sequence[Port]
     symbols: dict[Symbol, SizeSource]
     relations: Sequence[Formula]
-    weight_offsets: Sequence[int]
-    weights_bytes: int
+    weights: WeightPlaces
     writes_weights: bool
     script: Script | None
     """This is None for a package that needs torch."""
@@ -64,7 +69,7 @@ def write_tables(tables: Tables) -> str:
     _array(out, "lw_port inputs", map(_port, tables.inputs))
     _array(out, "lw_port outputs", map(_port, tables.outputs))
     _array(out, "lw_symbol_source sources", map(_braces, tables.symbols.values()))
-    _array(out, "int64_t weight_offsets", map(str, tables.weight_offsets))
+    _array(out, "int64_t weight_offsets", map(str, tables.weights.offsets))
     _array(out, "int32_t arguments", map(str, tables.arguments))
     _array(out, "lw_output_plan output_plans", _output_plans(program) if program else ())
     offsets, constant_bytes = lay_out(constant.bytes for constant in (program.constants if program else ()))
@@ -89,12 +94,12 @@ def write_tables(tables: Tables) -> str:
         out.line("return NULL;")
 
     signature = _braces((len(tables.inputs), len(tables.outputs), "inputs", "outputs"))
-    weights = len(tables.weight_offsets), "weight_offsets", tables.weights_bytes, int(tables.writes_weights)
+    weights = len(tables.weights.offsets), "weight_offsets", tables.weights.stored_bytes, int(tables.writes_weights)
     with out.block("const lw_package lw_this_package =", ";"):
         out.line(f"{_braces((signature, len(tables.symbols), *weights, int(program is None)))},")
         out.line(f"sources, lay_out, broken_relation, arguments, {len(tables.arguments)},")
         out.line(f"{program.slot_count if program else 0}, output_plans, failures,")
-        out.line(f"constant_offsets, {len(offsets)}, {constant_bytes},")
+        out.line(f"constant_offsets, {len(offsets)}, {constant_bytes}, {tables.weights.zero_bytes},")
     return out.text()
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 import weakref
+import zlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,6 +14,7 @@ from lampwork.runtime.blocks import Block, lay_out
 from lampwork.runtime.samples import Samples
 from lampwork.runtime.script import FrozenBuffer
 from lampwork.support.pytorch import aten
+from lampwork.support.safetensors import as_bytes
 
 Prepare: TypeAlias = Callable[[Sequence[Any], list[int]], None]
 """Takes a call's arguments, and fills in the constants at some addresses."""
@@ -21,8 +23,8 @@ Prepare: TypeAlias = Callable[[Sequence[Any], list[int]], None]
 class _Place:
     """One constant's memory."""
 
-    def __init__(self, block: Block, offset: int) -> None:
-        self.block, self.address = block, block.address + offset
+    def __init__(self, owner: Block | Tensor, address: int) -> None:
+        self.owner, self.address = owner, address
 
 
 class Prepared(NamedTuple):
@@ -39,6 +41,9 @@ class Prepared(NamedTuple):
 
 _shared: weakref.WeakValueDictionary[Hashable, _Place] = weakref.WeakValueDictionary()
 """Packed weights by recipe and source, so that the graphs of one model share one copy of each."""
+
+calibrated: weakref.WeakValueDictionary[tuple[str, int], Tensor] = weakref.WeakValueDictionary()
+"""The bytes that calibrations have made, by each one's name and the checksum of the weight that it saw."""
 
 
 class Constants:
@@ -64,12 +69,17 @@ class Constants:
 
     def _prepare(self, arguments: Sequence[Any], state: list[int]) -> Prepared:
         names = [_name(constant, arguments) for constant in self._constants]
-        found = [_shared.get(name) for name in names]
-        offsets, size = lay_out(0 if old else one.bytes for one, old in zip(self._constants, found, strict=True))
+        found = [
+            _shared.get(name) or _calibrated(one, arguments) for name, one in zip(names, self._constants, strict=True)
+        ]
+        pairs = list(zip(self._constants, found, strict=True))
+        offsets, size = lay_out(0 if old else one.bytes for one, old in pairs)
         block = Block(size)
-        places = [old or _Place(block, offset) for old, offset in zip(found, offsets, strict=True)]
+        places = [old or _Place(block, block.address + offset) for old, offset in zip(found, offsets, strict=True)]
         addresses = [place.address for place in places]
-        self._fill(arguments, addresses)  # one that is shared is written again, with the bytes that it has
+        # Packing a shared copy again costs little, and writes the bytes that it has. Quantizing it again would not.
+        skipped = [old is not None and one.calibration is not None for one, old in pairs]
+        self._fill(arguments, [0 if skips else address for address, skips in zip(addresses, skipped, strict=True)])
         _shared.update((name, place) for name, place in zip(names, places, strict=True) if name)
         return Prepared(state, addresses, places, Samples(self._weights(arguments)))
 
@@ -92,4 +102,17 @@ def _name(constant: FrozenBuffer, arguments: Sequence[Any]) -> Hashable:
     if constant.source is None:
         return None
     weight = arguments[constant.source]
-    return constant.recipe, id(weight), *_state([weight])
+    # A quantized copy is not made again, so its name must change with writes that torch has not counted.
+    contents = () if constant.calibration is None else (float(weight.detach().sum()).hex(), Samples([weight]).seen)
+    return constant.recipe, constant.calibration, id(weight), *_state([weight]), contents
+
+
+def _calibrated(constant: FrozenBuffer, arguments: Sequence[Any]) -> _Place | None:
+    if not constant.calibration or constant.source is None:
+        return None
+    packed = calibrated.get((constant.calibration, checksum(arguments[constant.source])))
+    return None if packed is None or packed.nbytes != constant.bytes else _Place(packed, packed.data_ptr())
+
+
+def checksum(weight: Tensor) -> int:
+    return zlib.crc32(as_bytes(weight))

@@ -37,6 +37,8 @@ class Executable:
     """The packed `Listing` of each native program."""
     written: frozenset[int] | None = None
     """The positions of the arguments that it writes to, if the backend says."""
+    weights: tuple[tuple[str, str | None, str], ...] = ()
+    """If any is to be quantized: the name of each, its format or None, and why it stayed float."""
 
 
 class NeedsTracing(Exception):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import operator
 import struct
 from array import array
@@ -100,8 +101,8 @@ class Program:
         if self.constants is None and self.script.frozen is not None:
             self.constants = Constants(self.script.constants, gatherer(self.script.frozen), self._preparation())
         self._blank = self.placed or array("q", bytes(self.script.slot_count * _SLOT_BYTES))
-        self._prologue = [_handler(action) for action in self.script.prologue]
-        self._requests = [[_handler(action) for action in request] for request in self.script.requests]
+        self._prologue = _handlers(self.script.prologue)
+        self._requests = list(map(_handlers, self.script.requests))
         self._outputs = _getter(list(self.script.outputs))
         self._only_outputs = _only_outputs(self.script)
         built = self.library
@@ -275,19 +276,30 @@ def _view(view: script.TensorView) -> Getter:
     return lambda frame: aten.window(base(frame), dtype, shape(frame), strides(frame), offset(frame), *flags)
 
 
-def _handler(action: script.Action) -> Handler:
+def _handlers(actions: Sequence[script.Action]) -> list[Handler]:
+    """Neighbours with one layout, such as the layers' keys and values, work it out once."""
+
+    def layout(action: script.Action) -> object:
+        return (action.dtype, action.shape, action.strides) if isinstance(action, script.Allocate) else object()
+
+    return [_handler(*group) for _, group in itertools.groupby(actions, layout)]
+
+
+def _handler(action: script.Action, *alike: Any) -> Handler:
     if isinstance(action, script.TorchCall):
         return _call(action)
     slot = action.slot
     if isinstance(action, script.Release):
         return lambda frame: frame.tensors.__delitem__(slot)
-    layout: tuple[Any, Any] = tuple(action.shape), tuple(action.strides)
-    dtype = action.dtype
-    if _is_fixed(layout):
-        shape, strides = layout
-        return lambda frame: frame.allocate(slot, shape, strides, dtype)
-    get_shape, get_strides = map(_getter, layout)
-    return lambda frame: frame.allocate(slot, get_shape(frame), get_strides(frame), dtype)
+    slots, dtype = [slot, *(other.slot for other in alike)], action.dtype
+    get_layout = _getter((tuple(action.shape), tuple(action.strides)))
+
+    def allocate(frame: Frame) -> None:
+        shape, strides = get_layout(frame)
+        for one in slots:
+            frame.allocate(one, shape, strides, dtype)
+
+    return allocate
 
 
 def _call(call: script.TorchCall) -> Handler:

@@ -23,10 +23,10 @@ class Samples:
             [numpy.empty(0, numpy.int64), *(_chosen_words(one) for one in weights if one.numel())]
         )
         self._memory, self._places = _reach(words)
-        self._seen = self._memory.take(self._places).tobytes()
+        self.seen = self._memory.take(self._places).tobytes()
 
     def are_unchanged(self) -> bool:
-        return self._memory.take(self._places).tobytes() == self._seen
+        return self._memory.take(self._places).tobytes() == self.seen
 
 
 def _chosen_words(weight: Tensor) -> NDArray[numpy.int64]:

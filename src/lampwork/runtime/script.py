@@ -113,6 +113,8 @@ class FrozenBuffer:
     source: int | None = None
     """For a packed copy of an argument, its position. Two with one `recipe` and one argument are equal."""
     recipe: str = ""
+    calibration: str | None = None
+    """For a quantized copy, the name of its calibration, or "". The preparation skips it if it is given no address."""
 
 
 @dataclass(frozen=True)

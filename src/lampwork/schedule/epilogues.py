@@ -17,7 +17,7 @@ from lampwork.schedule.writes import Writes
 
 @dataclass
 class Epilogue:
-    anchor: nodes.Matmul | nodes.Convolution
+    anchor: nodes.Product
     tile_shape: Shape
     """The anchor's result as the tuned kernel sees it: batch, rows, columns."""
     members: list[Value]
@@ -32,14 +32,14 @@ def find_epilogues(graph: Graph, writes: Writes, longest: int) -> list[Epilogue]
     # Backwards, so that where two anchors meet, the later one takes the node and reads the earlier from memory.
     epilogues, claimed = [], set[Value]()
     for node in reversed(graph.nodes):
-        if isinstance(node, nodes.Matmul | nodes.Convolution):
+        if isinstance(node, nodes.Product):
             epilogues.append(_grow(node, graph, users, claimed, writes, longest))
             claimed.update(epilogues[-1].members)
     return epilogues
 
 
 def _grow(
-    anchor: nodes.Matmul | nodes.Convolution,
+    anchor: nodes.Product,
     graph: Graph,
     users: dict[Value, list[Node]],
     claimed: set[Value],
@@ -79,9 +79,11 @@ def _grow(
     return best
 
 
-def _tiling(anchor: nodes.Matmul | nodes.Convolution) -> tuple[Shape, tuple[int, ...] | None]:
+def _tiling(anchor: nodes.Product) -> tuple[Shape, tuple[int, ...] | None]:
     """The shape that tiles are cut from, and the order in which that has the result's dimensions."""
     shape = anchor.result.shape
+    if isinstance(anchor, nodes.QuantizedProduct):
+        return (1, *shape), None
     if isinstance(anchor, nodes.Matmul):
         return (product(shape[:2]), *shape[2:]), None
     if anchor.has_channels_last:

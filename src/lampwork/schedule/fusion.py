@@ -24,6 +24,7 @@ from lampwork.schedule.epilogues import Epilogue, find_epilogues
 from lampwork.schedule.kernel_builder import KernelBuilder
 from lampwork.schedule.nests import number_axes, reshape_nests
 from lampwork.schedule.passes.freezing import worth_keeping
+from lampwork.schedule.rounding import find_roundings
 from lampwork.schedule.scatters import independent_dimensions, position_limits
 from lampwork.schedule.writes import Writes
 
@@ -53,6 +54,7 @@ class _Fusion:
         epilogues = find_epilogues(graph, self.writes, costs.longest_epilogue)
         self.epilogues = {epilogue.members[-1]: epilogue for epilogue in epilogues}
         self.in_epilogues = {value for epilogue in epilogues for value in epilogue.members[:-1]}
+        self.roundings = find_roundings(graph, self.epilogues, self.writes)
         self.dense = {operand for node in graph.nodes for operand in node.reads_densely}
         self.used = {operand for node in graph.nodes for operand in node.operands}
 
@@ -64,6 +66,8 @@ class _Fusion:
         elif node.results and node.result in self.in_epilogues:
             self.inline(node.result)
             return
+        elif node.results and node.result in self.roundings:
+            self.start_rounding(node)
         elif isinstance(node, _COMPUTED):
             if node.result.pinned is None and node.result not in self.stored and self.is_worth_inlining(node):
                 self.inline(node.result)
@@ -73,8 +77,10 @@ class _Fusion:
             self.start_scatter(node)
         elif isinstance(node, nodes.Scan | nodes.Check):
             self.start_loops(node)
-        elif isinstance(node, nodes.Attention | nodes.Pack):
+        elif isinstance(node, nodes.Attention | nodes.Pack | nodes.Quantize):
             self.read_in_place(node, self.writes.position[node])
+        elif isinstance(node, nodes.Round):
+            self.stored.update(node.operands[1:])
         else:
             self.stored.update(node.operands)
         for result in node.results:
@@ -227,8 +233,27 @@ class _Fusion:
         builder = self.start(result.node)
         builder.is_epilogue = True
         builder.axes, _ = builder.nest(epilogue.tile_shape, keep_all=True)
-        self.store(builder, result, epilogue.index, builder.add(self.term(builder, result.node, epilogue.index)))
+        term = builder.add(self.term(builder, result.node, epilogue.index))
+        if result in self.roundings:
+            self.stage(builder, result, epilogue.index, term, builder.axes[-1].expr)
+        else:
+            self.store(builder, result, epilogue.index, term)
         self.read_in_place(epilogue.anchor, builder.position)
+
+    def start_rounding(self, node: Node) -> None:
+        builder, (rounding, element) = self.start(node), self.roundings[node.result]
+        builder.axes, (row, column) = builder.nest(rounding.operands[0].shape, keep_all=True)
+        index = compose(element, (row, column))
+        self.stage(builder, node.result, index, builder.add(self.term(builder, node, index)), column)
+
+    def stage(self, builder: KernelBuilder, value: Value, index: Index, term: int, column: Size) -> None:
+        """Ends a kernel by rounding a value. Its floats are stored only if something else reads them."""
+        builder.rounding = self.roundings[value][0]
+        builder.last = builder.staged = builder.add(
+            kernel.Store(torch.float32, column, kernel.STAGING, operands=(term,))
+        )
+        if self.demands[value] or value in self.stored or value.pinned is not None:
+            self.store(builder, value, index, term)
 
     def read_in_place(self, node: Node, position: int) -> None:
         """Has the operands of a tuned kernel stored, or better, what they are views of."""
@@ -251,6 +276,10 @@ class _Fusion:
             return tuned.attention(node, operands, self.used)
         if isinstance(node, nodes.Pack):
             return tuned.pack(node, operands)
+        if isinstance(node, nodes.Quantize):
+            return tuned.quantize(node, operands)
+        if isinstance(node, nodes.Dequantize):
+            return tuned.dequantize(node, operands)
         if isinstance(node, nodes.Sort):
             return tuned.sort(node, self.writes)
         if node not in self.builders:
@@ -258,12 +287,13 @@ class _Fusion:
         builder = self.builders[node]
         work: Size = builder.work()
         written = tuple(self.writes.owner(result) for result in node.results)
+        if builder.rounding:
+            written = (builder.rounding.result, *(() if builder.last == builder.staged else written))
         if builder.is_epilogue:
             anchor = self.epilogues[node.result].anchor
-            first, second = map(operands.strided, anchor.operands)
+            with_epilogue, products = tuned.product_kernel(anchor, operands)
             loops, buffers = builder.finish(operands.buffers)
-            fused, products = tuned.with_epilogue(anchor, first, second, number_axes(loops))
-            return Launch(fused, tuple(buffers), written, work + products, anchor.origin)
+            return Launch(with_epilogue(number_axes(loops)), tuple(buffers), written, work + products, anchor.origin)
         loops, buffers = builder.finish()
         check = node if isinstance(node, nodes.Check) else None
         return Launch(reshape_nests(loops), tuple(buffers), written, work, node.origin, check)

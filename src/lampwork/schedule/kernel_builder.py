@@ -8,8 +8,8 @@ from collections.abc import Sequence
 import torch
 
 from lampwork.ir.indexing import Index
-from lampwork.ir.kernel import Apply, Fold, Indexed, Load, Loops, Position, Store, Term
-from lampwork.ir.nodes import Node, Value
+from lampwork.ir.kernel import STAGING, Apply, Fold, Indexed, Load, Loops, Position, Rounding, Store, Term
+from lampwork.ir.nodes import Node, Round, Value
 from lampwork.ir.sizes import Axis, Shape, Size, axes_of, estimate, product, substitute
 from lampwork.schedule.nests import SHORTEST_INNER_LOOP, even_splits
 
@@ -23,6 +23,9 @@ class KernelBuilder:
         self.terms: list[Term | None] = []
         self.buffers: list[Value] = []
         self.last = 0
+        self.staged: int | None = None
+        """The store of the row that `rounding` takes. It is also the last term, unless the floats are stored too."""
+        self.rounding: Round | None = None
         self._enclosing: dict[Axis, Axis | None] = {}
         self._entries: dict[Axis, int] = {}
         """How often each loop is started."""
@@ -112,7 +115,7 @@ class KernelBuilder:
         buffers = list(first_buffers)
         places: dict[int, int] = {}
         unique: dict[Term, int] = {}
-        stack = [self.last]
+        stack = [self.last] if self.staged is None else [self.staged, self.last]
         while stack:
             term = self.terms[stack[-1]]
             assert term is not None
@@ -124,12 +127,17 @@ class KernelBuilder:
                 places[stack.pop()] = operands[0]
                 continue
             term = dataclasses.replace(term, operands=operands)
-            if isinstance(term, Load | Store):
+            if isinstance(term, Load | Store) and term.buffer != STAGING:
                 if (owner := self.buffers[term.buffer]) not in buffers:
                     buffers.append(owner)
                 term = dataclasses.replace(term, buffer=buffers.index(owner))
             places[stack.pop()] = unique.setdefault(term, len(unique))
-        return Loops(self.axes, tuple(unique), self.ordered), buffers
+        rounding = None
+        if node := self.rounding:
+            scaling = node.operands[1:]
+            buffers += (one for one in (node.result, *scaling) if one not in buffers)
+            rounding = Rounding(node.activations, buffers.index(node.result), next(map(buffers.index, scaling), None))
+        return Loops(self.axes, tuple(unique), self.ordered, rounding), buffers
 
     @property
     def stores_at(self) -> Size | None:

@@ -133,4 +133,4 @@ def _rewrite(loops: Loops, values: Mapping[Axis, Size], successors: Mapping[Axis
         return term
 
     terms = tuple(map(replace_term, loops.terms))
-    return Loops(replace_axes(loops.axes), terms, frozenset(replace_axes(tuple(loops.ordered))))
+    return Loops(replace_axes(loops.axes), terms, frozenset(replace_axes(tuple(loops.ordered))), loops.rounding)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable, Sequence
+
 import torch
 
 from lampwork.ir import kernel, nodes
@@ -13,6 +16,7 @@ from lampwork.schedule.writes import Writes
 
 _WORK_OF_A_KEY = 200
 _WORK_OF_A_PRODUCT = 2
+_WORK_OF_A_WEIGHT = 16
 
 
 class Operands:
@@ -31,24 +35,46 @@ class Operands:
         source = self.in_place[operand]
         layout = (operand.strides, 0) if source is operand else layout_of_view(operand)
         assert layout is not None
-        form = operand.node.form if isinstance(operand.node, nodes.Pack) else None
-        return Strided(self.buffer(source), operand.dtype, operand.shape, *layout, form)
+        return Strided(self.buffer(source), operand.dtype, operand.shape, *layout, isinstance(operand.node, nodes.Pack))
+
+    def named(self, names: Sequence[str], values: Sequence[Value]) -> tuple[tuple[str, int], ...]:
+        """The buffers of dense operands. Optional ones come last, so there may be more names than values."""
+        return tuple(zip(names, map(self.buffer, values), strict=False))
 
 
-def with_epilogue(
-    node: nodes.Matmul | nodes.Convolution, first: Strided, second: Strided, epilogue: Loops
-) -> tuple[kernel.Matmul | kernel.Convolution, Size]:
-    """The kernel, and the work of its products."""
+def product_kernel(node: nodes.Product, operands: Operands) -> tuple[Callable[[Loops], kernel.Product], Size]:
+    """What makes the kernel from its epilogue, and the work of its products."""
+    work = node.result.elements * _WORK_OF_A_PRODUCT
+    if isinstance(node, nodes.QuantizedProduct):
+        one, rows = (1, 1, 1), (1, 1, node.result.shape[0])
+        windows = node.windows or nodes.Windows(1, rows, rows, one, one, (0, 0, 0), one)
+        buffers = operands.named(("rounded", "packed", "scaling"), node.operands)
+        work = work * node.layout.channels * node.layout.taps
+        return functools.partial(kernel.QuantizedProduct, node.layout, windows, buffers), work
+    first, second = map(operands.strided, node.operands)
     if isinstance(node, nodes.Matmul):
-        return kernel.Matmul(first, second, epilogue), node.result.elements * first.shape[3] * _WORK_OF_A_PRODUCT
+        return functools.partial(kernel.Matmul, first, second), work * first.shape[3]
     geometry = (node.result.shape[2:], node.stride, node.padding, node.dilation, node.groups, node.has_channels_last)
-    work = node.result.elements * product(second.shape[1:]) * _WORK_OF_A_PRODUCT
-    return kernel.Convolution(first, second, *geometry, epilogue), work
+    return functools.partial(kernel.Convolution, first, second, *geometry), work * product(second.shape[1:])
 
 
 def pack(node: nodes.Pack, operands: Operands) -> Launch:
-    fused = kernel.Pack(operands.strided(node.operands[0]), node.form)
+    fused = kernel.Pack(operands.strided(node.operands[0]))
     return Launch(fused, (*operands.buffers, node.result), node.results, node.result.elements, node.origin)
+
+
+def quantize(node: nodes.Quantize, operands: Operands) -> Launch:
+    weight = operands.strided(node.operands[0])
+    fused = kernel.Quantize(
+        node.layout, weight, operands.named(("packed", "scaling"), (node.result, *node.operands[1:]))
+    )
+    return Launch(fused, tuple(operands.buffers), node.results, node.layout.weights * _WORK_OF_A_WEIGHT, node.origin)
+
+
+def dequantize(node: nodes.Dequantize, operands: Operands) -> Launch:
+    names = "floats", "packed", *["scaling"] * node.has_scaling, "wanted"
+    fused = kernel.Dequantize(node.layout, node.result.shape[0], operands.named(names, (node.result, *node.operands)))
+    return Launch(fused, tuple(operands.buffers), node.results, node.result.elements * _WORK_OF_A_WEIGHT, node.origin)
 
 
 def attention(node: nodes.Attention, operands: Operands, used: set[Value]) -> Launch:

@@ -50,6 +50,8 @@ class Options:
     cpu_target: str = "auto"
     cc: str | None = None
     debug: int = 0
+    recipe: Any = None
+    """What `calibration` and `keep_float` have settled for each weight. Users do not give it."""
     keywords: frozenset[str] = field(default=frozenset(), repr=False, compare=False)
     """The options that were given as keywords."""
 
@@ -102,6 +104,8 @@ _scoped: ContextVar[Mapping[str, Any]] = ContextVar("lampwork_options", default=
 
 def _checked(keywords: Mapping[str, Any]) -> dict[str, Any]:
     for name in keywords:
+        if name in ("calibration", "keep_float"):
+            raise TypeError(f"only compile, export and quantize take {name}; call lw.quantize on the model first")
         if name not in _PARSERS:
             known = [*_PARSERS, "fullgraph", "dynamic", "inplace"]
             nearest = difflib.get_close_matches(name, [other for other in known if other != name], n=1, cutoff=0.5)
@@ -246,7 +250,7 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "backend": _backend,
     "strict": _flag,
     "freeze": _flag,
-    "quantize": _or_none(_one_of("int8")),
+    "quantize": _or_none(_one_of("int8", "int4")),
     "recompile_limit": _count,
     "on_limit": _one_of("eager", "error"),
     "cache": _flag,

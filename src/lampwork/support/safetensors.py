@@ -50,13 +50,16 @@ def lay_out(weights: Mapping[str, TensorInfo]) -> tuple[bytes, dict[str, TensorI
 
 def contents(header: bytes, tensors: Iterable[Any]) -> Iterator[Any]:
     """Buffers that make the file, from torch's tensors in the order of their places."""
+    yield header
+    yield from (as_bytes(tensor) for tensor in tensors if tensor.numel())
+
+
+def as_bytes(tensor: Any) -> Any:
+    """A NumPy array of one of torch's tensors, in row-major order."""
     import torch
 
-    yield header
-    for tensor in tensors:
-        if tensor.numel():
-            flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
-            yield flat.view(torch.uint8).numpy()
+    flat = tensor.detach().cpu().resolve_conj().resolve_neg().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy()
 
 
 def read_places(member: memoryview) -> dict[str, TensorInfo]:

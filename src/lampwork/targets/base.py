@@ -8,7 +8,6 @@ from typing import Protocol
 
 from lampwork.runtime.executable import Run
 from lampwork.schedule.costs import Costs
-from lampwork.schedule.passes.freezing import Freezing
 from lampwork.schedule.rewriter import Pass
 from lampwork.schedule.scheduling import Schedule
 
@@ -27,8 +26,7 @@ class Built:
 class Target(Protocol):
     costs: Costs
     passes: Sequence[Pass]
-
-    def frozen_passes(self, freezing: Freezing) -> Sequence[Pass]:
-        """The passes that run last, when it is known which values are constant."""
+    frozen_passes: Sequence[Pass]
+    """The passes that run last, when it is known which values are constant."""
 
     def build(self, schedule: Schedule) -> Built: ...

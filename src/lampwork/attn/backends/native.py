@@ -124,9 +124,14 @@ def _library() -> Library:
     layout = {"sizeof(lw_attention_problem)": _FORWARD.size, "sizeof(lw_attention_backward_problem)": _BACKWARD.size}
     layout |= {"offsetof(lw_attention_problem, output)": struct.calcsize(f"7q{_OPERAND * 4}")}
     checks = "".join(f'_Static_assert({what} == {size}, "{what}");\n' for what, size in layout.items())
-    support = (*c_files.find("eager.c"), *c_files.RUNTIME, *c_files.ATTENTION_BACKWARD)
+    support = (*c_files.find("eager.c"), *c_files.RUNTIME, *c_files.ATTENTION_BACKWARD, *c_files.ATTENTION_BFLOAT16)
     return Library(
-        build_library([_HEADERS + checks], choose_instruction_set(options.cpu_target).flags, options, support=support),
+        build_library(
+            [_HEADERS + checks],
+            choose_instruction_set(options.cpu_target).flags,
+            options,
+            support=tuple(dict.fromkeys(support)),
+        ),
         aten.parallel_entry(),
     )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from torch import fx
@@ -13,14 +13,17 @@ from torch import fx
 from lampwork.compiler import Lowered, Traced, trace
 from lampwork.dispatch.backends.eager import run_in_torch
 from lampwork.dispatch.backends.gradients import Differentiable
+from lampwork.dispatch.backends.weights import add_scalings, describe_weights
 from lampwork.frontend.aten import examples
 from lampwork.frontend.aten.fake_run import lift_held_tensors
 from lampwork.frontend.autodiff.tracing import differentiate, needs_gradients
 from lampwork.ir.aten_calls import Expansion, Unlowerable
+from lampwork.ir.nodes import WeightFormat
 from lampwork.lowering.table import TABLE
 from lampwork.runtime import wrappers
 from lampwork.runtime.executable import UNGUARDED, Executable, Run
 from lampwork.schedule.passes.freezing import Freezing
+from lampwork.schedule.weight_formats import Choice
 from lampwork.support import logs
 from lampwork.support.config import Options
 from lampwork.support.counters import counters
@@ -42,6 +45,9 @@ class NativeBackend:
         self.built: list[Built] = []
         self.fallback_ops: list[str] = []
         self.is_faithful = False
+        self.weight_formats: dict[int, WeightFormat] = {}
+        """Of the graph that was built last."""
+        self.weights: tuple[tuple[str, str | None, str], ...] = ()
 
     def for_graph(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Executable:
         try:
@@ -61,12 +67,16 @@ class NativeBackend:
             arena_bytes=sum(one.arena_bytes for one in self.built),
             is_faithful=self.is_faithful,
             listings=tuple(one.listing for one in self.built),
+            weights=self.weights,
         )
 
     def for_inference(self, graph: fx.GraphModule) -> Run:
         expansion = trace(graph, self.for_branch).expansion
         placeholders = graph.graph.find_nodes(op="placeholder")
-        run, written = self.compile(expansion, [n for n, node in enumerate(placeholders) if examples.is_weight(node)])
+        weights = {n: node.meta.get(examples.CHOICE) for n, node in enumerate(placeholders) if examples.is_weight(node)}
+        run, written = self.compile(expansion, weights)
+        if self.options.quantize or self.weight_formats:
+            self.weights = describe_weights(placeholders, self.weight_formats)
         self.is_faithful = expansion.is_faithful
         return _from_outside(run, graph, expansion, written)
 
@@ -94,12 +104,17 @@ class NativeBackend:
     def compile_unguarded(self, expansion: Expansion) -> Run:
         return wrappers.Conforming.of(self.compile(expansion)[0], expansion, expansion.inputs, ())
 
-    def compile(self, expansion: Expansion, weights: Collection[int] | None = None) -> tuple[Run, set[int]]:
-        """Also returns the positions of the arguments that are written to. `weights` are those that may be frozen."""
+    def compile(self, expansion: Expansion, weights: Mapping[int, Choice | None] | None = None) -> tuple[Run, set[int]]:
+        """Also returns the positions of the arguments that are written to.
+
+        `weights` has the positions of those that may be frozen, with anything that is settled about quantizing each.
+        """
         freezing = None
         if weights is not None and self.options.is_frozen:
+            choices = {position: choice for position, choice in weights.items() if choice}
+            scalings = add_scalings(expansion, choices)
             made_by_tracing = expansion.all_inputs.keys() - expansion.inputs.keys()
-            freezing = Freezing(frozenset({*weights, *made_by_tracing}), self.options.quantize)
+            freezing = Freezing(frozenset({*weights, *made_by_tracing}), self.options.quantize, choices, scalings)
         lowered = Traced(expansion).lower(freezing)
         self.require_native(lowered)
         self.fallback_ops += [name for name, _ in lowered.fallbacks]
@@ -114,6 +129,8 @@ class NativeBackend:
             scheduled = lowered.schedule(CpuTarget(self.options))
         logs.show(logs.IR, self.options.debug, scheduled.__str__)
         self.built.append(scheduled.build())
+        if not lowered.graph.inputs_overlap:
+            self.weight_formats = scheduled.schedule.graph.weight_formats
         return self.built[-1].program
 
     def leave_to_torch(self, graph: fx.GraphModule, reason: Unlowerable) -> Run:

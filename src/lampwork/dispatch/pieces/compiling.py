@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, fx
 
+from lampwork.dispatch.backends.weights import note_choices
 from lampwork.dispatch.pieces import splitting
 from lampwork.dispatch.pieces.splitting import Piece, Unsplittable
 from lampwork.frontend.aten import examples
@@ -38,6 +40,7 @@ def compile_in_pieces(
 ) -> Executable:
     """`parameters` and `dynamic` are those of the compiled function. They say which size is a call's."""
     placeholders = graph.graph.find_nodes(op="placeholder")
+    note_choices(graph, example_inputs, options)
     replay_sizes = () if options.replay == "none" else options.replay_sizes
     source = _size_source(placeholders, parameters, dynamic) if replay_sizes or options.compile_sizes else None
     pieces = _cut(graph, (*options.split_ops, *(_collectives(graph) if replay_sizes else ())))
@@ -68,6 +71,7 @@ def compile_in_pieces(
         source="\n".join(one.source for one in builder.builds.values() if one.source),
         arena_bytes=max((one.arena_bytes for one in executables), default=0),
         listings=tuple(listing for one in builder.builds.values() for listing in one.listings),
+        weights=tuple(dict.fromkeys(weight for one in executables for weight in one.weights)),
         pieces=len(general.steps),
         capturable_pieces=general.capturable,
         piece_compilations=general.capturable * (1 + len(static)),
@@ -141,6 +145,7 @@ class _Builder:
     def __init__(self, graph: fx.GraphModule, pieces: list[Piece], options: Options, backend: Backend) -> None:
         self.graph, self.pieces, self.options, self.backend = graph, pieces, options, backend
         self.builds: dict[Hashable, Executable] = {}
+        self.names: dict[Hashable, list[str]] = {}
 
     def build(self, settle: Callable[[Any], Any]) -> tuple[SplitGraph, list[Executable]]:
         """`settle` gives the example that a piece is compiled for."""
@@ -172,7 +177,11 @@ class _Builder:
             placeholder.meta.update({"example_value": settle(example_of(node)), UNGUARDED: node in unguarded})
         if (executable := self.builds.get(key := splitting.fingerprint(graph))) is None:
             executable = self.builds[key] = self.backend(graph, list(map(example_of, placeholders)), self.options)
-        return executable
+        # A piece that shares a build has weights of its own, in the same formats.
+        own = list(map(examples.weight_name, placeholders))
+        renamed = dict(zip(self.names.setdefault(key, own), own, strict=True))
+        weights = tuple((renamed[name], format, reason) for name, format, reason in executable.weights)
+        return dataclasses.replace(executable, weights=weights)
 
     def live(self, piece: Piece) -> Executable:
         call = piece.nodes[0]

@@ -134,6 +134,9 @@ def as_graph(root: fx.GraphModule, piece: Piece) -> fx.GraphModule:
     for node in piece.inputs:
         copies[node] = graph.placeholder(node.name)
         copies[node].meta.update({"example_value": example_of(node), examples.WEIGHT: examples.is_weight(node)})
+        copies[node].meta.update(
+            {examples.NAME: examples.weight_name(node), examples.CHOICE: node.meta.get(examples.CHOICE)}
+        )
 
     def copy(node: fx.Node) -> fx.Node:
         if node not in copies:
@@ -160,7 +163,9 @@ def fingerprint(graph: fx.GraphModule) -> Hashable:
 
     def describe(node: fx.Node) -> Any:
         if node.op == "placeholder":
-            return examples.summary(example_of(node)), node.meta.get(UNGUARDED), examples.is_weight(node)
+            return examples.summary(example_of(node)), *map(
+                node.meta.get, (UNGUARDED, examples.WEIGHT, examples.CHOICE)
+            )
         if node.meta.get("unbacked_bindings"):
             return object()  # its symbols are its own
         # As text, since 1 == 1.0 and 0.0 == -0.0.

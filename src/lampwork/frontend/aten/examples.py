@@ -18,7 +18,9 @@ from lampwork.support.pytorch.aten import memory_of
 
 # Dynamo's name for an argument of a whole call, or for a variable of a frame; then what is reached from it.
 SOURCE = re.compile(r"L\[(?:'args'\]\[(?P<position>\d+)|(?:'kwargs'\]\[)?'(?P<name>\w+)')\](?P<rest>.*)")
-WEIGHT = "lampwork_weight"
+WEIGHT, NAME, CHOICE = "lampwork_weight", "lampwork_name", "lampwork_choice"
+"""Keys of a placeholder's `meta`: whether it is a weight, its name, and what is settled about quantizing it."""
+_MEMBER = re.compile(r"\._(?:modules|parameters|buffers)\[('.*?'|\".*?\")\]")
 
 
 def parameter_of(source: str, parameters: Sequence[str]) -> str | None:
@@ -37,6 +39,12 @@ def is_weight(placeholder: fx.Node) -> bool:
     """A piece's placeholder has no source, and is told."""
     is_member = any(part in source_of(placeholder) for part in ("._parameters[", "._buffers["))
     return bool(placeholder.meta.get(WEIGHT, is_member))
+
+
+def weight_name(placeholder: fx.Node) -> str:
+    """Its name in the state dict of the outermost module that it was reached through."""
+    path = ".".join(quoted[1:-1] for quoted in _MEMBER.findall(source_of(placeholder)))
+    return str(placeholder.meta.get(NAME, path))
 
 
 def is_marked_static(placeholder: fx.Node) -> bool:

@@ -14,7 +14,7 @@
 extern "C" {
 #endif
 
-enum { LW_PACKAGE_FORMAT = 1, LW_MOST_DIMENSIONS = 12 };
+enum { LW_PACKAGE_FORMAT = 2, LW_MOST_DIMENSIONS = 12 };
 
 /* The low byte is the size of an element. */
 typedef enum {

@@ -34,8 +34,8 @@ struct lw_model {
     const lw_description *description;
     bool (*invoke)(const lw_invocation *, lw_error *);
     lw_host host;
-    void **weights, *constants;
-    size_t constant_bytes;
+    void **weights, *constants, *zeros;
+    size_t constant_bytes, zero_bytes;
     int threads;
     pthread_mutex_t turn; /* for a model that writes to its buffers */
 };
@@ -201,7 +201,8 @@ static bool check_format(const lw_model *m, lw_error *error) {
     if (!read_member(m, "manifest.json", &manifest, error)) return false;
     memcpy(start, manifest.data, manifest.bytes < sizeof start ? manifest.bytes : sizeof start - 1);
     sscanf(start, " { \"format\" : %9d", &format);
-    return format == LW_PACKAGE_FORMAT || DAMAGED("the package has a format that this loader does not know", "");
+    return (format >= 1 && format <= LW_PACKAGE_FORMAT) ||
+           DAMAGED("the package has a format that this loader does not know", "");
 }
 
 static bool can_run(const char *target) {
@@ -254,13 +255,18 @@ static void *load_library(const member *library) {
     return one ? one->handle : NULL;
 }
 
+static void *map_zeros(size_t bytes) {
+    void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    return memory == MAP_FAILED ? NULL : memory;
+}
+
 static bool freeze(lw_model *m, void *handle, lw_error *error) {
     int64_t (*constant_bytes)(void) = dlsym(handle, "lw_constant_bytes");
     bool (*fill)(const lw_invocation *, lw_error *) = dlsym(handle, "lw_freeze");
     if (!constant_bytes || !fill) return true;
     m->constant_bytes = (size_t)constant_bytes() + 1;
-    void *memory = mmap(NULL, m->constant_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (memory == MAP_FAILED) return refuse(error, "MemoryError", "not enough memory", "");
+    void *memory = map_zeros(m->constant_bytes);
+    if (!memory) return refuse(error, "MemoryError", "not enough memory", "");
     madvise(memory, m->constant_bytes, MADV_HUGEPAGE);
     m->weights[m->description->weight_count] = m->constants = memory;
     return fill(&(lw_invocation){&m->host, m->weights, .threads = m->threads}, error);
@@ -289,8 +295,13 @@ static bool load(lw_model *m, lw_error *error) {
         return DAMAGED("the package's weights are not as they were written", "");
     if (!(m->weights = calloc(m->description->weight_count + 1, sizeof *m->weights)))
         return refuse(error, "MemoryError", "not enough memory", "");
-    for (int n = 0; n < m->description->weight_count; n++)
-        m->weights[n] = (void *)(weights.data + m->description->weight_offsets[n]);
+    int64_t (*zero_bytes)(void) = dlsym(handle, "lw_zero_bytes");
+    if (!(m->zeros = map_zeros(m->zero_bytes = (size_t)(zero_bytes ? zero_bytes() : 0) + 1)))
+        return refuse(error, "MemoryError", "not enough memory", "");
+    for (int n = 0; n < m->description->weight_count; n++) {
+        const int64_t offset = m->description->weight_offsets[n];
+        m->weights[n] = offset < 0 ? (char *)m->zeros + ~offset : (void *)(weights.data + offset);
+    }
     return freeze(m, handle, error);
 }
 
@@ -309,6 +320,7 @@ void lw_close(lw_model *m) {
     if (m->descriptor >= 0) close(m->descriptor);
     if (m->file) munmap(m->file, m->file_bytes);
     if (m->constants) munmap(m->constants, m->constant_bytes);
+    if (m->zeros) munmap(m->zeros, m->zero_bytes);
     pthread_mutex_destroy(&m->turn);
     free(m->weights);
     free(m);

@@ -180,6 +180,8 @@ static lw_slot *pass_tensors(const lw_invocation *v, const lw_tensor *inputs, lw
     return next;
 }
 
+int64_t lw_zero_bytes(void) { return package->zero_bytes; }
+
 int64_t lw_constant_bytes(void) { return package->constant_bytes; }
 
 bool lw_freeze(const lw_invocation *v, lw_error *error) {

@@ -10,7 +10,7 @@
 typedef struct {
     lw_signature signature;
     int32_t symbol_count, weight_count;
-    const int64_t *weight_offsets; /* in the member that holds them */
+    const int64_t *weight_offsets; /* in the member that holds them. A negative one is ~(its offset in the zeros) */
     int64_t weights_bytes;
     bool writes_weights, needs_torch;
 } lw_description;
@@ -31,6 +31,9 @@ LW_EXPORT const lw_description *lw_describe(void);
 
 /* Checks the inputs' types and sizes, and gives each symbol its value. */
 LW_EXPORT bool lw_read_sizes(const lw_tensor *inputs, int64_t *symbols, lw_error *error);
+
+/* The weights that the file leaves out lie in this many zeros, which the loader maps. Format 1 lacks the function. */
+LW_EXPORT int64_t lw_zero_bytes(void);
 
 /* A frozen package has constants, which `lw_freeze` works out from an invocation's weights. Their memory is the
  * loader's: aligned to a page, with its address after those of the weights. A library may lack both functions. */
@@ -68,7 +71,7 @@ typedef struct {
     const lw_output_plan *outputs;
     const lw_failure *failures;
     const int64_t *constant_offsets;
-    int64_t constant_count, constant_bytes;
+    int64_t constant_count, constant_bytes, zero_bytes;
 } lw_package;
 
 extern const lw_package lw_this_package;

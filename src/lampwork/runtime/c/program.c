@@ -19,6 +19,7 @@ enum {
     WORK_WORTH_STOPPING = 1 << 30,
     NANOSECONDS_BETWEEN_LOOKS = 50 * 1000 * 1000,
     STOPPING = 1 << 30,
+    OWN_WORK_SLOT = LW_FIRST_ARGUMENT_SLOT + 1,
 };
 #define LARGEST_ARENA (INT64_C(1) << 56)
 
@@ -44,6 +45,7 @@ typedef struct {
     lw_slot *slots;
     int threads;
     int64_t *nanoseconds; /* for each launch, or NULL */
+    const lw_launch *own_launch; /* one that is not the program's, or NULL */
     block *blocks;
     char *workspace; /* the team's shared memory, each thread's scratch, then the team's counters */
 } frame;
@@ -134,7 +136,8 @@ static void walk(void *argument) {
         .scratch = frame->workspace + LW_SHARED_BYTES + (int64_t)index * LW_SCRATCH_BYTES,
         .team = region->team,
     };
-    const lw_launch *launch = lw_this_program.launches + region->stage->first_launch;
+    const lw_launch *launch =
+        (frame->own_launch ? frame->own_launch : lw_this_program.launches) + region->stage->first_launch;
     int64_t last_look = region->can_stop ? now() : 0;
     for (int number = 0; number < region->stage->launches; number++, launch++) {
         if (region->can_stop && !may_begin(region, number, index == 0 ? &last_look : NULL)) return;
@@ -194,7 +197,8 @@ static int run(frame frame, void *context, duties duties) {
     if (frame.threads < 1) frame.threads = 1;
     int status = LW_DONE;
     const int first = lw_this_program.first_of_a_call, end = duties == PREPARATION ? first : lw_this_program.stage_count;
-    for (int i = duties == PREPARATION ? 0 : first; i < end && status == LW_DONE; i++)
+    if (frame.own_launch) status = run_stage(&frame, &(lw_stage){.launches = 1, .work = OWN_WORK_SLOT}, NULL, LAUNCHES);
+    for (int i = duties == PREPARATION ? 0 : first; i < end && status == LW_DONE && !frame.own_launch; i++)
         status = run_stage(&frame, &lw_this_program.stages[i], context, duties);
     while (frame.blocks) {
         block *last = frame.blocks;
@@ -222,6 +226,11 @@ int lw_play(const lw_host *host, void *context, lw_slot *slots, int threads) {
 
 int lw_play_alone(const lw_host *host, void *context, lw_slot *slots, int threads) {
     return run((frame){host, slots, .threads = threads}, context, LAUNCHES);
+}
+
+int lw_run_kernel(const lw_host *host, void (*kernel)(lw_thread *, const lw_call *), void *argument, int threads) {
+    lw_slot slots[] = {[LW_FIRST_ARGUMENT_SLOT].pointer = argument, [OWN_WORK_SLOT].size = WORK_WORTH_A_TEAM};
+    return run((frame){host, slots, threads, .own_launch = &(lw_launch){kernel, .barrier = true}}, NULL, LAUNCHES);
 }
 
 void lw_measure(lw_slot *slots) {

@@ -117,6 +117,9 @@ typedef struct {
 
 extern const lw_program lw_this_program;
 
+/* Runs a kernel that is no part of the program. It finds `argument` in the first argument's slot. */
+int lw_run_kernel(const lw_host *host, void (*kernel)(lw_thread *, const lw_call *), void *argument, int threads);
+
 static inline void *lw_buffer(const lw_call *call, int number) { return call->slots[call->buffers[number]].pointer; }
 
 static inline void lw_fail(const lw_call *call, int count, const int64_t *details) {

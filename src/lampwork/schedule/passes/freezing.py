@@ -5,18 +5,22 @@ s = rsqrt(variance); y = matmul(x, w) * s   ->   once: s, and p = pack(w); each 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from torch import Tensor
 
 from lampwork.ir import nodes
 from lampwork.ir.nodes import Graph, Node, Value
 from lampwork.ir.printer import attributes
 from lampwork.ir.sizes import Expr, estimate, symbols_of
+from lampwork.schedule.weight_formats import Choice
 from lampwork.support.trees import leaves
 
 _FREE = (nodes.Input, nodes.Constant, nodes.Iota, nodes.View)
 _FOLDED = (
     *(nodes.Constant, nodes.Iota, nodes.Empty, nodes.View, nodes.Gather, nodes.Scatter, nodes.Elementwise),
-    *(nodes.Reduce, nodes.Scan, nodes.Matmul, nodes.Convolution, nodes.Pack),
+    *(nodes.Reduce, nodes.Scan, nodes.Matmul, nodes.Convolution, nodes.Pack, nodes.Quantize),
 )
 _SMALL_BYTES = 1 << 20
 
@@ -26,6 +30,10 @@ class Freezing:
     weights: frozenset[int]
     """The positions of the arguments that are constants."""
     quantize: str | None = None
+    choices: Mapping[int, Choice] = field(default_factory=dict)
+    """What is settled already for some weights, by position."""
+    scalings: Mapping[Tensor, int] = field(default_factory=dict)
+    """The position among the arguments of each scaling that those have."""
 
     def find_constants(self, graph: Graph) -> None:
         graph.constants = _constants(graph, self.weights)

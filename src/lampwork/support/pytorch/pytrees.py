@@ -15,6 +15,7 @@ _NAMED_TUPLE = "a named tuple"
 """The context of one, which is found by its name rather than in the registry."""
 
 map_leaves: Callable[..., Any] = _pytree.tree_map
+leaves: Callable[[Any], list[Any]] = _pytree.tree_leaves
 
 
 def describe(spec: Any, leaves: Iterator[Any]) -> Any:

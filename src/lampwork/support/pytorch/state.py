@@ -12,6 +12,7 @@ import torch
 from torch.autograd import forward_ad
 from torch.utils import _pytree
 from torch.utils._device import DeviceContext
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _guards: Any = torch._C._dynamo.guards
 _eval_frame: Any = torch._C._dynamo.eval_frame
@@ -181,3 +182,14 @@ def needs_no_dispatch(tensors: Sequence[Any]) -> bool:
         if x is not None and (type(x) is not torch.Tensor or (learns and x.requires_grad) or x.is_neg() or x.is_meta):
             return False
     return True
+
+
+def watching_operators(watch: Callable[[Any, Sequence[Any]], None]) -> contextlib.AbstractContextManager[Any]:
+    """Inside the block, `watch` is given each ATen operator and its arguments, before that runs."""
+
+    class Watcher(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            watch(func, args)
+            return func(*args, **kwargs or {})
+
+    return Watcher()  # type: ignore[no-untyped-call]

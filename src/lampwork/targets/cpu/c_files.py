@@ -12,7 +12,7 @@ from lampwork.support.version import PACKAGE
 _KERNELS = PACKAGE / "targets/cpu/kernels"
 FOLDERS = (
     *(PACKAGE / "runtime/c", PACKAGE / "targets/cpu/simd", _KERNELS),
-    *(_KERNELS / family for family in ("matmul", "convolution", "attention")),
+    *(_KERNELS / family for family in ("matmul", "convolution", "attention", "quantized")),
 )
 
 
@@ -25,7 +25,15 @@ RUNTIME = find("program.c", "team.c", "pool.c")
 
 _TILE = find("tile*.c")
 MATMUL = (*_TILE, *find("matmul.c"))
-CONVOLUTION = (*MATMUL, *sorted(_KERNELS.glob("convolution/*.c")))
+CONVOLUTION = (
+    *MATMUL,
+    *find("convolution.c", "channels_last.c", "depthwise.c", "direct.c", "patches.c", "pixels.c", "winograd.c"),
+)
 ATTENTION = (*_TILE, *find("attention.c", "*_queries.c", "scores.c", "tokens.c"))
 ATTENTION_BACKWARD = (*ATTENTION, *find("backward.c"))
+MATMUL_BFLOAT16 = (*MATMUL, *find("bfloat16.c"))
+CONVOLUTION_BFLOAT16 = (*MATMUL_BFLOAT16, *find("convolution_bfloat16.c"))
+ATTENTION_BFLOAT16 = (*MATMUL_BFLOAT16, *find("attention_bfloat16.c"))
+QUANTIZER = find("tile_copy.c", "quantize.c", "dequantize.c", "round.c", "outside_programs.c")
+QUANTIZED = (*find("byte_*.c", "product.c"), *QUANTIZER)
 SORT = find("sort.c")

@@ -51,12 +51,13 @@ def _frozen_parts(plan: Plan) -> tuple[tuple[FrozenBuffer, ...], tuple[int, ...]
     if plan.preparation is None:
         return (), None
     launches = plan.preparation.launches
-    packs = {one.written[0]: one for one in launches if isinstance(one.kernel, kernel.Pack)}
+    packs = {one.written[0]: one for one in launches if isinstance(one.kernel, kernel.Pack | kernel.Quantize)}
 
     def describe(value: Value) -> FrozenBuffer:
-        if value in packs and isinstance(source := packs[value].buffers[0].node, nodes.Input):
-            return FrozenBuffer(estimate(value.bytes), source.position, repr(packs[value].kernel))
-        return FrozenBuffer(estimate(value.bytes))
+        if value not in packs or not isinstance(source := packs[value].buffers[0].node, nodes.Input):
+            return FrozenBuffer(estimate(value.bytes))
+        calibration = value.node.calibration if isinstance(value.node, nodes.Quantize) else None
+        return FrozenBuffer(estimate(value.bytes), source.position, repr(packs[value].kernel), calibration)
 
     read = {buffer.node for launch in launches for buffer in launch.buffers}
     return tuple(map(describe, plan.constants)), tuple(node.position for node in plan.inputs if node in read)

@@ -6,7 +6,6 @@ from collections.abc import Sequence
 
 from lampwork.runtime.library import Library
 from lampwork.runtime.program import Program
-from lampwork.schedule.passes.freezing import Freezing
 from lampwork.schedule.rewriter import Pass
 from lampwork.schedule.scheduling import Schedule
 from lampwork.support import logs
@@ -24,7 +23,7 @@ from lampwork.targets.cpu.passes.channels import put_channels_last
 from lampwork.targets.cpu.passes.density import copy_dense_operands
 from lampwork.targets.cpu.passes.dropout import use_own_bernoulli
 from lampwork.targets.cpu.passes.orientation import orient_factors
-from lampwork.targets.cpu.passes.packing import weight_packing
+from lampwork.targets.cpu.passes.packing import pack_weights
 from lampwork.targets.cpu.passes.reductions import split_reductions
 from lampwork.targets.cpu.planning import make_plan
 from lampwork.targets.cpu.script_writer import write_script
@@ -34,17 +33,16 @@ from lampwork.targets.cpu.toolchain import build_library, prepare_support
 class CpuTarget:
     costs = COSTS
     passes: Sequence[Pass] = (put_channels_last, orient_factors, copy_dense_operands, split_reductions)
+    frozen_passes: Sequence[Pass] = (pack_weights,)
 
     def __init__(self, options: Options, instruction_set: InstructionSet | None = None) -> None:
         self.options, self.instruction_set = options, instruction_set or choose_instruction_set(options.cpu_target)
 
-    def frozen_passes(self, freezing: Freezing) -> Sequence[Pass]:
-        return [weight_packing(freezing.quantize)]
-
     def warm_up(self) -> None:
         """Starts to compile, in the background, the hand-written C that most programs need."""
+        quantized = c_files.QUANTIZED if self.options.quantize else ()
         usual = dict.fromkeys(
-            (*c_files.RUNTIME, *c_files.MATMUL, *c_files.ATTENTION, *c_files.CONVOLUTION, *c_files.SORT)
+            (*c_files.RUNTIME, *quantized, *c_files.MATMUL, *c_files.ATTENTION, *c_files.CONVOLUTION, *c_files.SORT)
         )
         prepare_support(tuple(usual), self.instruction_set.flags, self.options)
 

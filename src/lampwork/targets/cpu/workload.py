@@ -40,6 +40,15 @@ def _measure(launch: Launch) -> tuple[Shape, Size, Size]:
             return shape, launch.work, sum(map(_bytes, named.values())) + _bytes(named["query"])
         case kernel.Pack(weight):
             return weight.shape, launch.work, _bytes(weight) + launch.written[0].bytes
+        case kernel.QuantizedProduct(layout, windows):
+            rows = windows.batch * product(windows.out_size)
+            shape = (layout.groups, rows, layout.channels * layout.taps, layout.columns)
+            rounded = layout.activations.bytes(windows.batch * product(windows.in_size))
+            return shape, 2 * product(shape), rounded + layout.bytes + _traffic(launch, body.epilogue)
+        case kernel.Quantize(layout, weight):
+            return weight.shape, launch.work, _bytes(weight) + layout.bytes
+        case kernel.Dequantize(layout, count):
+            return (count, layout.channels * layout.taps), launch.work, launch.written[0].bytes
         case kernel.Sort():
             return (body.rows, body.length), launch.work, body.rows * body.length * body.dtype.itemsize
     return tuple(axis.extent for axis in body.axes), _arithmetic(body), _traffic(launch, body)
@@ -61,13 +70,13 @@ def _bytes(operand: Strided) -> Size:
 
 
 def _weight_bytes(launch: Launch, weight: Strided) -> Size:
-    return launch.buffers[weight.buffer].bytes if weight.form else _bytes(weight)
+    return launch.buffers[weight.buffer].bytes if weight.is_packed else _bytes(weight)
 
 
 def _traffic(launch: Launch, loops: Loops) -> Size:
     touched: dict[int, Size] = {}
     for term, needs in zip(loops.terms, Scopes(loops).needs, strict=True):
-        if isinstance(term, kernel.Load | kernel.Store):
+        if isinstance(term, kernel.Load | kernel.Store) and term.buffer != kernel.STAGING:
             elements = min(product(axis.extent for axis in needs), launch.buffers[term.buffer].elements, key=estimate)
             touched[term.buffer] = max(touched.get(term.buffer, 0), elements * term.dtype.itemsize, key=estimate)
-    return sum(touched.values())
+    return sum(touched.values()) + (launch.buffers[loops.rounding.rounded].bytes if loops.rounding else 0)

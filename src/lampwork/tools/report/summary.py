@@ -22,6 +22,18 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Weight:
+    name: str
+    format: str
+    """Such as "int8", or "float"."""
+    reason: str
+    """Why it stayed float."""
+
+    def __str__(self) -> str:
+        return f"{self.name}: {self.format}" + (f", because {self.reason}" if self.reason else "")
+
+
+@dataclass(frozen=True)
 class Report:
     """What has been compiled for one function or module, since `compile` or the last `reset`."""
 
@@ -43,6 +55,8 @@ class Report:
     """The generated C."""
     compile_seconds: dict[str, float] = field(default_factory=dict)
     """The time that each phase of compiling took."""
+    weights: list[Weight] = field(default_factory=list)
+    """With quantization, what became of each matrix and filter."""
     listings: tuple[bytes, ...] = field(default=(), repr=False)
 
     def save_html(self, path: str | os.PathLike[str], times: KernelTimes | None = None) -> None:
@@ -62,6 +76,7 @@ class Report:
             "Recompiles": self.recompiles,
             **({"Cache misses": self.cache_misses} if self.cache_misses else {}),
             **({"Notes": self.notes} if self.notes else {}),
+            **({"Weights": self.weights} if self.weights else {}),
         }
         times = [f"Compile time: {format_phases(self.compile_seconds)}"] if self.compile_seconds else []
         return "\n".join([headline, *(_section(title, items) for title, items in sections.items()), *times])
@@ -80,6 +95,7 @@ def explain(compiled: Any) -> Report:
     if extension.obstacle and not extension.module and any(dispatcher.state.entries for dispatcher in dispatchers):
         notes.append(f"guards are checked in Python, which is slower, because {extension.obstacle}")
     phases = dict.fromkeys(name for log in logs for name in log.seconds)
+    weights = dict.fromkeys(weight for one in executables for weight in one.weights)
     return Report(
         name=name,
         graphs=len(executables),
@@ -92,6 +108,7 @@ def explain(compiled: Any) -> Report:
         arena_bytes=max((one.arena_bytes for one in executables), default=0),
         source="\n".join(one.source for one in executables if one.source),
         compile_seconds={name: sum(log.seconds.get(name, 0.0) for log in logs) for name in phases},
+        weights=[Weight(name, format or "float", reason) for name, format, reason in weights],
         listings=tuple(listing for one in executables for listing in one.listings),
     )
 

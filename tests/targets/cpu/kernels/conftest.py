@@ -3,19 +3,16 @@
 import pytest
 import torch
 
-from lampwork.targets.cpu.instruction_sets import InstructionSet, choose_instruction_set, runnable_instruction_sets
-from tests.targets.cpu.kernels import emulation
+from lampwork.targets.cpu.instruction_sets import runnable_instruction_sets
+from tests.targets.cpu.kernels import emulation, stand_ins
 from tests.targets.cpu.kernels.harness import is_emulated, kernels_for
-
-WIDE_STAND_IN = InstructionSet("wide", 16, (*choose_instruction_set("auto").flags, "-DLW_WIDE_STAND_IN", "-Wno-psabi"))
-"""AVX-512's lanes, tiles and blocks, in portable code."""
 
 
 def builds():
     for target in runnable_instruction_sets():
         yield pytest.param((target, None), id=target.name)
-    if runnable_instruction_sets()[0].lanes < WIDE_STAND_IN.lanes:
-        yield pytest.param((WIDE_STAND_IN, "clang"), id="stand_in", marks=pytest.mark.slow)
+    if runnable_instruction_sets()[0].lanes < stand_ins.WIDE.lanes:
+        yield pytest.param((stand_ins.WIDE, "clang"), id="stand_in", marks=pytest.mark.slow)
     if is_emulated(emulation.NEON):
         for name, command in emulation.COMPILERS.items():
             marks = pytest.mark.slow, emulation.needs_tools(name)

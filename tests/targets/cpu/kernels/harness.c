@@ -5,8 +5,7 @@
 #include <sys/mman.h>
 #include <time.h>
 
-#include "kernels.h"
-#include "vector.h"
+#include "tile.h"
 
 #define EXPORT __attribute__((visibility("default")))
 
@@ -33,7 +32,7 @@ EXPORT void store_tile(const void *context, const lw_tile *tile) {
     }
 }
 
-typedef enum { MATMUL, CONVOLUTION, ATTENTION, ATTENTION_BACKWARD } kernel;
+typedef enum { MATMUL, CONVOLUTION, ATTENTION, ATTENTION_BACKWARD, ATTENTION_BFLOAT16 } kernel;
 
 typedef struct {
     lw_thread thread;
@@ -53,14 +52,25 @@ static void multiply(lw_thread *thread, const lw_matmul_problem *m) {
     (m->left.type == LW_BFLOAT16 && m->right.type == LW_BFLOAT16 ? lw_matmul_bfloat16 : lw_matmul)(thread, m);
 }
 
+static void convolve(lw_thread *thread, const lw_convolution_problem *c) {
+    (c->input.type == LW_BFLOAT16 && c->weight.type == LW_BFLOAT16 ? lw_convolution_bfloat16 : lw_convolution)(thread,
+                                                                                                               c);
+}
+
+/* 0 for float32, 1 for pairs, and 2 for AMX. */
+EXPORT void bfloat16_method(int64_t *method) {
+    *method = lw_bfloat16_arithmetic() ? 1 + lw_bfloat16_arithmetic()->outruns_winograd : 0;
+}
+
 static void *work(void *argument) {
     job j = *(job *)argument;
     for (int64_t i = 0; i < j.count; i++) {
         double start = now();
         if (j.kernel == MATMUL) multiply(&j.thread, j.problems[i]);
-        if (j.kernel == CONVOLUTION) lw_convolution(&j.thread, j.problems[i]);
+        if (j.kernel == CONVOLUTION) convolve(&j.thread, j.problems[i]);
         if (j.kernel == ATTENTION) lw_attention(&j.thread, j.problems[i]);
         if (j.kernel == ATTENTION_BACKWARD) lw_attention_backward(&j.thread, j.problems[i]);
+        if (j.kernel == ATTENTION_BFLOAT16) lw_attention_bfloat16(&j.thread, j.problems[i]);
         lw_barrier(&j.thread);
         j.thread.packed_in = 0; /* or a benchmark's repeats would not pack */
         if (j.thread.index == 0) j.seconds[i] = now() - start;

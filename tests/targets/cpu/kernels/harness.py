@@ -19,7 +19,7 @@ from tests.targets.cpu.kernels import emulation
 HERE = Path(__file__).parent
 STRICT = ("-Wall", "-Wextra", "-Werror")
 TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.bool: 3}
-SOURCES = sorted({*c_files.find("team.c", "bfloat16.c"), *c_files.CONVOLUTION, *c_files.ATTENTION_BACKWARD})
+SOURCES = sorted({*c_files.find("team.c", "*bfloat16.c"), *c_files.CONVOLUTION, *c_files.ATTENTION_BACKWARD})
 
 
 def is_emulated(target):
@@ -39,6 +39,10 @@ def build(source, target, cc=None, support=()):
 def as_tensor(record):
     """All that C reads is a tensor, since `emulation` knows of no other memory."""
     return torch.frombuffer(bytearray(record), dtype=torch.uint8)
+
+
+def address_of(tensor):
+    return c_void_p(None if tensor is None else tensor.data_ptr())
 
 
 def _sizes(names, kind=c_int64):
@@ -71,7 +75,11 @@ class Convolution(Structure):
     ]
 
 
-KERNEL_NUMBERS = {Matmul: 0, Convolution: 1, native.Forward: 2, native.Backward: 3}
+class InBfloat16(bytes):
+    """A forward pass of attention, for the kernel that may round its weights."""
+
+
+KERNEL_NUMBERS = {Matmul: 0, Convolution: 1, native.Forward: 2, native.Backward: 3, InBfloat16: 4}
 
 
 def operand(tensor, reverse=None):

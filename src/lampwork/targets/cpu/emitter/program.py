@@ -14,18 +14,22 @@ from lampwork.targets.cpu.emitter.syntax import Writer
 from lampwork.targets.cpu.instruction_sets import InstructionSet
 from lampwork.targets.cpu.planning import Plan, Stage
 
-_HEADERS = "".join(f'#include "{name}.h"\n' for name in ("kernels", "program", "scalar", "sort", "vector_math"))
+_HEADERS = "".join(
+    f'#include "{name}.h"\n' for name in ("kernels", "program", "quantized", "scalar", "sort", "vector_math")
+)
 _LINKED_FOR = {
     kernel.Matmul: c_files.MATMUL,
     kernel.Convolution: c_files.CONVOLUTION,
     kernel.Attention: c_files.ATTENTION,
     kernel.AttentionBackward: c_files.ATTENTION_BACKWARD,
     kernel.Sort: c_files.SORT,
+    kernel.Pack: c_files.MATMUL,
+    **dict.fromkeys((kernel.Quantize, kernel.Dequantize, kernel.QuantizedProduct), c_files.QUANTIZED),
 }
-_LINKED_FOR_FORM = {
-    "panels": c_files.MATMUL,
-    "bfloat16": c_files.find("bfloat16.c"),
-    "int8": (*c_files.MATMUL, *c_files.find("quantized.c")),
+_LINKED_FOR_BFLOAT16 = {
+    kernel.Matmul: c_files.MATMUL_BFLOAT16,
+    kernel.Convolution: c_files.CONVOLUTION_BFLOAT16,
+    kernel.Attention: c_files.ATTENTION_BFLOAT16,
 }
 _CHARACTERS_WORTH_A_PROCESS = 6000
 
@@ -66,8 +70,9 @@ def write_program(plan: Plan, target: InstructionSet) -> CSource:
     prototypes = "".join(f"{functions.signature(name)};\n" for name in firsts)
     linked = {*c_files.RUNTIME}
     for first in firsts.values():
+        linked.update(_LINKED_FOR.get(type(first.kernel), ()))
         linked.update(
-            _LINKED_FOR.get(type(first.kernel), ()), _LINKED_FOR_FORM.get(getattr(first.kernel, "form", ""), ())
+            _LINKED_FOR_BFLOAT16[type(first.kernel)] if getattr(first.kernel, "form", None) == "bfloat16" else ()
         )
     return CSource(tuple(texts), _tables(plan, plan.kernel_names, symbol_slots), prototypes, tuple(sorted(linked)))
 

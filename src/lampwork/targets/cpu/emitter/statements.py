@@ -116,7 +116,7 @@ class Statements:
             case kernel.IndexValue():
                 return self.address(term.at, by_lane=True)
             case kernel.Load():
-                return _read(f"b{term.buffer}[{self.address(term.at, by_lane=True)}]", term.dtype)
+                return _read(f"{_buffer(term)}[{self.address(term.at, by_lane=True)}]", term.dtype)
         assert isinstance(term, kernel.Apply)
         source = self.terms[term.operands[-1]].dtype
         return operations.scalar(term.primitive, source, term.dtype, list(map(self.as_scalar, term.operands)))
@@ -136,7 +136,7 @@ class Statements:
         stride = self.scopes.stride(term, axis)
         assert stride is not None
         is_adjacent = stride == 1 or axis.extent == 1
-        arguments = [f"&b{term.buffer}[{self.address(term.at)}]", *([] if is_adjacent else [syntax.size(stride)])]
+        arguments = [f"&{_buffer(term)}[{self.address(term.at)}]", *([] if is_adjacent else [syntax.size(stride)])]
         function = f"lw_{verb}_{'' if is_adjacent else 'strided_'}{VECTOR_SUFFIXES[term.dtype]}"
         return f"{function}({', '.join([*arguments, *value, self.live[axis]])})"
 
@@ -170,7 +170,7 @@ class Statements:
             assert value is not None
             self.out.line(f"{self.access('store', term, axis, value)};")
             return
-        target, value = f"b{term.buffer}[{self.address(term.at, by_lane=True)}]", self.as_scalar(term.operands[0])
+        target, value = f"{_buffer(term)}[{self.address(term.at, by_lane=True)}]", self.as_scalar(term.operands[0])
         if term.combine:
             combined = operations.scalar(term.combine, computed, computed, (_read(target, term.dtype), value))
             value = f"({VALUE_TYPES[computed]})({combined})"
@@ -229,3 +229,7 @@ def _vector_type(dtype: torch.dtype) -> str:
 
 def _read(element: str, dtype: torch.dtype) -> str:
     return f"lw_from_{VECTOR_SUFFIXES[dtype]}({element})" if dtype in HALVES else element
+
+
+def _buffer(term: kernel.Load | kernel.Store) -> str:
+    return "staged" if term.buffer == kernel.STAGING else f"b{term.buffer}"

@@ -100,15 +100,17 @@ typedef struct {
 } lw_attention_backward_problem;
 
 void lw_matmul(lw_thread *thread, const lw_matmul_problem *problem);
-void lw_matmul_bfloat16(lw_thread *thread, const lw_matmul_problem *problem); /* both factors are */
 void lw_convolution(lw_thread *thread, const lw_convolution_problem *problem);
 void lw_attention(lw_thread *thread, const lw_attention_problem *problem);
 void lw_attention_backward(lw_thread *thread, const lw_attention_backward_problem *problem);
 
+/* For operands that are all bfloat16. Attention may then round its weights to that too, as torch's does. */
+void lw_matmul_bfloat16(lw_thread *thread, const lw_matmul_problem *problem);
+void lw_convolution_bfloat16(lw_thread *thread, const lw_convolution_problem *problem);
+void lw_attention_bfloat16(lw_thread *thread, const lw_attention_problem *problem);
+
 /* These take as their second operand what their own `lw_pack` made. A matmul's serves its whole batch. */
 void lw_pack_panels(lw_thread *thread, const lw_pack_problem *problem);
 void lw_matmul_panels(lw_thread *thread, const lw_matmul_problem *problem);
-void lw_pack_int8(lw_thread *thread, const lw_pack_problem *problem);
-void lw_matmul_int8(lw_thread *thread, const lw_matmul_problem *problem);
 
 #endif

@@ -38,18 +38,20 @@ class _Region:
 
 def put_channels_last(graph: Graph) -> None:
     convolutions = [node for node in graph.nodes if isinstance(node, nodes.Convolution)]
-    if not convolutions or graph.inputs_overlap:
+    quantized = [node for node in graph.nodes if isinstance(node, nodes.QuantizedProduct) and node.windows]
+    if not (convolutions or quantized) or graph.inputs_overlap:
         return
     users = nodes.users_of(graph)
 
     regions: dict[Value, _Region] = {}
-    for value in (side for node in convolutions for side in (node.operands[0], node.result)):
+    pixels = [side for node in quantized for side in (node.operands[0].node.operands[0], node.result)]
+    for value in (*(side for node in convolutions for side in (node.operands[0], node.result)), *pixels):
         if value not in regions:
             _explore(value, users, regions)
 
     # A pointwise convolution is a plain matmul if both its sides agree, so it carries the choice further.
     across: dict[_Region, list[_Region]] = defaultdict(list)
-    waiting: list[_Region] = []
+    waiting = [regions[value] for value in pixels]  # a quantized convolution has no other layout
     for node in convolutions:
         before, after = regions[node.operands[0]], regions[node.result]
         if _is_depthwise(node):
@@ -111,7 +113,7 @@ def _has_channels_last(value: Value, dimension: int) -> bool | None:
 
 def _is_broadcast(value: Value, dimension: int) -> bool:
     """Over the channels, or over the pixels as a bias is. It then suits either layout."""
-    if not isinstance(value.node, nodes.View):
+    if not isinstance(value.node, nodes.View) or (value.rank, value.node.operands[0].rank) == (2, 5):  # rows of pixels
         return False
     used = {axis.number for size in value.node.index for axis in axes_of(size)}
     return dimension not in used or used <= {0, dimension}

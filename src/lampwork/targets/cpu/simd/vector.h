@@ -48,6 +48,8 @@
 
 #define LW_EACH_LANE(f) LW_EACH_HALF(f, 0), LW_EACH_HALF(f, LW_LANES / 2)
 #define LW_LANE(i) (i)
+/* Goes before an instruction that the CPU has been asked for. Clang 14 heeds it only if it names an extension. */
+#define LW_LATER_NEON ".arch armv8.6-a+sve\n\t"
 #define LW_EVEN_LANE(i) (2 * (i))
 #define LW_INLINE static inline __attribute__((always_inline))
 #if defined(__clang__) /* given a count, it would unroll a loop before inlining makes the bounds constant */

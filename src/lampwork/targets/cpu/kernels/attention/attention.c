@@ -154,7 +154,7 @@ static lw_operand compact_copy(lw_head head, int64_t keys, int64_t dim, float *m
     return (lw_operand){memory, LW_FLOAT32, {0, 0, stride, 1}};
 }
 
-void lw_attention(lw_thread *thread, const lw_attention_problem *a) {
+void lw_attention_with(lw_thread *thread, const lw_attention_problem *a, const lw_arithmetic *pairs) {
     int64_t queries = a->batch * a->heads * a->queries;
     if (queries == 0) return;
     const plan p = make_plan(a, thread->count);
@@ -164,7 +164,8 @@ void lw_attention(lw_thread *thread, const lw_attention_problem *a) {
     LW_FOR_TASKS(number, thread, count_tasks(a, &p)) {
         lw_attention_task task;
         if (!describe_task(a, &p, number, thread->shared, &task)) continue;
-        if (p.copies_heads) {
+        task.pairs = pairs;
+        if (p.copies_heads && !pairs) {
             int64_t head = task.keys.batch * a->key_heads + task.key.head;
             if (head != copied_head) {
                 float *memory = (float *)((char *)thread->scratch + LW_ATTENTION_SCRATCH_BYTES);
@@ -185,3 +186,5 @@ void lw_attention(lw_thread *thread, const lw_attention_problem *a) {
             merge_partials(a, query, thread->shared, p.partial_floats, p.key_shares, thread->scratch);
     }
 }
+
+void lw_attention(lw_thread *thread, const lw_attention_problem *a) { lw_attention_with(thread, a, NULL); }

@@ -65,7 +65,10 @@ typedef struct {
     lw_head key, value; /* of the first head */
     lw_range heads, value_dims;
     float *partials; /* where a task that has only some of the keys leaves its results, or NULL */
+    const lw_arithmetic *pairs; /* of bfloat16, for many queries, or NULL */
 } lw_attention_task;
+
+void lw_attention_with(lw_thread *thread, const lw_attention_problem *problem, const lw_arithmetic *pairs);
 
 /* How the queries of one row of the batch are cut into boxes. */
 typedef struct {

@@ -5,8 +5,9 @@
 enum { PROBLEM = LW_FIRST_ARGUMENT_SLOT, IS_BACKWARD, WORK };
 
 static void attend(lw_thread *thread, const lw_call *call) {
+    const lw_attention_problem *forward = call->slots[PROBLEM].pointer;
     if (call->slots[IS_BACKWARD].size) lw_attention_backward(thread, call->slots[PROBLEM].pointer);
-    else lw_attention(thread, call->slots[PROBLEM].pointer);
+    else (forward->query.type == LW_BFLOAT16 ? lw_attention_bfloat16 : lw_attention)(thread, forward);
 }
 
 static const lw_launch launch = {.kernel = attend, .barrier = true};

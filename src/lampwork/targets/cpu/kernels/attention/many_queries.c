@@ -48,6 +48,63 @@ static void score(const state *s, const lw_meeting *m) {
     } while ((d += LW_MOST_DIMS) < dim);
 }
 
+static void add_values(const state *s, const lw_meeting *m, bool first) {
+    const lw_attention_task *task = s->task;
+    lw_lookahead ahead;
+    lw_region next_keys = lw_region_of(task->key, lw_next_keys(&task->keys, m), (lw_range){0, s->problem->dim});
+    lw_plan_lookahead(&ahead, &next_keys, 1, task->value_dims.count, m->columns, m->keys.count);
+    lw_matrix value = lw_read_rows(task->value, m->keys, task->value_dims, s->w->rows);
+    lw_multiply(lw_block_from(s->values, 0, m->vectors.first), lw_transposed(value),
+                lw_block_from(s->scores, 0, m->vectors.first),
+                (lw_step){task->value_dims.count, m->columns, m->keys.count, .accumulate = !first}, &ahead);
+}
+
+/* ---- The same two products in pairs of bfloat16. The queries cannot take the scale, so the scores do ---- */
+
+static lw_matrix read_pairs(const state *s, lw_head head, lw_range places) {
+    lw_operand pairs = *head.operand;
+    lw_read_as_pairs(&pairs, 3);
+    head.operand = &pairs;
+    return lw_read_rows(head, places, (lw_range){0, s->problem->dim / 2}, s->w->rows);
+}
+
+static void pack_query_pairs(const state *s) {
+    const lw_head head = {&s->problem->query, s->task->heads.first, &s->task->queries};
+    lw_copy(s->queries, lw_transposed(read_pairs(s, head, (lw_range){0, s->columns})), s->problem->dim / 2, s->columns);
+}
+
+static void score_in_pairs(const state *s, const lw_meeting *m) {
+    s->task->pairs->multiply(lw_block_from(s->scores, 0, m->vectors.first), read_pairs(s, s->task->key, m->keys),
+                             lw_block_from(s->queries, 0, m->vectors.first),
+                             (lw_step){m->keys.count, m->columns, s->problem->dim / 2, false}, NULL);
+    const float scale = s->problem->scale;
+    for (int64_t v = m->vectors.first; v < lw_end(m->vectors); v++)
+        for (lw_vf *score = lw_at(s->scores, 0, v), *end = score + m->keys.count; score < end; score++) *score *= scale;
+}
+
+/* Makes each two rows of a block one row of pairs, in place. */
+LW_INLINE void pair_rows(lw_block block, int64_t rows, lw_range vectors, const bool rounds) {
+    for (int64_t k = 0; k < rows; k += 2) {
+        for (int64_t v = vectors.first; v < lw_end(vectors); v++) {
+            const lw_vf first = *lw_at(block, k, v), second = k + 1 < rows ? *lw_at(block, k + 1, v) : (lw_vf){0};
+            *lw_at(block, k / 2, v) =
+                rounds ? lw_as_pair(lw_round_bf16(first), lw_round_bf16(second)) : lw_as_pair(first, second);
+        }
+    }
+}
+
+static void add_values_in_pairs(const state *s, const lw_meeting *m, bool first) {
+    const lw_range dims = s->task->value_dims;
+    const lw_matrix value = lw_read_rows(s->task->value, m->keys, dims, s->w->rows); /* always a copy, being widened */
+    pair_rows(lw_row_major(s->w->rows, value.row_stride), m->keys.count, (lw_range){0, lw_vectors(dims.count)}, false);
+    pair_rows(s->scores, m->keys.count, m->vectors, true);
+    s->task->pairs->multiply(lw_block_from(s->values, 0, m->vectors.first), lw_transposed(value),
+                             lw_block_from(s->scores, 0, m->vectors.first),
+                             (lw_step){dims.count, m->columns, lw_parts(m->keys.count, 2), .accumulate = !first}, NULL);
+}
+
+/* ---- A task ---- */
+
 /* Turns one panel of scores into weights, and rescales what came before if there is a new largest score. */
 static void weigh(const state *s, int64_t keys, int64_t v, bool first) {
     lw_vf *scores = lw_at(s->scores, 0, v), before = s->w->largest[v], largest[4] = {before, before, before, before};
@@ -69,17 +126,6 @@ static void weigh(const state *s, int64_t keys, int64_t v, bool first) {
     if (first || !lw_any(decay != 1.0f)) return;
     lw_vf *values = lw_at(s->values, 0, v);
     for (int64_t d = 0, dims = s->task->value_dims.count; d < dims; d++) values[d] *= decay;
-}
-
-static void add_values(const state *s, const lw_meeting *m, bool first) {
-    const lw_attention_task *task = s->task;
-    lw_lookahead ahead;
-    lw_region next_keys = lw_region_of(task->key, lw_next_keys(&task->keys, m), (lw_range){0, s->problem->dim});
-    lw_plan_lookahead(&ahead, &next_keys, 1, task->value_dims.count, m->columns, m->keys.count);
-    lw_matrix value = lw_read_rows(task->value, m->keys, task->value_dims, s->w->rows);
-    lw_multiply(lw_block_from(s->values, 0, m->vectors.first), lw_transposed(value),
-                lw_block_from(s->scores, 0, m->vectors.first),
-                (lw_step){task->value_dims.count, m->columns, m->keys.count, .accumulate = !first}, &ahead);
 }
 
 /* The first block of keys sets the values of the queries that see it. This clears the others'. */
@@ -110,7 +156,8 @@ void lw_attend_many(const lw_attention_problem *a, const lw_attention_task *task
         .columns = lw_count(&task->queries),
     };
     lw_look(&w->sight, a, task);
-    if (a->dim <= LW_MOST_DIMS) pack_queries(&s, (lw_range){0, a->dim});
+    if (task->pairs) pack_query_pairs(&s);
+    else if (a->dim <= LW_MOST_DIMS) pack_queries(&s, (lw_range){0, a->dim});
     for (int64_t v = 0; v < LW_QUERY_VECTORS; v++) w->largest[v] = lw_splat(-LW_INFINITY), w->total[v] = (lw_vf){0};
 
     const int64_t blocks = lw_key_blocks(&task->keys);
@@ -118,10 +165,10 @@ void lw_attend_many(const lw_attention_problem *a, const lw_attention_task *task
     for (int64_t block = 0; block < blocks; block++) {
         const lw_meeting m = lw_meet(&w->sight, &task->keys, block);
         if (block == 0) clear_values(&s, m.vectors);
-        score(&s, &m);
+        (task->pairs ? score_in_pairs : score)(&s, &m);
         lw_adjust_scores(&w->sight, &task->keys, &m, s.scores, (lw_block){0});
         for (int64_t v = m.vectors.first; v < lw_end(m.vectors); v++) weigh(&s, m.keys.count, v, block == 0);
-        add_values(&s, &m, block == 0);
+        (task->pairs ? add_values_in_pairs : add_values)(&s, &m, block == 0);
     }
     finish(&s);
 }

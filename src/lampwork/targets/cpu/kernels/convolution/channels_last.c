@@ -3,11 +3,11 @@
 
 /* ---- Pointwise: the pixels are the rows of a matmul ---- */
 
-static bool try_pointwise(lw_thread *thread, const lw_convolution_problem *c) {
+static bool try_pointwise(lw_thread *thread, const lw_convolution_problem *c, const lw_products *products) {
     const int64_t *from = c->input.strides, *weight = c->weight.strides, positions = lw_volume(c->out_size);
     const bool images_run_on = c->batch == 1 || positions == 1 || from[0] == positions * from[4];
     if (c->groups != 1 || !lw_reads_own_pixels(c) || !images_run_on) return false;
-    lw_matmul(thread, &(lw_matmul_problem){
+    products->matmul(thread, &(lw_matmul_problem){
         1, 1, c->batch * positions, c->out_channels, c->in_channels,
         {c->input.data, c->input.type, {0, 0, from[positions == 1 ? 0 : 4], 1}},
         {c->weight.data, c->weight.type, {0, 0, weight[1], weight[0]}}, c->epilogue,
@@ -165,6 +165,7 @@ static bool try_depthwise(lw_thread *thread, const lw_convolution_problem *c) {
     return true;
 }
 
-bool lw_try_channels_last(lw_thread *thread, const lw_convolution_problem *c) {
-    return c->channels_last && c->input.strides[1] == 1 && (try_pointwise(thread, c) || try_depthwise(thread, c));
+bool lw_try_channels_last(lw_thread *thread, const lw_convolution_problem *c, const lw_products *products) {
+    return c->channels_last && c->input.strides[1] == 1 &&
+           (try_pointwise(thread, c, products) || try_depthwise(thread, c));
 }

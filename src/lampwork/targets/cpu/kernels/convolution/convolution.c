@@ -19,12 +19,16 @@ static void merge_pointwise_axes(lw_convolution_problem *c) {
     }
 }
 
-void lw_convolution(lw_thread *thread, const lw_convolution_problem *problem) {
+void lw_convolution_with(lw_thread *thread, const lw_convolution_problem *problem, const lw_products *products) {
     if (problem->batch == 0 || problem->out_channels == 0 || lw_volume(problem->out_size) == 0) return;
     lw_convolution_problem c = *problem;
     merge_pointwise_axes(&c);
-    if (lw_try_channels_last(thread, &c) || lw_try_depthwise(thread, &c)) return;
+    if (lw_try_channels_last(thread, &c, products) || lw_try_depthwise(thread, &c)) return;
     if (c.out_channels <= FEW_FILTERS * c.groups && lw_try_direct(thread, &c)) return;
-    if (lw_try_winograd(thread, &c) || lw_try_direct(thread, &c)) return;
-    lw_convolve_patches(thread, &c);
+    if ((!products->outrun_winograd && lw_try_winograd(thread, &c)) || lw_try_direct(thread, &c)) return;
+    lw_convolve_patches(thread, &c, products);
+}
+
+void lw_convolution(lw_thread *thread, const lw_convolution_problem *problem) {
+    lw_convolution_with(thread, problem, &(lw_products){lw_matmul, lw_run_product, false});
 }

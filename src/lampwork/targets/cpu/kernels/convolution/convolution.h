@@ -29,12 +29,21 @@ LW_INLINE bool lw_reads_own_pixels(const lw_convolution_problem *c) {
            !(c->padding[LW_Z] | c->padding[LW_Y] | c->padding[LW_X]);
 }
 
+/* What multiplies for the forms that are plain products. */
+typedef struct {
+    __typeof__(lw_matmul) *matmul;
+    __typeof__(lw_run_product) *run;
+    bool outrun_winograd;
+} lw_products;
+
+void lw_convolution_with(lw_thread *thread, const lw_convolution_problem *problem, const lw_products *products);
+
 /* Each form but the last takes the problems that suit it, and says whether it did. */
-bool lw_try_channels_last(lw_thread *thread, const lw_convolution_problem *problem);
+bool lw_try_channels_last(lw_thread *thread, const lw_convolution_problem *problem, const lw_products *products);
 bool lw_try_depthwise(lw_thread *thread, const lw_convolution_problem *problem);
 bool lw_try_direct(lw_thread *thread, const lw_convolution_problem *problem);
 bool lw_try_winograd(lw_thread *thread, const lw_convolution_problem *problem);
-void lw_convolve_patches(lw_thread *thread, const lw_convolution_problem *problem);
+void lw_convolve_patches(lw_thread *thread, const lw_convolution_problem *problem, const lw_products *products);
 
 /* ---- For the forms that keep a channel in each lane, and so a pixel in each vector ---- */
 

@@ -340,7 +340,7 @@ static void deliver_turned(const lw_product *p, const lw_tile *sums, float *spar
     lw_deliver_turned(&s->problem->epilogue, side_by_side(p, *sums), spare);
 }
 
-void lw_convolve_patches(lw_thread *thread, const lw_convolution_problem *c) {
+void lw_convolve_patches(lw_thread *thread, const lw_convolution_problem *c, const lw_products *products) {
     patches s = {c, c->in_channels / c->groups, lw_volume(c->window), lw_volume(c->out_size), .tap_step = 1};
     s.channel_step = s.taps;
     s.flat_weights = flatten(c, (int[]){1, 2, 3, 4}, &s.weight_stride);
@@ -353,7 +353,7 @@ void lw_convolve_patches(lw_thread *thread, const lw_convolution_problem *c) {
         *(reach < 0 ? &s.lowest : &s.highest) += reach;
     }
 
-    lw_run_product(thread, &(lw_product){
+    products->run(thread, &(lw_product){
         c->groups, c->out_channels / c->groups, c->batch * s.positions, s.channels * s.taps, &s,
         weights_of, gather_weights, lw_no_matrix, copy_patches, source, c->channels_last ? turned_target : target,
         .deliver = c->channels_last ? deliver_turned : deliver_by_image,

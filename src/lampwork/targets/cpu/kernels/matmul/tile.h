@@ -213,7 +213,28 @@ LW_INLINE lw_region lw_touched(const lw_epilogue *epilogue, int which, const lw_
 typedef struct {
     __typeof__(lw_multiply) *multiply;
     __typeof__(lw_multiply_few_columns) *multiply_few_columns;
+    bool outruns_winograd;
 } lw_arithmetic;
+
+/* That of pairs of bfloat16, or NULL if this CPU has nothing quicker for them than float32. */
+const lw_arithmetic *lw_bfloat16_arithmetic(void);
+
+/* Makes a four-axis operand of bfloat16 one of pairs along an axis. Returns whether it can be read so. */
+LW_INLINE bool lw_read_as_pairs(lw_operand *operand, int depth_axis) {
+    bool is_even = operand->strides[depth_axis] == 1 && (uintptr_t)operand->data % sizeof(float) == 0;
+    for (int axis = 0; axis < 4; axis++) {
+        if (axis == depth_axis) continue;
+        is_even &= operand->strides[axis] % 2 == 0;
+        operand->strides[axis] /= 2;
+    }
+    operand->type = LW_FLOAT32;
+    return is_even;
+}
+
+/* Both are bfloat16 values already. */
+LW_INLINE lw_vf lw_as_pair(lw_vf first, lw_vf second) {
+    return (lw_vf)((lw_vu)first >> 16 | ((lw_vu)second & 0xffff0000));
+}
 
 void lw_matmul_with(lw_thread *thread, const lw_matmul_problem *problem, const lw_arithmetic *arithmetic);
 

@@ -22,7 +22,7 @@ typedef struct {
     const lw_arithmetic *arithmetic;
 } packing;
 
-static const lw_arithmetic OF_FLOAT32 = {lw_multiply, lw_multiply_few_columns};
+static const lw_arithmetic OF_FLOAT32 = {lw_multiply, lw_multiply_few_columns, false};
 
 typedef struct {
     float packed[PACKED_FLOATS + (MOST_DEPTH + MOST_COLUMNS) * LW_LANES];

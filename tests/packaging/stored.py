@@ -1,4 +1,4 @@
-"""The models in the version 1 packages beside this file. Those files must load for ever, so never write them again."""
+"""The models in the stored packages beside this file. Those files must load for ever, so never write them again."""
 
 import torch
 from torch import nn
@@ -28,3 +28,20 @@ MODELS = {"native": Native, "with_torch": WithTorch}
 
 def example(rows):
     return torch.arange(rows * 4.0).view(rows, 4).sin(), torch.ones(4)
+
+
+class Quantized(nn.Module):
+    """Also in `../quantization/saved_int4.safetensors`."""
+
+    def __init__(self, phase=0.0):
+        super().__init__()
+        self.layer, self.cache = nn.Linear(128, 64), nn.Buffer(torch.zeros(32, 64))
+        self.layer.weight.data = (torch.arange(8192.0).square().double() + phase).sin().float().view(64, 128)
+        self.layer.bias.data.zero_()
+
+    def forward(self, x):
+        return self.layer(x) + self.cache[:2]
+
+    @staticmethod
+    def example():
+        return torch.arange(256.0).square().double().cos().float().view(2, 128)
