@@ -127,17 +127,17 @@ def test_check_passes_fails_and_skips():
     assert [one["status"] for one in as_json("check", "mon modèle.py:net")["checks"]] == ["passed"] * 5
     checks = as_json("check", "mon modèle.py:branching", status=1)["checks"]
     assert [one["status"] for one in checks] == ["failed", "skipped", "skipped", "failed", "failed"]
-    assert "mon modèle.py:12" in checks[0]["reason"]
+    assert "mon modèle.py:19" in checks[0]["reason"]
 
 
 def test_explain_gives_line_cause_and_remedy():
     outcome = run("explain", "mon modèle.py:branching", "--html", "le rapport.html")
     assert outcome.exit_code == 0
     for text in (outcome.stdout, Path("le rapport.html").read_text()):
-        assert "mon modèle.py:12" in text
+        assert "mon modèle.py:19" in text
         assert "torch.cond" in text
     (only,) = as_json("explain", "mon modèle.py:branching")["graph_breaks"]
-    assert only["line"].endswith("mon modèle.py:12")
+    assert only["line"].endswith("mon modèle.py:19")
 
 
 def test_accuracy_gives_the_cost_of_each_layer():
@@ -240,7 +240,7 @@ def test_run_refuses_malformed_inputs(package, arguments, cause):
 def test_inspect_loads_no_code(package, monkeypatch):
     monkeypatch.setattr(ctypes, "CDLL", None)
     described = as_json("inspect", package)
-    assert (described["format"], described["targets"], described["torch"]) == (1, [BEST], None)
+    assert (described["format"], described["targets"], described["torch"]) == (2, [BEST], None)
     assert "x: float32[2, 3]" in run("inspect", package).stdout
 
 

@@ -76,7 +76,8 @@ def test_new_floats_need_no_torch(packaged, bare_python):
     script = """
         import json, sys, numpy as np, lampwork as lw
         model = lw.load(sys.argv[1])
-        model.load_weights({"layer.weight": np.sin(np.arange(8192.0) ** 2 + 1).astype(np.float16).reshape(64, 128)})
+        squares = np.square(np.arange(8192, dtype=np.float32)).astype(np.float64)
+        model.load_weights({"layer.weight": np.sin(squares + 1).astype(np.float16).reshape(64, 128)})
         print(json.dumps(model(np.ones((2, 128), np.float32)).tolist()))
     """
     assert error(torch.tensor(bare_python(script, package.path)), Quantized(phase=1)(torch.ones(2, 128))) < 0.1
