@@ -12,7 +12,7 @@ PIP := $(BIN)/python -m pip install --disable-pip-version-check --quiet
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist worksteal
 WHAT ?= compare
 
-.PHONY: help demo test test-slow test-torches lint format bench conformance fuzz fuzz-python gpu gpu-wheels tools
+.PHONY: help demo test test-slow test-torches lint format bench conformance architectures fuzz fuzz-python gpu gpu-wheels tools
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-13s %s\n", $$1, $$2 }' Makefile
@@ -42,6 +42,11 @@ bench: $(VENV)/.has-extra-peers ## Run one benchmark, as in `make bench WHAT=att
 
 conformance: $(VENV)/.has-extra-test ## Run torch's operator samples, and write docs/internals/operators.md
 	$(BIN)/python -m tests.lowering.conformance.sweep $(ARGS)
+
+# timm needs torchvision, whose wheels suit only PyPI's own build of torch. So this has an environment of its own.
+architectures: ## Compile and export a tiny model of each of many architectures, and write docs/architectures.md
+	$(MAKE) VENV=.venv-vision TORCH=torch .venv-vision/.has-extra-vision
+	.venv-vision/bin/python -m benchmarks.architectures $(ARGS)
 
 # The sanitizer must be loaded before Python, and the C++ library with it, or torch's exceptions would abort.
 fuzz: $(VENV)/.has-extra-test ## Run random tensor programs, with the C under AddressSanitizer and UBSan (needs gcc)

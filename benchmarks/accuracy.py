@@ -15,7 +15,6 @@ from torch import Tensor, nn
 import lampwork as lw
 from benchmarks import real_inputs, workloads
 from benchmarks.output import RESULTS, describe_machine, markdown_table, publish
-from lampwork.ir.formats import Layout
 
 CASES = {
     "int8": ("HuggingFaceTB/SmolLM2-135M-Instruct", "Q8_0"),
@@ -40,7 +39,7 @@ def predictions(forward: Callable[..., Tensor], passages: Tensor) -> Tensor:
 
 def linear_bits(model: nn.Module) -> float:
     layers = [one for one in model.modules() if isinstance(one, nn.Linear) and one is not model.get_output_embeddings()]
-    layouts = [Layout.from_words(layer.weight_layout) for layer in layers]
+    layouts = [layer.layout_of("weight") for layer in layers]
     return 8 * sum(one.bytes for one in layouts) / sum(one.weights for one in layouts)
 
 

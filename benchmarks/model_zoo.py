@@ -9,6 +9,7 @@ import transformers
 from torch import Tensor
 
 from benchmarks.mobilenet_v3 import MobileNetV3
+from benchmarks.speech import Transcriber
 from benchmarks.workloads import FirstOutput, Workload, pretrained, tokens
 
 
@@ -83,6 +84,22 @@ def small_swin() -> Workload:
     return vision(transformers.SwinModel(transformers.SwinConfig(depths=[2, 2, 2, 2])), 1, 224, 224)
 
 
+def lstm(batch: int) -> Workload:
+    model = torch.nn.LSTM(256, 512, num_layers=2, bidirectional=True, batch_first=True)
+    return FirstOutput(model, "input"), (torch.randn(batch, 100, 256),)
+
+
+def mixture_of_experts() -> Workload:
+    sizes = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8, "num_key_value_heads": 2}
+    model = transformers.MixtralModel(transformers.MixtralConfig(num_hidden_layers=4, **sizes))
+    return FirstOutput(model, "input_ids", use_cache=False), tokens(1, 32)[:1]
+
+
+def speech() -> Workload:
+    model = Transcriber()
+    return model, (0.1 * torch.randn(1, model.samples),)
+
+
 MODELS: dict[str, Callable[[], Workload]] = {
     "distilbert": lambda: text_encoder("distilbert/distilbert-base-uncased", 3, 37),
     "roberta": lambda: text_encoder("FacebookAI/roberta-base", 5, 19),
@@ -101,6 +118,10 @@ MODELS: dict[str, Callable[[], Workload]] = {
     "efficientnet": small_efficientnet,
     "segformer": lambda: vision(transformers.SegformerModel(transformers.SegformerConfig()), 1, 288, 224),
     "swin": small_swin,
+    "lstm": lambda: lstm(1),
+    "lstm-16": lambda: lstm(16),
+    "experts": mixture_of_experts,
+    "speech": speech,
 }
 
 

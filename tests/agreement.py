@@ -6,7 +6,11 @@ import torch
 from torch import Tensor
 
 import lampwork as lw
+from lampwork.dispatch.backends.native import NativeBackend
+from lampwork.ir.interpreter import interpret
+from lampwork.support import config
 from lampwork.support.trees import leaves, map_leaves
+from lampwork.targets.cpu.target import CpuTarget
 
 
 def outcomes(function, calls):
@@ -76,3 +80,22 @@ def assert_agrees(function, *calls, **options):
     """Each call is a tuple of arguments. All must be native and in one graph, unless the options say otherwise."""
     options = {"fullgraph": True, "strict": True} | options
     return assert_builder_agrees(lambda: (function, map_leaves(twin, calls)), **options)
+
+
+def assert_native(function, *calls, **options):
+    """As `assert_agrees`, for calls that raise nothing: one graph takes them all, and none is made again eagerly."""
+    compiled = assert_agrees(function, *calls, **{"dynamic": len(calls) > 1, "atol": 1e-4, "rtol": 1e-4} | options)
+    report = lw.explain(compiled)
+    assert (report.graphs, [note for note in report.notes if "eagerly" in note]) == (1, [])
+    return compiled
+
+
+def interpreted(graph, inputs):
+    """A backend that runs the passes, and then the reference interpreter."""
+    options = config.resolve(strict=True)
+
+    def finish(lowered):
+        graph = lowered.schedule(CpuTarget(options)).schedule.graph
+        return lambda *arguments: interpret(graph, arguments)
+
+    return NativeBackend(options, finish).for_graph(graph, inputs).run

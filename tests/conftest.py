@@ -109,3 +109,20 @@ def _hooks_do_not_fail(monkeypatch):
     monkeypatch.setattr(records.Untraceable, "__init__", note)
     yield
     assert not faults, faults[0]
+
+
+@pytest.fixture
+def without_gradients():
+    with torch.no_grad():
+        yield
+
+
+@pytest.fixture
+def packaged(tmp_path):
+    """Exports for this CPU alone, and loads."""
+
+    def export_and_load(model, *args, **keywords):
+        target = runnable_instruction_sets()[0].name
+        return lw.load(lw.export(model, *args, path=tmp_path / "model.lwp", targets=[target], **keywords))
+
+    return export_and_load

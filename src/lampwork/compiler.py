@@ -14,10 +14,10 @@ from torch import fx
 
 from lampwork.frontend.aten.expansion import expand
 from lampwork.ir.aten_calls import Expansion
-from lampwork.ir.nodes import Dequantize, Graph, SourceLine
+from lampwork.ir.nodes import Dequantize, Graph
 from lampwork.ir.printer import format_graph
 from lampwork.ir.verifier import verify
-from lampwork.lowering.graphs import lower
+from lampwork.lowering.graphs import Fallback, lower
 from lampwork.lowering.table import TABLE
 from lampwork.runtime.executable import Run
 from lampwork.schedule.passes.freezing import Freezing
@@ -47,8 +47,7 @@ class Lowered:
     """The IR, before any pass."""
 
     graph: Graph
-    fallbacks: list[tuple[str, SourceLine | None]]
-    """The built-in operators that were left to torch, random draws aside."""
+    fallbacks: list[Fallback]
     written: set[int]
     """The positions of the arguments that it writes to."""
     freezing: Freezing | None

@@ -16,6 +16,7 @@ import lampwork as lw
 from lampwork.cli import bench, demo
 from lampwork.cli.app import app
 from lampwork.targets.cpu.instruction_sets import runnable_instruction_sets
+from tests import libraries
 from tests.redis_server import free_port
 
 pytestmark = pytest.mark.usefixtures("own_folder")
@@ -199,6 +200,27 @@ def test_a_hugging_face_folder_exports_with_open_sizes(kind, inputs):
     exported = as_json("export", "un dossier", "--target", BEST)
     assert (exported["path"], exported["agrees"], exported["torch"]) == ("un dossier.lwp", True, None)
     assert {one["name"]: one["shape"] for one in exported["inputs"]} == inputs
+
+
+def save_timm_model(folder):
+    timm = pytest.importorskip("timm")
+    timm.models._hub.save_for_hf(timm.create_model("test_resnet"), folder, safe_serialization=True)
+
+
+@pytest.mark.parametrize(
+    ("save", "inputs", "result"),
+    [
+        (lambda folder: libraries.embedder().save(folder), ["input_ids", "attention_mask"], [None, 16]),
+        (lambda folder: libraries.pipeline().save_pretrained(folder), ["sample", "timestep"], [None, 3, 8, 8]),
+        (save_timm_model, ["x"], [None, 1000]),
+    ],
+    ids=["sentence-transformers", "diffusers", "timm"],
+)
+def test_the_folders_of_other_libraries_export(save, inputs, result):
+    save("model")
+    exported = as_json("export", "model", "--target", BEST)
+    assert (exported["agrees"], exported["torch"]) == (True, None)
+    assert ([one["name"] for one in exported["inputs"]], exported["outputs"][0]["shape"]) == (inputs, result)
 
 
 @pytest.mark.parametrize(

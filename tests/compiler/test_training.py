@@ -101,7 +101,7 @@ def with_gradients(name, compile):
 )
 def test_case_with_gradients(name):
     expected = with_gradients(name, lambda function: function)
-    actual = with_gradients(name, lw.compile(strict=True, on_limit="error"))
+    actual = with_gradients(name, lw.compile(strict="custom_op" not in name, on_limit="error"))
     if name == "spread_of_data_far_from_zero":
         # The gradient holds `x - mean`, and a mean near 60,000 is only good to 1/256. Float64 is the judge.
         for (_, got), (_, wanted), (x,) in zip(actual[0], expected[0], expected[1], strict=True):

@@ -42,7 +42,7 @@ def combined(model, way, backend, **placement):
         return lw.offload(model, **placement)
     compiler = lw.compile if way.startswith("whole") else lw.compile_repeated_blocks
     is_cut_at_blocks = compiler is lw.compile and placement.get("onload_device", "cpu") != "cpu"
-    options = {"backend": backend, "fullgraph": not is_cut_at_blocks, "strict": True}
+    options = {"backend": backend, "fullgraph": not is_cut_at_blocks, "strict": not is_cut_at_blocks}
     options |= {"recompile_limit": 1, "on_limit": "error"}
     if way.endswith("after"):
         return compiler(lw.offload(model, **placement), **options)

@@ -11,7 +11,6 @@ import pytest
 import torch
 
 import lampwork as lw
-from lampwork.targets.cpu.instruction_sets import runnable_instruction_sets
 
 TORCH = Path(torch.__file__).parent
 
@@ -20,19 +19,6 @@ TORCH = Path(torch.__file__).parent
 def _fresh_start():
     lw.reset()
     torch.manual_seed(0)
-
-
-@pytest.fixture
-def packaged(tmp_path):
-    """Exports for this CPU alone, and loads."""
-
-    def export_and_load(model, *args, **keywords):
-        path = lw.export(
-            model, *args, path=tmp_path / "model.lwp", targets=[runnable_instruction_sets()[0].name], **keywords
-        )
-        return lw.load(path)
-
-    return export_and_load
 
 
 @pytest.fixture(scope="session")

@@ -179,7 +179,7 @@ def test_each_instance_has_its_own_buffers(packaged):
 
 def needs_torch(x, scale):
     chosen = torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
-    return F.dropout(chosen, 0.5) + torch.fft.rfft(x).abs().sum() * scale.mul_(2)
+    return F.dropout(chosen, 0.5) + torch.linalg.svdvals(x).sum() * scale.mul_(2)
 
 
 def test_what_is_left_to_torch(packaged):
@@ -193,7 +193,7 @@ def test_what_is_left_to_torch(packaged):
             )
             outcomes.append((torch.as_tensor(result), scale))
         assert_close(outcomes[1:], outcomes[:1] * 2)
-    with pytest.raises(lw.UnsupportedError, match="fft"):
+    with pytest.raises(lw.UnsupportedError, match="svd"):
         packaged(needs_torch, (X, torch.ones(1)), strict=True)
 
 
@@ -213,7 +213,7 @@ def test_attention_and_half_precision(packaged):
         return lw.attention(x, x, x, varlen=varlen, causal=True)
 
     x = torch.randn(1, 12, 2, 8, dtype=torch.bfloat16)
-    package, varlen = packaged(function, (x, lw.Varlen.from_lengths([5, 7]))), lw.Varlen.from_lengths([11, 1])
+    package, varlen = packaged(function, (x, lw.Varlen.from_lengths([5, 7]))), lw.Varlen.from_lengths([8, 1, 0, 3])
     assert_close(package(x, varlen), function(x, varlen))
     with pytest.raises(ValueError, match="query_offsets end at 20, but the query has 12 tokens"):
         package(x, lw.Varlen.from_lengths([10, 10]))

@@ -21,7 +21,7 @@ PIP = "-m", "pip", "--quiet", "--disable-pip-version-check"
 
 
 def test_the_declared_versions_of_torch_are_the_tested_ones():
-    (declared,) = [one for one in metadata.requires("lampwork") if one.startswith("torch")]
+    (declared,) = [one for one in metadata.requires("lampwork") if re.match(r"torch\b", one)]
     (least,), (past,) = (re.findall(rf"{sign}2\.(\d+)", declared) for sign in (">=", "<"))
     assert tuple(f"2.{minor}" for minor in range(int(least), int(past))) == TESTED
     (made,) = re.findall(r"^TESTED_TORCHES := (.*)", (ROOT / "Makefile").read_text(), re.MULTILINE)

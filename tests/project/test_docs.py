@@ -1,6 +1,7 @@
 """Each page's Python examples run, in order, among the names that its prose takes for granted."""
 
 import contextlib
+import importlib.util
 import math
 import re
 import runpy
@@ -17,7 +18,7 @@ from lampwork import compiler
 from lampwork.lowering.table import TABLE
 from lampwork.schedule.scheduling import COMMON_PASSES
 from lampwork.targets.cpu.listing import Listing
-from tests import diffusion
+from tests import diffusion, libraries
 
 pytestmark = pytest.mark.usefixtures("own_folder")
 
@@ -27,6 +28,11 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), ROOT / "CHANGEL
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def can_run(example):
+    lacks_timm = "timm" in example and not importlib.util.find_spec("timm")  # `make architectures` has it
+    return not lacks_timm and ("cuda" not in example or torch.cuda.is_available())
 
 
 def language_model():
@@ -88,8 +94,24 @@ def for_semantics(monkeypatch):
     assert model.weight.grad is not None
 
 
-def for_serving(monkeypatch):
-    yield {"llm": language_model(), "inputs": {"input_ids": torch.ones(1, 3).long()}}
+def for_recipes(monkeypatch):
+    """Tiny models take the place of those that the page would download."""
+    import sentence_transformers
+    import transformers
+
+    language_model().save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    libraries.embedder().save("sentence-transformers/all-MiniLM-L6-v2")
+    libraries.pipeline().save_pretrained("google/ddpm-cifar10-32")
+    inputs = {"input_ids": torch.arange(3, 8)[None]}
+    names = yield {"inputs": inputs, "images": torch.randn(2, 3, 64, 64)}
+    llm = transformers.AutoModelForCausalLM.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    assert names["tokens"].equal(llm.generate(**inputs, max_new_tokens=4))
+    embedder = sentence_transformers.SentenceTransformer("sentence-transformers/all-MiniLM-L6-v2")
+    expected = embedder.encode(["a short one", "and a somewhat longer sentence"])
+    torch.testing.assert_close(names["embeddings"], expected)
+    compiled = [names[name] for name in ("llm", "embedder", "classifier", "adapted", "small") if name in names]
+    for report in map(lw.explain, (*compiled, names["pipeline"].unet)):
+        assert (report.kernels > 0, report.fallback_ops, report.graph_breaks, report.ran_eagerly) == (True, [], [], [])
 
 
 def for_debugging(monkeypatch):
@@ -109,7 +131,7 @@ def test_the_examples_run(page, monkeypatch):
     names |= {"model": mlp(), "x": torch.randn(2, 4), "y": torch.randn(2, 4)} | next(setting)
     with contextlib.closing(setting):
         for number, example in enumerate(examples(page)):
-            if "cuda" not in example or torch.cuda.is_available():
+            if can_run(example):
                 Path(f"example_{number}.py").write_text(example)
                 names = runpy.run_path(f"example_{number}.py", names)
         with contextlib.suppress(StopIteration):

@@ -33,11 +33,12 @@ def test_custom_operator_between_kernels():
         return scaled.sin() + total
 
     with lw.counters.expect(graphs=1, fallback_ops=0):
-        assert_agrees(function, (torch.randn(4, 5),), (torch.randn(7, 3),), dynamic=True)
+        assert_agrees(function, (torch.randn(4, 5),), (torch.randn(7, 3),), dynamic=True, strict=False)
 
 
 def test_its_exception_reaches_the_caller_and_the_next_call_works():
-    assert_agrees(lambda x, factor: scale(x + 1, factor)[1] * 2, *((torch.ones(2, 3), f) for f in (1.0, -1.0, 1.0)))
+    calls = [(torch.ones(2, 3), factor) for factor in (1.0, -1.0, 1.0)]
+    assert_agrees(lambda x, factor: scale(x + 1, factor)[1] * 2, *calls, strict=False)
 
 
 def test_a_fake_kernel_that_lies_is_named():

@@ -56,39 +56,35 @@ class Generator:
         return report.graphs
 
 
-@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize("cache", ["static", pytest.param("default", marks=slow)])
 @slow_with_inductor
-def test_three_graphs_serve_every_prompt_and_length(cache, device):
+def test_two_graphs_serve_every_prompt_and_length(cache, device):
     generator = Generator("llama", cache, device=device)
     generator.check([5], 20)
     assert generator.graphs() == 2
     for length, new_tokens in [(7, 30), (11, 3), (2, 45), (5, 20)]:
         generator.check([length], new_tokens)
     generator.check([6], 12, do_sample=True, top_p=0.9)
-    assert generator.graphs() == 3
+    assert generator.graphs() == 2
 
 
-@pytest.mark.parametrize("cache", ["static", pytest.param("default", marks=slow)])
+@slow
+@pytest.mark.parametrize("cache", CACHES)
 def test_padded_batches_and_beams(cache):
     generator = Generator("gpt2", cache)
     generator.check([6, 4, 1], 8)
     generator.check([6, 4, 1], 8, num_beams=2)
     generator.check([3, 9], 12, do_sample=True)
-    assert generator.graphs() <= 6
+    assert generator.graphs() == 2
 
 
-@pytest.mark.parametrize(
-    ("family", "cache"),
-    [
-        ("mistral", "static"),
-        pytest.param("mistral", "default", marks=slow),
-        *(pytest.param(name, cache, marks=slow) for name in ("qwen2", "qwen3", "gemma2", "gpt2") for cache in CACHES),
-    ],
-)
+@slow
+@pytest.mark.parametrize("cache", CACHES)
+@pytest.mark.parametrize("family", ["mistral", "qwen2", "qwen3", "gemma2", "gpt2"])
 def test_other_families(family, cache):
     generator = Generator(family, cache)
     generator.check([5], 24)
-    assert generator.graphs() <= (5 if "sliding_window" in FAMILIES[family] else 2)  # the code branches as it fills
+    assert generator.graphs() <= (3 if "sliding_window" in FAMILIES[family] else 2)
 
 
 @slow

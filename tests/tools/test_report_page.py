@@ -16,9 +16,9 @@ SCRIPT = f"""
 import torch
 
 def model(x, weight):
-    hidden = torch.softmax(x @ weight, -1) @ weight  # {MARKUP}
+    hidden = torch.softmax(x @ weight, -1).sin() @ weight  # {MARKUP}
     print(end="")
-    return torch.linalg.cross(hidden[:, :3], hidden[:, 3:6]).lgamma() + torch.fft.rfft(hidden).real.sum()
+    return torch.linalg.cross(hidden[:, :3], hidden[:, 3:6]).lgamma() + torch.linalg.svdvals(hidden).sum()
 """
 
 
@@ -64,7 +64,7 @@ def test_every_part_is_there_and_text_stays_text(opened):
     assert all(text in page.inner_text("#breaks") for text in ("<b>model.py:6", "print", "is_compiling"))
     assert all(text in page.inner_text("#recompiles") for text in ("<b>model.py:4", "actual 6", "dynamic"))
     assert page.locator("#misses .cause").count() > 0
-    assert all(text in page.inner_text("#fallbacks") for text in ("fft", "<b>model.py:7"))
+    assert all(text in page.inner_text("#fallbacks") for text in ("svd", "<b>model.py:7"))
     assert page.locator("#roofline circle").count() > 0
 
     program = page.locator(".program").first

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
@@ -26,19 +26,24 @@ class Varlen:
     ) -> None:
         self.query_offsets = with_varying_length(_integers("query_offsets", query_offsets))
         self.key_offsets = with_varying_length(_integers("key_offsets", key_offsets))
-        if len(self.query_offsets) != len(self.key_offsets) or len(self.query_offsets) < 1:
+        if self.query_offsets.shape != self.key_offsets.shape or self.query_offsets.shape[0] < 1:
             raise ValueError(
                 "query_offsets and key_offsets must each have one entry more than there are sequences, "
                 f"but they have {len(self.query_offsets)} and {len(self.key_offsets)}"
             )
         self.maxima = torch.stack([_integer("max_query", max_query), _integer("max_key", max_key)])
 
+    @staticmethod
+    def export_shapes() -> list[Any]:
+        """Its entry in `dynamic_shapes`, unless the caller gives one."""
+        return [{0: torch.export.Dim.AUTO}, {0: torch.export.Dim.AUTO}, None]
+
     @classmethod
     def from_lengths(cls, query_lengths: Integers, key_lengths: Integers | None = None) -> Varlen:
         """Without `key_lengths`, each sequence has as many keys as queries."""
         queries = _integers("query_lengths", query_lengths)
         keys = queries if key_lengths is None else _integers("key_lengths", key_lengths)
-        if len(queries) != len(keys):
+        if queries.shape != keys.shape:
             raise ValueError(f"there are {len(queries)} query_lengths, but {len(keys)} key_lengths")
         queries, keys = F.pad(queries, (1, 0)), F.pad(keys, (1, 0))
         return cls(queries.cumsum(0, dtype=torch.int32), keys.cumsum(0, dtype=torch.int32), queries.max(), keys.max())

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from torch.export import Dim
 
@@ -14,6 +15,7 @@ from lampwork.cli.packages import inspect
 from lampwork.cli.terminal import Announce, Outcome, quiet, refusing
 from lampwork.packaging.container import SUFFIX
 from lampwork.store.files import unused_path
+from lampwork.support.pytorch.pytrees import map_leaves
 from lampwork.tools.diagnosis.comparison import compare, observe, tolerance_for
 
 
@@ -25,7 +27,7 @@ def export(
     if model.varying and not static:
         args, kwargs = model.repeated(2)  # torch fixes a size whose example is 1
         arguments = args, dict(kwargs)
-        shapes = {name: dict.fromkeys(model.varying.get(name, (0,)), Dim.AUTO) for name in kwargs}
+        shapes = {name: _open(one, model.varying.get(name, (0,))) for name, one in kwargs.items()}
     announce("Exporting")
     with quiet(), refusing("the model cannot be exported", besides=(lw.LampworkError, OSError)):
         lw.export(model.program or call.target, *arguments, path=path, dynamic_shapes=shapes, targets=targets or None)
@@ -40,3 +42,7 @@ def export(
     comparison = compare(observe(call, package), eager, tolerance_for(call, tolerance))
     rows = [*described.rows, agreement_row(comparison)]
     return Outcome({**described.data, **agreement_data(comparison)}, rows, passed=comparison.difference is None)
+
+
+def _open(argument: Any, dimensions: Sequence[int]) -> Any:
+    return map_leaves(lambda _: dict.fromkeys(dimensions, Dim.AUTO), argument)

@@ -1,7 +1,8 @@
-"""A transformers model from its id or folder, with an input made up to suit it. No code from the hub is run."""
+"""A model from its Hugging Face id or folder, with an input made up to suit it. No code from the hub is run."""
 
 from __future__ import annotations
 
+import functools
 import importlib.util
 import inspect
 import json
@@ -12,6 +13,7 @@ from typing import Any
 
 import torch
 
+from lampwork.cli.diffusion import diffusion_example
 from lampwork.cli.terminal import BadInput, cause_of, quiet, refusing
 from lampwork.frontend.dynamo.records import Call
 
@@ -26,34 +28,73 @@ def builder(name: str) -> Callable[[], Call]:
     is_folder = Path(name).is_dir()
     if not is_folder and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII):
         raise BadInput(f"there is no file or folder {name!r}, and that is not the form of a Hugging Face id")
-    if importlib.util.find_spec("transformers") is None:
-        raise BadInput(f"{name} would be loaded by transformers, which is not installed: pip install transformers")
-    with quiet():
-        path = Path(name, "config.json") if is_folder else _download_config(name)
-    with refusing(f"{name} has no config.json that can be read"):
-        if "_diffusers_version" in json.loads(path.read_bytes()):
-            raise BadInput(f"{name} is a diffusers model, whose inputs cannot be guessed; {_INSTEAD}")
+    if not is_folder:
+        _require("huggingface_hub", name, "transformers")
+    part, config = _find_config(name, is_folder)
+    library, load, make_example = "transformers", functools.partial(_load, name), transformers_example
+    if "_diffusers_version" in config or part:
+        library, load, make_example = (
+            "diffusers",
+            functools.partial(_load_diffusers, name, part, config),
+            diffusion_example,
+        )
+    elif "pretrained_cfg" in config:
+        library, load, make_example = "timm", functools.partial(_load_timm, name, is_folder), _timm_example
+    elif importlib.util.find_spec("sentence_transformers") and _has_file(name, is_folder, "modules.json"):
+        load, make_example = (
+            functools.partial(SentenceEmbedder, name),
+            lambda model: transformers_example(model.model[0].auto_model),
+        )
+    _require(library, name, library)
 
     def build() -> Call:
         with quiet(), refusing(f"{name} cannot be loaded"):
-            model = _load(name)
+            model = load().eval()
         with refusing(f"no input could be made up for {name}; {_INSTEAD}"):
-            return Call(model, (), _example(model))
+            return Call(model, (), make_example(model))
 
     return build
 
 
-def _download_config(name: str) -> Path:
+def _require(module: str, name: str, package: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise BadInput(f"{name} would be loaded by {package}, which is not installed: pip install {package}")
+
+
+def _find_config(name: str, is_folder: bool) -> tuple[str, dict[str, Any]]:
+    """Of a diffusion pipeline it is the denoiser's, which takes nearly all the time. Also returns its subfolder."""
+
+    def read(file: str) -> dict[str, Any]:
+        with quiet():
+            path = Path(name, file) if is_folder else _download(name, file)
+        with refusing(f"{name} has no {file} that can be read"):
+            return dict(json.loads(path.read_bytes()))
+
+    if _has_file(name, is_folder, "config.json") or not _has_file(name, is_folder, "model_index.json"):
+        return "", read("config.json")
+    part = "unet" if "unet" in read("model_index.json") else "transformer"
+    return part, read(f"{part}/config.json")
+
+
+def _has_file(name: str, is_folder: bool, file: str) -> bool:
+    try:
+        with quiet():
+            return (Path(name, file) if is_folder else _download(name, file)).exists()
+    except BadInput:
+        return False
+
+
+def _download(name: str, file: str) -> Path:
     from huggingface_hub import errors, hf_hub_download
 
     try:
-        return Path(hf_hub_download(name, "config.json"))
+        return Path(hf_hub_download(name, file))
     except errors.GatedRepoError:
         fault = f"{name} is gated, so accept its terms on Hugging Face and run `hf auth login`"
     except errors.RepositoryNotFoundError:
         fault = f"there is no folder {name}, and Hugging Face has no model of that name that you may read"
     except errors.RemoteEntryNotFoundError:
-        fault = f"Hugging Face has no transformers model named {name}; check the name, or {_INSTEAD}"
+        fault = f"Hugging Face has no {file} for {name}; check the name, or {_INSTEAD}"
     except Exception as error:
         if response := getattr(error.__cause__ or error, "response", None):
             fault = f"Hugging Face refuses to give {name} (HTTP {response.status_code}); check the name"
@@ -72,12 +113,42 @@ def _load(name: str) -> Any:
     saved_as = getattr(transformers, (config.architectures or [""])[0], None)
     is_model = isinstance(saved_as, type) and issubclass(saved_as, transformers.PreTrainedModel)
     for part in (config, config.get_text_config(decoder=True)):
-        part.use_cache = False  # a cache is an object, which a package cannot return
+        part.use_cache = False  # so that eager returns what a package does
     kind: Any = saved_as if is_model else transformers.AutoModel
-    return kind.from_pretrained(name, config=config, dtype=torch.float32, trust_remote_code=False).eval()
+    return kind.from_pretrained(name, config=config, dtype=torch.float32, trust_remote_code=False)
 
 
-def _example(model: Any) -> dict[str, torch.Tensor]:
+def _load_diffusers(name: str, part: str, config: dict[str, Any]) -> Any:
+    import diffusers
+
+    kind: Any = getattr(diffusers, config["_class_name"])
+    return kind.from_pretrained(name, subfolder=part or None, torch_dtype=torch.float32)
+
+
+def _load_timm(name: str, is_folder: bool) -> Any:
+    return importlib.import_module("timm").create_model(
+        f"{'local-dir' if is_folder else 'hf-hub'}:{name}", pretrained=True
+    )
+
+
+def _timm_example(model: Any) -> dict[str, torch.Tensor]:
+    return {"x": torch.randn(1, *model.pretrained_cfg["input_size"])}
+
+
+class SentenceEmbedder(torch.nn.Module):
+    """A sentence-transformers model from tokens to embeddings, with its pooling and normalising."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self.model: Any = (
+            importlib.import_module("sentence_transformers").SentenceTransformer(name, device="cpu").float()
+        )
+
+    def forward(self, input_ids: torch.Tensor, attention_mask: torch.Tensor) -> Any:
+        return self.model({"input_ids": input_ids, "attention_mask": attention_mask})["sentence_embedding"]
+
+
+def transformers_example(model: Any) -> dict[str, torch.Tensor]:
     config, main = model.config, model.main_input_name
     takes, inputs = inspect.signature(model.forward).parameters, {}
     if main == "input_ids":

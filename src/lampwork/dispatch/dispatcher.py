@@ -9,15 +9,16 @@ import functools
 import inspect
 import os
 import threading
-import warnings
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from lampwork.dispatch import generation, survey
 from lampwork.dispatch.archive import Archive, Definition
 from lampwork.dispatch.backends.choice import warm_up
+from lampwork.dispatch.eager_methods import unwatched
 from lampwork.dispatch.entries.guard_failures import nearest_failure
 from lampwork.dispatch.entries.interpreter import MISS, extension
 from lampwork.dispatch.entries.linker import LinkedEntry, Mismatch, link
@@ -30,8 +31,9 @@ from lampwork.frontend.dynamo.source_names import SourceNames, count_wrappers
 from lampwork.runtime.executable import NeedsTracing
 from lampwork.runtime.restart import GraphFailed
 from lampwork.support.config import PRIVATE, Options, resolve
-from lampwork.support.errors import FakeKernelError, PerformanceWarning, UnsupportedError
+from lampwork.support.errors import FakeKernelError, UnsupportedError, warn_of_performance
 from lampwork.support.phases import phase
+from lampwork.support.pytorch import operator_log
 from lampwork.support.pytorch.literals import Inexpressible
 from lampwork.support.pytorch.state import observer, opaque_to_dynamo
 
@@ -101,6 +103,8 @@ class DispatchState:
     sizes: SizeHistory | None = None
     may_load: bool = True
     """False once a graph that was loaded has proved unable to take a call."""
+    surveys: int = 0
+    """How many of the next calls are to be surveyed: the first for what runs in torch, and the second for its time."""
     lock: threading.RLock = dataclasses.field(default_factory=threading.RLock)
     """Held while a graph is loaded or traced."""
 
@@ -123,20 +127,36 @@ class Dispatcher:
         self.source_names = SourceNames(self.definition.code, self.signature.positional, count_wrappers(function))
         self.scope = _globals_of(function)
         self.checks_dims = True
+        self.parts: dict[type, Dispatcher] = {}
+        """Those of the submodules that a library calls by themselves, by class."""
+        self.steps = generation.Steps(function) if generation.can_generate(function) else None
+        self.asked = ""
+        """More `dynamic_sources`, for every call."""
         self.forget()
         _dispatchers.add(self)
 
     def forget(self) -> None:
-        log = CompileLog(self.options, self.signature.positional, self.dynamic)
+        log = CompileLog(self.options, self.signature.positional, self.dynamic, self.name)
         profile = ProfileKeeper(self.name, self.source_names, self.options, self.varying, static=self.dynamic is False)
         self.state = DispatchState(log, profile, exhausted=not self.options.enabled)
 
     @opaque_to_dynamo
-    def dispatch(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_fresh: bool = False) -> Any:
-        """`is_fresh` says that a graph has just been traced for this very call."""
+    def dispatch(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_dynamo_compiling():  # something around this call is being compiled, and takes it in
             return target(*args, **kwargs)
+        if self.steps and (cache := generation.cache_of(kwargs)) is not None:
+            model = getattr(target, "__self__", target)
+            result = self._run(target, args, self.steps.even_out(model, kwargs, cache))
+            self.steps.learn(model, cache)
+            return result
+        return self._run(target, args, kwargs)
+
+    @opaque_to_dynamo
+    def _run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], is_fresh: bool = False) -> Any:
+        """`is_fresh` says that a graph has just been traced for this very call."""
         state = self.state
+        if state.surveys:
+            return self._survey(state, Call(target, args, kwargs), is_fresh)
         for linked in state.entries:
             try:
                 if (result := linked.interpreter.run(target, args, kwargs)) is not MISS:
@@ -149,14 +169,32 @@ class Dispatcher:
                     break
                 state.discard(linked)  # what the fake kernel reads may have changed
         else:
-            return self._miss(state, Call(target, args, kwargs))
+            with unwatched():
+                return self._miss(state, Call(target, args, kwargs))
         return self._restart(state, Call(target, args, kwargs), error)
+
+    def _survey(self, state: DispatchState, call: Call, is_fresh: bool) -> Any:
+        log, due = state.log, state.surveys
+        if log.refusal:
+            raise UnsupportedError(log.refusal)
+        is_native = self.options.backend in ("auto", "native") and not torch.cuda.is_initialized()
+        uses_torch = state.pieces or any(one.fallback_ops or one.custom_ops for one in log.executables)
+        watching: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        if is_native and survey.can_survey() and not observer():
+            watching = survey.listing_operators(log, call.target) if due > 1 and uses_torch else survey.timing(log)
+        state.surveys = 0
+        try:
+            with watching:
+                return self._run(*call, is_fresh=is_fresh)
+        finally:
+            state.surveys = due if log.refusal else max(state.surveys, due - 1)
 
     def _restart(self, state: DispatchState, call: Call, error: Exception) -> Any:
         """Runs a call eagerly after its graph failed. Call it outside the handler, or the two errors are chained."""
         if isinstance(error, FakeKernelError):
             raise error
-        result = call.run_eagerly()
+        with operator_log.paused():
+            result = call.run_eagerly()
         state.log.note(f"a call ran eagerly, because its graph failed: {str(error).partition(chr(10))[0]}")
         return result
 
@@ -184,7 +222,8 @@ class Dispatcher:
         except Untraceable as failure:
             cause, raised = failure.cause, failure.raised
         else:
-            result = self.dispatch(*call, is_fresh=was_traced)
+            state.surveys = 2
+            result = self._run(*call, is_fresh=was_traced)
             extension.start(self.options)  # only now, so that the first result does not wait for it
             return result
 
@@ -193,7 +232,8 @@ class Dispatcher:
         if self.request.fullgraph:
             raise UnsupportedError(f"{self.name} cannot be compiled with fullgraph=True. {cause}")
         self._give_up_on_one_graph(state, cause)
-        return self.dispatch(*call) if result is MISS else result
+        state.surveys = 2
+        return self._run(*call) if result is MISS else result
 
     def _learn(self, state: DispatchState, call: Call) -> bool:
         """Afterwards something in `state` applies to the call. Returns whether it took a trace."""
@@ -235,7 +275,9 @@ class Dispatcher:
             warm_up(options)
             from lampwork.frontend.dynamo import dynamic_sizes, setup, whole_call
 
-        log, whole = state.log, self.request.fullgraph
+        log, whole = state.log, self.request.fullgraph or options.strict
+        is_step = self.steps and generation.cache_of(call.kwargs) is not None
+        state.profile.asked = generation.VARYING_IN_A_STEP if is_step else self.asked
         with setup.lock, phase("tracing"):
             sizes = state.sizes or dynamic_sizes.SizeHistory(self.dynamic, self.signature.positional, state.profile)
             state.sizes = sizes
@@ -279,7 +321,7 @@ class Dispatcher:
             return
         message = f"{self.name} is in eval mode but was called with gradients on; torch.no_grad() is faster"
         if any(parameter.requires_grad for parameter in module.parameters()) and log.note(message):
-            warnings.warn(message, PerformanceWarning, stacklevel=5)
+            warn_of_performance(message)
 
 
 def _applies(state: DispatchState, call: Call) -> bool:

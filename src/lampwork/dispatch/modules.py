@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import sys
 import types
@@ -14,9 +15,12 @@ from torch import nn
 from torch.compiler import is_dynamo_compiling
 
 from lampwork.dispatch.dispatcher import DISPATCHER, Dispatcher, Request
+from lampwork.dispatch.eager_methods import watch_method
+from lampwork.dispatch.generation import VARYING_IN_AN_ENCODER, with_mask
 from lampwork.support.pytorch.state import opaque_to_dynamo
 
 _ORIGINAL = "_lampwork_original"
+_MODULE_GLOBALS = vars(nn.modules.module)
 _twin_classes: weakref.WeakValueDictionary[int, type[nn.Module]] = weakref.WeakValueDictionary()
 
 
@@ -61,7 +65,7 @@ class ClassDispatcher(Dispatcher):
                 return eager_call(module, *args, **kwargs)
             return dispatch(types.MethodType(eager_call, module), args, kwargs)
 
-        return {"__call__": compiled_call, DISPATCHER: self}
+        return {"__call__": compiled_call, DISPATCHER: self, **_compiling_the_encoder(self.base)}
 
     @functools.cached_property
     def subclass(self) -> type[nn.Module]:
@@ -73,7 +77,16 @@ class ClassDispatcher(Dispatcher):
                 build, arguments = _blank_module, (self,)
             return build, arguments, *state
 
-        subclass = _subclass(self.base, {**self.members(), "__reduce_ex__": reduce})
+        dispatch, eager_forward = self.dispatch, self.base.forward
+
+        @functools.wraps(eager_forward)
+        def forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+            """Some libraries call this directly. A call of the module has been through the dispatcher already."""
+            if is_dynamo_compiling() or sys._getframe(1).f_globals is _MODULE_GLOBALS:
+                return eager_forward(module, *args, **kwargs)
+            return dispatch(types.MethodType(eager_forward, module), args, kwargs)
+
+        subclass = _subclass(self.base, {"forward": forward, **self.members(), "__reduce_ex__": reduce})
         return subclass
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -117,6 +130,12 @@ def _twin_class(base: type[nn.Module]) -> type[nn.Module]:
             return base.forward(twin._lampwork_original, *args, **kwargs)
         return twin._lampwork_dispatcher.dispatch(types.MethodType(base.forward, twin._lampwork_original), args, kwargs)
 
+    def attribute(twin: Any, name: str) -> Any:
+        value = base.__getattr__(twin, name)
+        if not is_dynamo_compiling() and isinstance(value, nn.Module):
+            watch_method(twin, sys._getframe(1), twin._lampwork_dispatcher.state.log)
+        return value
+
     def copier(make_copy: Callable[..., nn.Module]) -> Callable[..., nn.Module]:
         return lambda twin, *memo: _twin(make_copy(twin._lampwork_original, *memo), twin._lampwork_dispatcher)
 
@@ -128,10 +147,15 @@ def _twin_class(base: type[nn.Module]) -> type[nn.Module]:
     calls: dict[str, Any] = (
         {"module": property(compiled_inner)}
         if issubclass(base, nn.parallel.DistributedDataParallel)
-        else {"__call__": compiled_call, "forward": functools.wraps(base.forward)(compiled_forward)}
+        else {
+            "__call__": compiled_call,
+            "forward": functools.wraps(base.forward)(compiled_forward),
+            "__getattr__": attribute,
+        }
     )
     members = {
         **calls,
+        **_compiling_the_encoder(base),
         "__slots__": (_ORIGINAL, DISPATCHER),
         "__new__": lambda _, *args, **kwargs: base(*args, **kwargs),  # as when a Sequential is sliced
         "__copy__": copier(copy.copy),
@@ -139,6 +163,31 @@ def _twin_class(base: type[nn.Module]) -> type[nn.Module]:
         "__reduce_ex__": lambda twin, _: (compile_module, (twin._lampwork_original, twin._lampwork_dispatcher.request)),
     }
     return _subclass(base, members)
+
+
+def _compiling_the_encoder(base: Any) -> dict[str, Any]:
+    """Transformers' `generate` asks a model for its encoder, and calls that by itself."""
+    if not (hasattr(base, "generate") and hasattr(base, "get_encoder")):
+        return {}
+    eager_get, eager_generate = base.get_encoder, base.generate
+
+    @functools.wraps(eager_generate)
+    def generate(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return eager_generate(model, *args, **with_mask(model, args, kwargs))
+
+    @functools.wraps(eager_get)
+    def get_encoder(model: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        encoder = eager_get(model, *args, **kwargs)
+        if is_dynamo_compiling() or not isinstance(encoder, nn.Module) or hasattr(encoder, DISPATCHER):
+            return encoder
+        whole, kind = getattr(model, DISPATCHER), type(encoder)
+        if kind not in whole.parts:
+            dynamic = whole.request.dynamic if isinstance(whole.request.dynamic, bool) else None
+            whole.parts[kind] = ClassDispatcher(kind, dataclasses.replace(whole.request, dynamic=dynamic))
+            whole.parts[kind].asked = VARYING_IN_AN_ENCODER
+        return _twin(encoder, whole.parts[kind])
+
+    return {"get_encoder": get_encoder, "generate": generate}
 
 
 def _subclass(base: type[nn.Module], members: dict[str, Any]) -> type[nn.Module]:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -15,8 +14,9 @@ from lampwork.frontend.dynamo.records import Cause, Undo
 from lampwork.runtime.restart import Undoing, falling_back
 from lampwork.support import logs
 from lampwork.support.counters import counters
-from lampwork.support.errors import PerformanceWarning, RecompileError
+from lampwork.support.errors import RecompileError, UnsupportedError, warn_of_performance
 from lampwork.support.phases import format_phases, phase
+from lampwork.support.pytorch import operator_log
 
 if TYPE_CHECKING:
     from torch import fx
@@ -41,7 +41,10 @@ def no_recompile() -> Iterator[None]:
 class CompileLog:
     """Supervises the traces of one compiled function, and keeps what `explain` reports of them."""
 
-    def __init__(self, options: Options, parameters: Sequence[str] = (), dynamic: Dynamic = None) -> None:
+    def __init__(
+        self, options: Options, parameters: Sequence[str] = (), dynamic: Dynamic = None, name: str = ""
+    ) -> None:
+        self.name = name
         self.executables: list[Executable] = []
         self.recompiles: list[Cause] = []
         self.graph_breaks: list[Cause] = []
@@ -51,6 +54,14 @@ class CompileLog:
         """Why each graph was traced rather than loaded, and why any was not stored."""
         self.seconds: dict[str, float] = {}
         """The time that each phase of compiling has taken."""
+        self.eager_code: list[Cause] = []
+        self.share: float | None = None
+        """Of a call's time, in our kernels."""
+        self.watched: set[object] = set()
+        """The methods that have been watched for submodules that run eagerly."""
+        self.refusal: str | None = None
+        """Under `strict`, why the function can no longer be called."""
+        self._has_warned = False
         self._options, self._parameters, self._dynamic = options, parameters, dynamic
         self._subject: tuple[str, Cause | None] = "", None
         self.compiled: Executable | None = None
@@ -61,7 +72,7 @@ class CompileLog:
         """Times the compiling or loading of a graph."""
         seconds: dict[str, float] = {}
         try:
-            with phase(first_phase, seconds):
+            with phase(first_phase, seconds), operator_log.paused():
                 yield
         finally:
             self.seconds |= {name: self.seconds.get(name, 0.0) + taken for name, taken in seconds.items()}
@@ -77,9 +88,11 @@ class CompileLog:
         message = f"{function} has reached its recompile_limit of {limit} and needs another graph ({failure})"
         if self._options.on_limit == "error":
             raise RecompileError(message)
+        if self._options.strict:
+            raise UnsupportedError(f"strict=True, but {message}")
         if self.note(f"{function} reached its recompile_limit, and calls that no graph fits run eagerly"):
             advice = "Calls that no graph fits will run eagerly. Pass `dynamic`, or raise `recompile_limit`"
-            warnings.warn(f"{message}. {advice}", PerformanceWarning, stacklevel=1)
+            warn_of_performance(f"{message}. {advice}")
         return False
 
     def refuse_if_forbidden(self) -> None:
@@ -129,6 +142,22 @@ class CompileLog:
         # A break is met again in each frame between it and the top, and the first report says the most.
         if all((known.line or known.reason) != (cause.line or cause.reason) for known in self.graph_breaks):
             self.graph_breaks.append(cause)
+
+    def ran_eagerly(self, cause: Cause, lasts: bool = True) -> None:
+        """`lasts` says that every later call would do the same."""
+        if cause not in self.eager_code:
+            self.eager_code.append(cause)
+        if self._options.strict:
+            refusal = f"strict=True, but {cause.reason} ({cause.line})"
+            self.refusal = refusal if lasts else self.refusal
+            self.watched.clear()
+            raise UnsupportedError(refusal)
+
+    def warn_of_torch(self, how_much: str) -> None:
+        self.note(message := f"{how_much} runs in torch")
+        if not self._has_warned:
+            self._has_warned = True
+            warn_of_performance(f"{self.name}: {message}; lampwork.explain says where")
 
     def note(self, text: str) -> bool:
         """Returns whether it is news."""

@@ -11,6 +11,9 @@ from lampwork.dispatch.backends.eager import compile_eager
 from lampwork.dispatch.recompiles import CompileLog
 from lampwork.support import config
 
+_MODES = (None, "default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs", "lite")
+"""They choose among Inductor's settings, and change nothing here. Libraries pass them by default."""
+
 
 def torch_backend(
     graph: fx.GraphModule,
@@ -20,8 +23,8 @@ def torch_backend(
     mode: str | None = None,
 ) -> Callable[..., Any]:
     """`options` are Lampwork's, given as `torch.compile(..., options={"strict": True})`."""
-    if mode not in (None, "default"):
-        raise ValueError(f"mode={mode!r} is one of Inductor's; the lampwork backend has none")
+    if mode not in _MODES:
+        raise ValueError(f"mode must be one of torch.compile's, not {mode!r}")
     resolved = config.resolve(**(options or {}))
     if not resolved.enabled:
         return compile_eager(graph, example_inputs, resolved).run

@@ -5,6 +5,7 @@ Views are not calls. A `Ref` says which storage it looks onto and how, and that 
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -21,7 +22,11 @@ DIVISION_BY_ZERO = "division by zero"
 
 
 class Unlowerable(Exception):
-    """The graph has something that the IR cannot describe, so all of it must run in torch."""
+    """The graph has something that the IR cannot describe, so it must be cut there."""
+
+    origin: SourceLine | None = None
+    node: Any = None
+    """The FX node that is to blame, if it is known."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -46,8 +51,21 @@ class Formula:
     operands: tuple[Formula | Size | float | str, ...]
 
 
+class Control(enum.Enum):
+    """Stands in a call in place of an operator. The calls up to the matching `END` are a block."""
+
+    FOR = enum.auto()
+    """Its arguments are the count, and a `Symbol` for the counter."""
+    WHILE = enum.auto()
+    """Its argument is a boolean scalar, which the block writes to."""
+    IF = enum.auto()
+    """Its argument is a tensor of one element, or a truth value."""
+    ELSE = enum.auto()
+    END = enum.auto()
+
+
 class AtenCall(NamedTuple):
-    operator: Operator | Callable[..., Any]
+    operator: Operator | Control | Callable[..., Any]
     arguments: tuple[Any, ...]
     keywords: dict[str, Any]
     result: Any

@@ -76,7 +76,7 @@ def _neighbors(axis: Neighborhood, device: torch.device) -> Tensor:
     return (phase == phase.T) & (first <= key) & (key < first + window)
 
 
-def formula(pattern: Pattern, scale: float, softcap: float | None) -> Dense:
+def formula(pattern: Pattern, scale: float, softcap: float | None, fill: float | None = None) -> Dense:
     """A query that sees no key gets zeros, a log-sum-exp of -inf, and gradients of zero."""
 
     def dense(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -85,7 +85,9 @@ def formula(pattern: Pattern, scale: float, softcap: float | None) -> Dense:
         scores = query.to(wide).transpose(1, 2) @ key.mT * scale
         if softcap is not None:
             scores = (scores / softcap).tanh() * softcap
-        if mask is not None:
+        if mask is not None and fill is not None:
+            scores = scores.where(mask, fill)
+        elif mask is not None:
             scores = scores + (torch.where(mask, 0.0, -math.inf) if mask.dtype == torch.bool else mask).to(wide)
         if (seen := visible(pattern, scores.shape[2], scores.shape[3], scores.device)) is not None:
             scores = scores.masked_fill(~seen, -math.inf)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeAlias, cast
 
 import torch
@@ -78,6 +80,8 @@ class Builder:
         self.symbols = set(symbols)
         """The symbols that have a value so far."""
         self.origin: SourceLine | None = None
+        self._numbers = itertools.count()
+        self._outer_symbols: list[set[Symbol]] = []
 
     def append(self, node: Node, operands: Sequence[Array], *results: Array) -> tuple[Array, ...]:
         node.operands, node.results, node.origin = tuple(operands), results, self.origin
@@ -227,6 +231,10 @@ class Builder:
         result = Array(base.dtype, base.shape, base.pinned)
         return self.append(nodes.Scatter(index, combine), (base, updates, *values), result)[0]
 
+    def overwrite(self, base: Array, values: Array) -> Array:
+        """Scatters all the elements."""
+        return self.scatter(base, self.broadcast(values.to(base.dtype), base.shape), lambda *at: at)
+
     def _positioned(
         self, shape: Shape, positions: Sequence[PositionOperand], indexer: Indexer
     ) -> tuple[Index, list[Array]]:
@@ -268,18 +276,45 @@ class Builder:
 
     def bind(self, size: Size, scalar: Array) -> None:
         """Gives a new symbol the value of a scalar, or checks that any other size has it."""
-        scalar = scalar.to(torch.int64)
+        scalar = self.reshape(scalar, ()).to(torch.int64)
         if isinstance(symbol := as_atom(size), Symbol) and symbol not in self.symbols:
             self.append(nodes.ReadSize(symbol), (scalar,))
             self.symbols.add(symbol)
         else:
             self.check(scalar.eq(size), RuntimeError, f"a size that depends on data is not {size}, as it must be")
 
-    def count(self, scalar: Array) -> Size:
+    def count(self, scalar: Array, hint: int = 64) -> Size:
         """A new symbol for a scalar that is not negative."""
-        size = Symbol(f"c{len(self.symbols)}").expr
+        size = Symbol(f"c{next(self._numbers)}", 0, hint).expr
         self.bind(size, scalar)
         return size
+
+    # ---- loops
+
+    def begin_loop(self, count: Size | None, carried: Sequence[Array], counter: Symbol | None = None) -> list[Array]:
+        """Returns the versions of what is carried that the body starts from."""
+        loop = nodes.Loop(counter or self._new_counter(), count)
+        self._outer_symbols.append(set(self.symbols))
+        self.symbols.add(loop.counter)
+        return self._pass_on(loop, carried)
+
+    def end_loop(self, carried: Sequence[Array]) -> list[Array]:
+        self.symbols = self._outer_symbols.pop()
+        return self._pass_on(nodes.EndLoop(), carried)
+
+    @contextlib.contextmanager
+    def loop(self, count: Size | None, carried: list[Array]) -> Iterator[Size]:
+        """Yields the counter. The block keeps in `carried` the latest version of each value, and so do both ends."""
+        counter = self._new_counter()
+        carried[:] = self.begin_loop(count, carried, counter)
+        yield counter.expr
+        carried[:] = self.end_loop(carried)
+
+    def _new_counter(self) -> Symbol:
+        return Symbol(f"t{next(self._numbers)}", 0, 0)
+
+    def _pass_on(self, node: nodes.LoopEnd, carried: Sequence[Array]) -> list[Array]:
+        return list(self.append(node, carried, *(Array(one.dtype, one.shape, one.pinned) for one in carried)))
 
 
 PositionOperand: TypeAlias = tuple[Array, Size]

@@ -117,6 +117,10 @@ class Layout:
         return self.groups * self.columns * self.channels * self.taps
 
     @property
+    def of_one_group(self) -> Layout:
+        return Layout(self.format, 1, self.columns, self.channels, self.taps)
+
+    @property
     def activations(self) -> Activations:
         return Activations(self.format.rounding, self.groups, self.channels, self.block if self.is_rotated else 0)
 

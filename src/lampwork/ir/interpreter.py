@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from lampwork.ir.indexing import Index, dense_strides
 from lampwork.ir.nodes import Graph, Node, Value
 from lampwork.ir.primitives import CONVERSIONS, PRIMITIVES
 from lampwork.ir.sizes import Atom, Axis, Expr, Maximum, Shape, Size, Symbol, as_atom, dot, evaluate
+from lampwork.support.pytorch import aten
 from lampwork.support.trees import leaves, map_leaves
 
 
@@ -23,11 +25,10 @@ def interpret(graph: Graph, arguments: Sequence[Any]) -> tuple[Any, ...]:
     for symbol, (position, attribute, dimension) in graph.symbols.items():
         argument = arguments[position]
         interpreter.symbols[symbol] = argument if attribute == "value" else getattr(argument, attribute)(dimension)
-    *body, last = graph.nodes
+    last = graph.nodes[-1]
     assert isinstance(last, nodes.Return)
     with torch.no_grad(), torch.autocast("cpu", enabled=False):
-        for node in body:
-            interpreter.run(node)
+        interpreter.run_all(graph.nodes[:-1], nodes.enclosing_loops(graph))
         return tuple(interpreter.present(last.outputs, last))
 
 
@@ -43,13 +44,31 @@ class _Interpreter:
     def sizes(self, shape: Shape) -> list[int]:
         return [self.size(size) for size in shape]
 
+    def run_all(self, block: Sequence[Node], loops: Mapping[Node, tuple[nodes.Loop, ...]]) -> None:
+        for node in (one for one in block if loops[one] == loops[block[0]]):
+            if isinstance(node, nodes.EndLoop):
+                continue
+            self.run(node)
+            if isinstance(node, nodes.Loop):
+                body = [one for one in block if node in loops[one]]
+                end = block[block.index(node) + len(body) + 1]
+                for step in itertools.count() if node.count is None else range(self.size(node.count)):
+                    if node.count is None and not self.tensors[node.result]:
+                        break
+                    self.symbols[node.counter] = step
+                    self.run_all(body, loops)
+                self.tensors.update(zip(end.results, map(self.tensors.__getitem__, node.results), strict=True))
+
     def run(self, node: Node) -> None:
         operands = [self.tensors[operand] for operand in node.operands]
         self.tensors.update((new, self.tensors[old]) for old, new in node.overwrites)
         match node:
             case nodes.Input():
-                length = max(self.size(node.result.shape[0]), 0) if self.arguments[node.position].numel() else 0
-                self.tensors[node.result] = self.arguments[node.position].detach().as_strided((length,), (1,))
+                given = self.arguments[node.position].detach()
+                length = max(self.size(node.result.shape[0]), 0) if given.numel() else 0
+                self.tensors[node.result] = aten.window(given, node.result.dtype, (length,), (1,), 0, False, False)
+            case nodes.Loop():
+                pass
             case nodes.Scatter():
                 self.scatter(node, *operands)
             case nodes.Check():
@@ -63,6 +82,9 @@ class _Interpreter:
             case nodes.Attention():
                 for value, tensor in zip(node.results, self.attend(node, operands), strict=False):
                     self.store(value, tensor)
+            case nodes.Fourier():
+                for value, part in zip(node.results, _transform(node.is_inverse, *operands), strict=True):
+                    self.store(value, part[:, : self.size(value.shape[1])])
             case nodes.Quantize():  # which bytes are best is the quantizer's choice, so the floats stand for them
                 self.tensors[node.result] = operands[0]
             case nodes.Round():  # and its bytes are held as the values that they stand for
@@ -97,6 +119,8 @@ class _Interpreter:
                 return operands[0].argsort(stable=True, dim=-1, descending=node.descending)
             case nodes.Matmul():
                 return operands[0].double() @ operands[1].double()
+            case nodes.PlainMatmul():
+                return operands[0].to(dtype) @ operands[1].to(dtype)
             case nodes.Pack():
                 return operands[0]
             case nodes.Convolution():
@@ -111,6 +135,8 @@ class _Interpreter:
     def multiply_quantized(self, node: nodes.QuantizedProduct, rows: Tensor, packed: Tensor) -> Tensor:
         scaling = [self.tensors[one] for one in node.operands[0].node.operands[1:]]
         weight = _as_floats(node.layout, packed, *scaling)
+        if node.expert is not None:
+            weight = weight.unflatten(0, (node.layout.groups, -1))[self.size(node.expert)]
         if (windows := node.windows) is None:
             return rows.double() @ weight.flatten(1).double().T
         image = rows.reshape(*self.sizes((windows.batch, *windows.in_size)), rows.shape[1]).movedim(-1, 1)
@@ -165,7 +191,7 @@ class _Interpreter:
         left, right, from_end, grid = node.pattern
         grid = tuple(attention.Neighborhood._make((*self.sizes(axis[:4]), axis.causal)) for axis in grid)
         pattern = attention.Pattern(self.size(left), self.size(right), from_end, grid)
-        dense = attention.formula(pattern, float(named["scale"]), node.softcap or None)
+        dense = attention.formula(pattern, float(named["scale"]), node.softcap or None, node.fill)
         sequences = attention.Sequences(*map(named.get, attention.Sequences._fields))
 
         def forward(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None = None) -> Any:
@@ -210,6 +236,13 @@ class _Interpreter:
 
 def _as_floats(layout: Layout, weight: Tensor, scaling: Tensor | None = None) -> Tensor:
     return quantization.dequantize(weight, layout, scaling) if weight.dtype == torch.uint8 else weight.float()
+
+
+def _transform(is_inverse: bool, real: Tensor, imaginary: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    rows = torch.complex(real.double(), (torch.zeros_like(real) if imaginary is None else imaginary).double())
+    if rows.numel():
+        rows = torch.fft.ifft(rows, norm="forward") if is_inverse else torch.fft.fft(rows)
+    return rows.real, rows.imag
 
 
 def _grid(shape: list[int]) -> list[Tensor]:

@@ -152,6 +152,13 @@ class Matmul:
 
 
 @dataclass(frozen=True)
+class PlainMatmul:
+    left: Strided
+    right: Strided
+    result: int
+
+
+@dataclass(frozen=True)
 class Convolution:
     image: Strided
     weight: Strided
@@ -189,6 +196,8 @@ class QuantizedProduct:
     layout: Layout
     windows: Windows
     buffers: tuple[tuple[str, int], ...]
+    offset: Size
+    """The bytes to skip of the packed weight."""
     epilogue: Loops
 
 
@@ -200,6 +209,7 @@ class Attention:
     results: tuple[tuple[str, int], ...]
     pattern: Pattern
     softcap: float
+    fill: float | None
 
     @property
     def form(self) -> str | None:
@@ -224,8 +234,20 @@ class Sort:
     wanted: Size
 
 
+@dataclass(frozen=True)
+class Fourier:
+    """It numbers its buffers by their names in `fourier.h`."""
+
+    dtype: torch.dtype
+    rows: Size
+    length: Size
+    kept: Size
+    is_inverse: bool
+    buffers: tuple[tuple[str, int], ...]
+
+
 Product: TypeAlias = Matmul | Convolution | QuantizedProduct
-Kernel: TypeAlias = Loops | Pack | Product | Quantize | Dequantize | Attention | Sort
+Kernel: TypeAlias = Loops | Pack | Product | Quantize | Dequantize | Attention | Sort | PlainMatmul | Fourier
 
 
 @dataclass(eq=False)
@@ -240,4 +262,4 @@ class Launch:
     check: nodes.Check | None = None
 
 
-ScheduleItem: TypeAlias = Launch | nodes.HostCall | nodes.ReadSize | nodes.Return
+ScheduleItem: TypeAlias = Launch | nodes.HostCall | nodes.ReadSize | nodes.LoopEnd | nodes.Return

@@ -5,6 +5,9 @@ outside the graph can see it and it is *pinned* to strides. Nothing broadcasts o
 
 Memory is written in two places only: `Scatter` and `HostCall` *overwrite* an operand and return its next version.
 No later node may use the old one, so a pass cannot move a read past a write and leave a graph that verifies.
+
+The nodes between a `Loop` and its `EndLoop` repeat. Only memory passes from one step to the next, or out of the loop,
+and both ends count as writes to it. So the same rule keeps a read from moving into a loop that changes what it reads.
 """
 
 from __future__ import annotations
@@ -190,12 +193,31 @@ class Sort(Node):
         return self.operands
 
 
+@dataclass(eq=False)
+class Fourier(Node):
+    """The discrete Fourier transform of each row, with no scale. Without a second operand the rows are real.
+
+    The results are the real and imaginary parts of the first so many frequencies.
+    """
+
+    is_inverse: bool
+
+    @property
+    def reads_densely(self) -> tuple[Value, ...]:
+        return self.operands
+
+
 # ---- tuned kernels; `targets/cpu/kernels/kernels.h` gives their operands' axes
 
 
 @dataclass(eq=False)
 class Matmul(Node):
-    """`[outer, inner, rows, depth]` times `[outer, inner, depth, columns]`, as float32."""
+    """`[outer, inner, rows, depth]` times `[outer, inner, depth, columns]`, as float32. A factor may be int8."""
+
+
+@dataclass(eq=False)
+class PlainMatmul(Node):
+    """`[batch, rows, depth]` times `[batch, depth, columns]`, in float64, int64 or int32. Int8 gives int32."""
 
 
 @dataclass(eq=False)
@@ -231,6 +253,8 @@ class Attention(Node):
     """What each operand is, by its name in `kernels.h`."""
     pattern: Pattern
     softcap: float = 0.0
+    fill: float | None = None
+    """If given, it takes the place of each score that a boolean mask hides."""
 
     RESULTS: ClassVar[tuple[str, ...]] = ("output", "log_sum_exp")
     STRIDED: ClassVar[tuple[str, ...]] = ("query", "key", "value", "mask", "grad_output")
@@ -310,6 +334,13 @@ class QuantizedProduct(Node):
     layout: Layout
     windows: Windows | None = None
     """None makes it a matmul."""
+    expert: Size | None = None
+    """If the weight's groups are experts, the one that this product takes."""
+
+    @property
+    def factor(self) -> Layout:
+        """The layout of what it multiplies by."""
+        return self.layout if self.expert is None else self.layout.of_one_group
 
     @property
     def reads_densely(self) -> tuple[Value, ...]:
@@ -318,6 +349,32 @@ class QuantizedProduct(Node):
 
 Product: TypeAlias = Matmul | Convolution | QuantizedProduct
 """The nodes whose kernels take an epilogue."""
+
+
+# ---- control flow
+
+
+@dataclass(eq=False)
+class LoopEnd(Node):
+    """Either end of a loop. Its operands are all that the body overwrites of what was made before the loop."""
+
+    @property
+    def overwrites(self) -> tuple[tuple[Value, Value], ...]:
+        return tuple(zip(self.operands, self.results, strict=True))
+
+
+@dataclass(eq=False)
+class Loop(LoopEnd):
+    """Repeats the nodes up to its `EndLoop`. A branch is a loop whose count is 0 or 1."""
+
+    counter: Symbol
+    count: Size | None
+    """None repeats for as long as the first operand, a boolean scalar, is true."""
+
+
+@dataclass(eq=False)
+class EndLoop(LoopEnd):
+    pass
 
 
 # ---- effects
@@ -441,6 +498,16 @@ def memory_owners(graph: Graph) -> dict[Value, Value]:
         for old, new in node.overwrites:
             owners[new] = owners.get(old, old)
     return owners
+
+
+def enclosing_loops(graph: Graph) -> dict[Node, tuple[Loop, ...]]:
+    """The loops that each node is inside, the outermost first."""
+    found, loops = {}, tuple[Loop, ...]()
+    for node in graph.nodes:
+        loops = loops[:-1] if isinstance(node, EndLoop) else loops
+        found[node] = loops
+        loops = (*loops, node) if isinstance(node, Loop) else loops
+    return found
 
 
 def users_of(graph: Graph) -> dict[Value, list[Node]]:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import PurePath
 from typing import Any
 
-from lampwork.ir.nodes import Graph, Node, Value
+from lampwork.ir.nodes import Graph, Node, Value, enclosing_loops
 
 _COMMON_FIELDS = {field.name for field in dataclasses.fields(Node)}
 
@@ -39,9 +39,10 @@ def format_graph(graph: Graph) -> str:
     ]
     names: dict[Value, str] = {}
     origin = None
-    for node in graph.nodes:
+    for node, loops in enclosing_loops(graph).items():
+        indent = "    " * len(loops)
         if node.origin and node.origin != origin:
             origin = node.origin
-            lines.append(f"# {PurePath(origin.file).name}:{origin.line}: {origin.text}")
-        lines.append(format_node(node, names))
+            lines.append(f"{indent}# {PurePath(origin.file).name}:{origin.line}: {origin.text}")
+        lines.append(indent + format_node(node, names))
     return "\n".join(lines)

@@ -7,7 +7,7 @@ import torch
 from lampwork.ir import nodes
 from lampwork.ir.indexing import Index
 from lampwork.ir.nodes import Graph, Node, Value
-from lampwork.ir.primitives import COMPUTED, CONVERSIONS, PRIMITIVES, TUNED
+from lampwork.ir.primitives import COMPUTED, CONVERSIONS, FLOATS, PRIMITIVES, TUNED
 from lampwork.ir.printer import format_node
 from lampwork.ir.sizes import Shape, Symbol, axes_of, symbols_of
 
@@ -19,9 +19,17 @@ class InvalidGraphError(AssertionError):
 def verify(graph: Graph, stage: str) -> None:
     usable: set[Value] = set()
     symbols = set(graph.symbols)
+    outside: list[tuple[set[Value], set[Symbol]]] = []
     for position, node in enumerate(graph.nodes):
         fault = _dataflow_fault(node, usable, symbols) or _type_fault(node)
-        if isinstance(node, nodes.Return) != (position == len(graph.nodes) - 1):
+        if isinstance(node, nodes.Loop):
+            outside.append((usable - set(node.results), set(symbols)))
+            symbols.add(node.counter)
+        elif isinstance(node, nodes.EndLoop):
+            before, symbols = outside.pop()
+            fault = fault or (None if before <= usable else "the loop writes to something that it does not carry")
+            usable = before | set(node.results)
+        if isinstance(node, nodes.Return) != (position == len(graph.nodes) - 1 and not outside):
             fault = "a graph must end with its only Return"
         if fault:
             names: dict[Value, str] = {}
@@ -68,7 +76,13 @@ def _type_fault(node: Node) -> str | None:
             batch = (1, 1) if isinstance(right.node, nodes.Pack) else left.shape[:2]
             if left.rank != 4 or right.shape != (*batch, left.shape[3], node.result.shape[3]):
                 return "the factors' shapes do not fit"
-            return _tuned_fault(left, right)
+            return _tuned_fault(*(one for one in node.operands if one.dtype != torch.int8))
+        case nodes.PlainMatmul():
+            left, right = node.operands
+            if (left.dtype, left.shape[::2]) != (right.dtype, right.shape[:2]):
+                return "the factors do not fit"
+        case nodes.Fourier() if any(one.dtype not in FLOATS or one.rank != 2 for one in node.operands):
+            return "it takes rows of float32 or float64"
         case nodes.Convolution():
             return _tuned_fault(*node.operands) if all(value.rank == 5 for value in node.operands) else "not 5 axes"
         case nodes.Round():
@@ -77,7 +91,7 @@ def _type_fault(node: Node) -> str | None:
             return _tuned_fault(matrix) if is_matrix else "it takes a view with a column for each channel"
         case nodes.QuantizedProduct():
             rounding, packed = node.operands[0].node, node.operands[1]
-            if getattr(rounding, "activations", None) != node.layout.activations or packed.bytes != node.layout.bytes:
+            if getattr(rounding, "activations", None) != node.factor.activations or packed.bytes != node.layout.bytes:
                 return "the factors are not in the product's format"
         case nodes.Attention():
             return (

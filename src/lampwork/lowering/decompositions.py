@@ -81,6 +81,6 @@ def dropout(x: Tensor, probability: float, training: bool | None) -> tuple[Tenso
 # Each of these has been compared with eager, errors and strides included. Not all of torch's are faithful.
 for _name in (
     *("grid_sampler_2d", "affine_grid_generator", "glu_backward", "logit_backward", "_prelu_kernel_backward"),
-    *("linalg_cross", "renorm", "dist", "_euclidean_dist", "unfold_backward", "special_ndtr"),
+    *("linalg_cross", "renorm", "dist", "_euclidean_dist", "special_ndtr"),
 ):
     decomposes(_name)(aten.torch_decomposition(aten.find(_name)))

@@ -85,11 +85,11 @@ def take(b: Builder, out: Ref, x: Array, positions: Array) -> Array:
     return b.gather(x, out.shape, [position], lambda *at: unflatten(at[-1], x.shape))
 
 
-def true_places(mask: Array) -> list[Array]:
+def true_places(mask: Array, hint: int = 64) -> list[Array]:
     """For each axis of a mask, the coordinates of its true elements, in row-major order."""
     b, flat = mask.builder, mask.builder.reshape(mask.to(torch.bool), (mask.elements,))
     ones = flat.to(torch.int64)
-    found = b.count(b.reduce("sum", ones, [0]))
+    found = b.count(b.reduce("sum", ones, [0]), hint)
     targets = flat.select(b.emit(nodes.Scan("add"), (ones,), torch.int64, flat.shape) - 1, found)  # the last is a bin
     places = b.scatter(
         b.empty(torch.int64, (found + 1,)), b.iota(flat.shape, lambda i: i), lambda _, at: (at,), [(targets, found + 1)]

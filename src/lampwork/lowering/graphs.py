@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
 from lampwork.ir import nodes
-from lampwork.ir.aten_calls import AtenCall, Expansion, Formula, Ref, Unlowerable, sizes_in
+from lampwork.ir.aten_calls import AtenCall, Control, Expansion, Formula, Ref, Unlowerable, sizes_in
 from lampwork.ir.builder import Array, Builder
 from lampwork.ir.indexing import dense_order, dense_strides
 from lampwork.ir.nodes import Graph, SourceLine, Value
 from lampwork.ir.sizes import Expr, Size, Symbol, as_atom, symbols_of
+from lampwork.lowering.blocks import Blocks
+from lampwork.lowering.complex_pairs import COMPLEX, Complex, as_real, parts_of
 from lampwork.lowering.memory import Storages, WriteTarget
 from lampwork.lowering.numbers import VIEWS_BY_DATA, RuntimeNumbers
 from lampwork.lowering.promotion import PythonNumber
@@ -21,14 +23,26 @@ from lampwork.support.pytorch import aten
 from lampwork.support.pytorch.aten import Operator
 from lampwork.support.trees import leaves, map_leaves
 
-_ITEM = aten.find("_local_scalar_dense")
+_ITEM, _COPY, _VIEW_AS_REAL = map(aten.find, ("_local_scalar_dense", "copy_", "view_as_real"))
 
 
-def lower(expansion: Expansion, inputs_overlap: bool) -> tuple[Graph, list[tuple[str, SourceLine | None]], set[int]]:
+class Fallback(NamedTuple):
+    """A call that is left to torch. Random draws and collectives are not counted, since only torch can make them."""
+
+    operator: str
+    origin: SourceLine | None
+    is_custom: bool = False
+
+
+def lower(expansion: Expansion, inputs_overlap: bool) -> tuple[Graph, list[Fallback], set[int]]:
     """Also returns the operators that are left to torch, and the positions of the arguments that are written."""
     lowering = _Lowering(expansion)
-    for call in expansion.calls:
-        lowering.add(call)
+    for position, call in enumerate(expansion.calls):
+        try:
+            lowering.add(call, expansion.calls, position)
+        except Unlowerable as obstacle:
+            obstacle.origin = call.origin
+            raise
     lowering.finish(expansion)
     graph = Graph(lowering.builder.nodes, dict(expansion.symbols), inputs_overlap)
     roots = {position: lowering.memory.root(ref) for position, ref in expansion.all_inputs.items()}
@@ -41,7 +55,8 @@ class _Lowering:
         self.builder = Builder(expansion.symbols)
         self.memory = Storages(self.builder)
         self.numbers = RuntimeNumbers(self.builder, expansion.derived)
-        self.fallbacks: list[tuple[str, SourceLine | None]] = []
+        self.blocks = Blocks(self.memory, self.numbers)
+        self.fallbacks: list[Fallback] = []
         for position, ref in expansion.all_inputs.items():
             self.require_known([*ref.shape, *ref.strides])
             self.memory.add_argument(position, ref)
@@ -50,20 +65,26 @@ class _Lowering:
         if unknown := symbols_of(*sizes) - self.builder.symbols:
             raise Unlowerable(f"nothing gives the size {unknown.pop()} a value")
 
-    def add(self, call: AtenCall) -> None:
+    def add(self, call: AtenCall, calls: Sequence[AtenCall], position: int) -> None:
         self.builder.origin = call.origin
         parts = leaves((call.arguments, call.keywords, call.result))
         if sizes := [size for size in call.sizes if isinstance(size, Expr)]:
             self.numbers.derive(*sizes)
             self.require_known(sizes_in((call.arguments, call.keywords)))
+        if isinstance(call.operator, Control):
+            self.blocks.add(call.operator, call.arguments, calls[position + 1 :])
+            return
         if isinstance(call.operator, Operator) and call.operator in VIEWS_BY_DATA:
             VIEWS_BY_DATA[call.operator](
                 self.builder, call.result, *aten.bind(call.operator, call.arguments, call.keywords)
             )
             return
+        is_complex = any(isinstance(one, complex) or getattr(one, "dtype", None) in COMPLEX for one in parts)
+        if call.operator in TABLE.of_complex or not is_complex:
+            self.view_as_real([one for one in parts if isinstance(one, Ref) and one in self.memory])
         if isinstance(call.operator, Operator) and all(map(self.is_plain, parts)):
             try:
-                self.apply_rule(call, call.operator)
+                (self.apply_complex_rule if is_complex else self.apply_rule)(call, call.operator)
                 return
             except Declined:
                 for result in leaves(call.result):
@@ -72,22 +93,48 @@ class _Lowering:
         self.call_host(call)
 
     def is_plain(self, leaf: Any) -> bool:
-        return self.memory.is_plain(leaf) if isinstance(leaf, Ref) else not isinstance(leaf, complex)
+        return not isinstance(leaf, Ref) or self.memory.is_plain(leaf)
+
+    def view_as_real(self, refs: list[Ref]) -> None:
+        """Makes readable the complex tensors that torch has returned."""
+        for ref in refs:
+            if (root := self.memory.root(ref)).dtype in COMPLEX:
+                window = nodes.Window(0, root.dtype, root.shape, root.strides, 0)
+                real = as_real(Ref(ref.storage, root.dtype, root.shape, root.strides, 0))
+                call = nodes.HostCall(_VIEW_AS_REAL, (window,), {}, kept=(0,))
+                self.memory.adopt_as_real(ref, *self.builder.append(call, [root], _receptacle(real)))
 
     # ---- by a rule
 
     def operand(self, leaf: Any) -> Any:
         if isinstance(leaf, Formula):
             return PythonNumber.of(self.numbers.value(leaf))
-        return self.memory.read(leaf) if isinstance(leaf, Ref) else leaf
+        if not isinstance(leaf, Ref):
+            return leaf
+        return self.memory.read_complex(leaf) if leaf.dtype in COMPLEX else self.memory.read(leaf)
+
+    def apply_complex_rule(self, call: AtenCall, operator: Operator) -> None:
+        if (rule := TABLE.of_complex.get(operator)) is None:
+            raise Declined
+        arguments = aten.bind(operator, call.arguments, call.keywords)
+        value = rule(self.builder, call.result, *map_leaves(self.operand, arguments))
+        if operator is _COPY:
+            is_complex = call.result.dtype in COMPLEX
+            targets = parts_of(call.result) if is_complex else [call.result]
+            _require_writable(targets)
+            for target, part in zip(
+                targets, list(map(self.builder.copy, value if is_complex else [value])), strict=True
+            ):
+                self.memory.write(target, part)
+        elif call.result.dtype in COMPLEX:
+            self.memory.define_complex(call.result, Complex.of(self.builder, value, call.result.dtype.to_real()))
+        else:
+            self.define(call.result, value)
 
     def apply_rule(self, call: AtenCall, operator: Operator) -> None:
         arguments = aten.bind(operator, call.arguments, call.keywords)
         written = [leaf for leaf in leaves(aten.written(operator, call.arguments, call.keywords)) if leaf is not None]
-        if any(
-            stride == 0 and size != 1 for ref in written for size, stride in zip(ref.shape, ref.strides, strict=True)
-        ):
-            raise Declined  # eager refuses most writes to an expanded tensor
+        _require_writable(written)
         if operator is _ITEM:
             self.numbers.bind(call.result, self.builder.reshape(self.memory.read(arguments[0]), ()))
         elif update := TABLE.updates.get(operator):
@@ -134,14 +181,18 @@ class _Lowering:
         return map_leaves(convert, tree)
 
     def call_host(self, call: AtenCall) -> None:
+        assert not isinstance(call.operator, Control)
         function: Callable[..., Any] = call.operator
         written: list[Ref] = []
         if isinstance(call.operator, Operator):
             written = [ref for ref in leaves(aten.written(call.operator, call.arguments, call.keywords)) if ref]
             if not aten.is_built_in(call.operator):
                 function = aten.UnderAutocast(function, call.autocast) if call.autocast else function
+                is_bookkeeping = call.operator.namespace == "lampwork" and not TABLE.has_lowering(call.operator)
+                if not (is_bookkeeping or call.operator.namespace.endswith("c10d_functional")):
+                    self.fallbacks.append(Fallback(call.operator.name(), call.origin, is_custom=True))
             elif not aten.is_random(call.operator) or TABLE.has_lowering(call.operator):
-                self.fallbacks.append((str(call.operator), call.origin))
+                self.fallbacks.append(Fallback(str(call.operator), call.origin))
 
         operands: dict[Value, int] = {}
         arguments, keywords = self.present((call.arguments, call.keywords), operands)
@@ -191,6 +242,13 @@ class _Lowering:
             for place, output in enumerate(expansion.outputs)
         ]
         self.builder.append(nodes.Return(tuple(outputs)), list(operands))  # type: ignore[arg-type]
+
+
+def _require_writable(refs: Sequence[Ref]) -> None:
+    """Eager refuses most writes to an expanded tensor, and negates what is written to a negative view."""
+    for ref in refs:
+        if ref.negative or any(stride == 0 and size != 1 for size, stride in zip(ref.shape, ref.strides, strict=True)):
+            raise Declined
 
 
 def _receptacle(result: Ref | Expr | Formula) -> Array:

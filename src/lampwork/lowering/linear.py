@@ -8,12 +8,13 @@ from lampwork.ir import nodes
 from lampwork.ir.aten_calls import Ref
 from lampwork.ir.builder import Array, Builder, Operand, broadcast_shapes
 from lampwork.ir.primitives import TUNED
-from lampwork.ir.sizes import estimate, product
+from lampwork.ir.sizes import Shape, estimate, product
 from lampwork.ir.views import can_read_through
 from lampwork.lowering.promotion import equals
 from lampwork.lowering.table import Declined, lowers
 
 _ROWS_WORTH_A_BATCH = 48
+_PRODUCTS_WORTH_A_KERNEL = 2048
 
 
 def matmul(left: Array, right: Array) -> Array:
@@ -23,6 +24,8 @@ def matmul(left: Array, right: Array) -> Array:
     (rows, depth), columns = left.shape[-2:], right.shape[-1]
     if left.dtype == torch.bool:
         raise Declined
+    if left.dtype not in TUNED and estimate(rows * depth * columns) >= _PRODUCTS_WORTH_A_KERNEL:
+        return _plain_matmul(left, right, batch).to(left.dtype)
     if left.dtype not in TUNED:
         terms = b.reshape(left, (*left.shape, 1)) * b.reshape(right, (*right.shape[:-2], 1, *right.shape[-2:]))
         return b.reduce("sum", terms, [terms.rank - 2])
@@ -35,6 +38,35 @@ def matmul(left: Array, right: Array) -> Array:
     left = b.reshape(b.broadcast(left, (*batch, rows, depth)), (*pair, rows, depth))
     right = b.reshape(b.broadcast(right, (*batch, depth, columns)), (*pair, depth, columns))
     return b.reshape(b.emit(nodes.Matmul(), (left, right), torch.float32, (*pair, rows, columns)), result_shape)
+
+
+def _plain_matmul(left: Array, right: Array, batch: Shape) -> Array:
+    """Narrow integers give int32, whose low bits are their own product's."""
+    b, shape = left.builder, (*batch, left.shape[-2], right.shape[-1])
+    if left.dtype in (torch.uint8, torch.int16):
+        left, right = left.to(torch.int32), right.to(torch.int32)
+    if product(right.shape[:-2]) == 1:
+        batch, left, right = (
+            (),
+            b.reshape(left, (product(shape[:-1]), left.shape[-1])),
+            b.reshape(right, right.shape[-2:]),
+        )
+    (rows, depth), columns, count = left.shape[-2:], shape[-1], product(batch)
+    left = b.reshape(b.broadcast(left, (*batch, rows, depth)), (count, rows, depth))
+    right = b.reshape(b.broadcast(right, (*batch, depth, columns)), (count, depth, columns))
+    dtype = torch.int32 if left.dtype == torch.int8 else left.dtype
+    return b.reshape(b.emit(nodes.PlainMatmul(), (left, right), dtype, (count, rows, columns)), shape)
+
+
+@lowers("_int_mm")
+def product_of_bytes(b: Builder, out: Ref, left: Array, right: Array) -> Array:
+    common = left.dtype if left.dtype == right.dtype else torch.int32
+    return _plain_matmul(left.to(common), right.to(common), ())
+
+
+@lowers("_weight_int8pack_mm")
+def product_with_int8_weight(b: Builder, out: Ref, x: Array, weight: Array, scales: Array) -> Array:
+    return matmul(x, b.transpose(weight).to(x.dtype)) * scales.widen()
 
 
 def _joins_cheaply(left: Array) -> bool:

@@ -19,6 +19,7 @@ from lampwork.ir.indexing import Index, compose, coordinates, dense_order, span,
 from lampwork.ir.nodes import Value
 from lampwork.ir.primitives import NATIVE, NUMBERS
 from lampwork.ir.sizes import Shape, Size, at_most, dot, maximum
+from lampwork.lowering.complex_pairs import COMPLEX, Complex, as_real, parts_of
 from lampwork.lowering.table import Declined
 
 _CACHED_VIEWS = 1 << 12
@@ -33,6 +34,10 @@ class _Root:
     first: Ref
     """The tensor that the storage came with."""
     is_argument: bool = False
+    is_carried: bool = False
+    """Whether a loop carries it, so that a write must go to the same memory."""
+    parts: Complex | None = None
+    """Until a complex tensor is written to, reads go to its two parts, so it need never be interleaved."""
 
 
 class Storages:
@@ -46,10 +51,10 @@ class Storages:
     # ---- new storages
 
     def add_argument(self, position: int, ref: Ref) -> None:
-        (value,) = self.builder.append(
-            nodes.Input(position), (), Array(ref.dtype, (span(ref.shape, ref.strides),), (1,))
-        )
-        self.roots[ref.storage] = _Root(value, (1,), ref.offset, ref, is_argument=True)
+        memory = as_real(ref) if ref.dtype in COMPLEX else ref
+        value = Array(memory.dtype, (span(memory.shape, memory.strides),), (1,))
+        self.builder.append(nodes.Input(position), (), value)
+        self.roots[ref.storage] = _Root(value, (1,), memory.offset, ref, is_argument=True)
 
     def define(self, ref: Ref, value: Array) -> None:
         """Gives a new storage its contents. Nothing else may have the value, which can be overwritten or pinned."""
@@ -60,28 +65,48 @@ class Storages:
             self.roots[ref.storage] = _Root(gapped, (1,), 0, ref)
             self.scatter(ref, value, lambda *index: index)
 
+    def define_complex(self, ref: Ref, value: Complex) -> None:
+        b, memory = self.builder, as_real(ref)
+        parts = Complex(*(b.copy(b.broadcast(b.cast(one, memory.dtype), ref.shape)) for one in value))
+        is_real = b.iota(memory.shape, lambda *at: at[-1]).eq(0)
+        self.define(memory, is_real.select(*(b.reshape(one, (*ref.shape, 1)) for one in parts)))
+        if self.root(ref).shape == memory.shape:
+            self.roots[ref.storage].parts = parts
+
+    def adopt_as_real(self, ref: Ref, value: Array) -> None:
+        """Takes for a complex tensor that torch made a real view of the same memory."""
+        root = self.roots[ref.storage]
+        self.roots[ref.storage] = _Root(value, value.strides, 2 * root.start, as_real(root.first))
+
     # ---- reads and writes
 
     def is_plain(self, ref: Ref) -> bool:
         """Whether generated code can use the tensor."""
-        root = self.roots.get(ref.storage)
+        root, ref = self.roots.get(ref.storage), as_real(ref) if ref.dtype in COMPLEX else ref
         stored = root.value.dtype if root else ref.dtype
         is_punned = stored != ref.dtype and not (
             {stored, ref.dtype} <= NUMBERS and stored.itemsize == ref.dtype.itemsize
         )
-        return ref.dtype in NATIVE and not (ref.conjugate or ref.negative or is_punned)
+        return ref.dtype in NATIVE and not is_punned
 
     def read(self, ref: Ref) -> Array:
         root = self.roots[ref.storage]
-        value = self.builder.view_at(root.value, ref.shape, self._locate(ref))
-        return value if value.dtype == ref.dtype else self.builder.bitcast(value, ref.dtype)
+        source, index = root.value, self._locate(ref)
+        if root.parts and index[-1] in (0, 1):
+            source, index = root.parts.imag if index[-1] else root.parts.real, index[:-1]
+        value = self.builder.view_at(source, ref.shape, index)
+        value = value if value.dtype == ref.dtype else self.builder.bitcast(value, ref.dtype)
+        return (-value.widen()).to(ref.dtype) if ref.negative else value
+
+    def read_complex(self, ref: Ref) -> Complex:
+        return Complex(*map(self.read, parts_of(ref)))
 
     def write(self, ref: Ref, value: Array) -> None:
         root = self.roots[ref.storage]
         value = self.builder.broadcast(value.to(ref.dtype), ref.shape)
         is_whole = (ref.dtype, ref.shape) == (root.value.dtype, root.value.shape)
-        if is_whole and not root.is_argument and self._locate(ref) == coordinates(ref.shape):
-            root.value = self.builder.copy(value)
+        if is_whole and not (root.is_argument or root.is_carried) and self._locate(ref) == coordinates(ref.shape):
+            root.value, root.parts = self.builder.copy(value), None
         else:
             self.scatter(ref, value, lambda *index: index)
 
@@ -103,6 +128,7 @@ class Storages:
             return builder.copy(value) if value is root.value else value
 
         positions = [(unshared(value), limit) for value, limit in positions]
+        root.parts = None
         root.value = builder.scatter(
             root.value, unshared(updates), lambda *at: compose(located, tuple(indexer(*at))), positions, combine
         )
@@ -124,7 +150,7 @@ class Storages:
         version: Value = root.value
         while version.pinned is None:
             version.pinned = root.strides
-            version = version.node.operands[0] if isinstance(version.node, nodes.Scatter) else version
+            version = next((old for old, new in version.node.overwrites if new is version), version)
         is_whole = may_be_whole and ref == root.first and (root.is_argument or root.value.shape == ref.shape)
         is_whole = is_whole and (root.is_argument or (root.strides, root.start) == (ref.strides, ref.offset))
         offset = ref.offset - root.start * root.value.dtype.itemsize // ref.dtype.itemsize
@@ -134,8 +160,11 @@ class Storages:
     def root(self, ref: Ref) -> Array:
         return self.roots[ref.storage].value
 
+    def keep_in_place(self, ref: Ref) -> None:
+        self.roots[ref.storage].is_carried = True
+
     def replace_root(self, ref: Ref, value: Array) -> None:
-        self.roots[ref.storage].value = value
+        self.roots[ref.storage].value, self.roots[ref.storage].parts = value, None
 
 
 @lru_cache(_CACHED_VIEWS)

@@ -24,9 +24,14 @@ class Table:
         self.lowerings: dict[Operator, Callable[..., Any]] = {}
         self.updates: dict[Operator, Callable[..., None]] = {}
         self.decompositions: dict[Operator, Callable[..., Any]] = {}
+        self.of_complex: dict[Operator, Callable[..., Any]] = {}
+        self.awaited: dict[str, Callable[..., Any]] = {}
+        """By name, the lowerings for operators that exist only once their library has been imported."""
 
     def has_lowering(self, operator: Operator) -> bool:
-        return operator in self.lowerings or operator in self.updates
+        if operator.name() in self.awaited:
+            self.lowerings.setdefault(operator, self.awaited[operator.name()])
+        return operator in self.lowerings or operator in self.updates or operator in self.of_complex
 
     def decomposition(self, operator: Operator) -> Callable[..., Any] | None:
         return self.decompositions.get(operator)
@@ -47,6 +52,21 @@ def _register(rules: dict[Operator, Any], names: tuple[str, ...]) -> Callable[[R
 
 def lowers(*names: str) -> Callable[[Rule], Rule]:
     return _register(TABLE.lowerings, names)
+
+
+def lowers_complex(*names: str) -> Callable[[Rule], Rule]:
+    """For the calls that have a complex operand or result. Such a tensor is a `Complex`."""
+    return _register(TABLE.of_complex, names)
+
+
+def lowers_if_defined(name: str) -> Callable[[Rule], Rule]:
+    """For another library's operator, such as `torchvision::nms`."""
+
+    def register(rule: Rule) -> Rule:
+        TABLE.awaited[name] = rule
+        return rule
+
+    return register
 
 
 def updates(*names: str) -> Callable[[Rule], Rule]:

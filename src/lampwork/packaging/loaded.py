@@ -118,6 +118,10 @@ class Package:
     def output_names(self) -> list[str]:
         return [port["name"] for port in self._manifest["outputs"]]
 
+    @property
+    def needs_torch(self) -> bool:
+        return self._manifest["torch"] is not None
+
     def call_flat(self, inputs: Sequence[Any]) -> Sequence[Any]:
         """Takes a value for each of `input_names` and returns an array for each of `output_names`, as the C does."""
         inputs, torch = list(inputs), sys.modules.get("torch")

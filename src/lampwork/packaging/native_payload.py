@@ -18,7 +18,7 @@ from lampwork.runtime import script, serialization
 from lampwork.runtime.executable import Executable
 from lampwork.support.config import Options
 from lampwork.support.counters import counters
-from lampwork.support.errors import PackageError
+from lampwork.support.errors import PackageError, warn_of_performance
 from lampwork.support.pytorch import aten
 from lampwork.targets.cpu import c_files
 from lampwork.targets.cpu.emitter import program as c_program
@@ -44,6 +44,9 @@ def native_payload(
     stored = Stored(flat.weights | quantized.packed | planned.constants, planned.unread, scalings)
     tables = _tables(planned, call, stored)
     needs = _describe_needs(planned, members) if planned.needs_torch else None
+    if needs:
+        message = f"the package will need torch to load, since it calls {', '.join(needs['operators'])}"
+        warn_of_performance(message)
     members |= _libraries(planned, write_tables(tables), targets, options)
     return Payload(stored, tables, members, len(planned.plans), needs, quantized.described)
 

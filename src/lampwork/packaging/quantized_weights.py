@@ -42,8 +42,10 @@ class QuantizedWeights:
             packed, scaling, words, shape, is_transposed, dtype = aten.bind(DEQUANTIZE, node.args, node.kwargs)
             if packed in names and (scaling is None or scaling in names):
                 floats = torch.empty(shape, dtype=dtype, device="meta")
-                filters = kernels.with_five_axes(floats.T if is_transposed else floats)
-                self._describe(names[packed], Layout.from_words(words), floats, filters, names.get(scaling))
+                filters = kernels.with_five_axes(
+                    floats.T if is_transposed else floats, layout := Layout.from_words(words)
+                )
+                self._describe(names[packed], layout, floats, filters, names.get(scaling))
 
     def _describe(self, name: str, layout: Layout, floats: Tensor, filters: Tensor, scaling: str | None) -> None:
         self.described[name] = {

@@ -137,13 +137,19 @@ def _output_plans(program: Script) -> list[str]:
     def sizes(shape: script.SlotSizes) -> str:
         return _braces(~size.number if isinstance(size, script.Slot) else size for size in shape)
 
-    plans = {
-        script.SlotTensor(action.slot): _braces((action.slot, request, sizes(action.shape), sizes(action.strides)))
+    def plan(output: script.SlotTensor | script.TensorView) -> str:
+        """A complex output is a view of all of a real tensor."""
+        request, allocation = allocations[output.base if isinstance(output, script.TensorView) else output]
+        layout = output if isinstance(output, script.TensorView) else allocation
+        return _braces((allocation.slot, request, sizes(layout.shape), sizes(layout.strides)))
+
+    allocations: dict[object, tuple[int, script.Allocate]] = {
+        script.SlotTensor(action.slot): (request, action)
         for request, actions in enumerate((program.prologue, *program.requests), start=-1)
         for action in actions
         if isinstance(action, script.Allocate)
     }
-    return [plans[output] for output in program.outputs]
+    return list(map(plan, program.outputs))
 
 
 def _in_c(relation: object) -> str:

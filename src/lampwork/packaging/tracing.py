@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from lampwork.frontend.dynamo.fixes import substitutes
 from lampwork.frontend.export import flattening
 from lampwork.frontend.export.size_limits import COMPARISONS, noting_comparisons
+from lampwork.frontend.export.substitutes import substituting
 from lampwork.support.errors import PackageError
 from lampwork.support.pytorch import pytrees
-from lampwork.support.pytorch.patches import patched
 
 _OWNER = "lampwork_owner"
 
@@ -58,16 +59,26 @@ def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_sh
 
     args, kwargs = pytrees.map_leaves(apart, (tuple(args), dict(kwargs)))
 
+    parameters = _parameters(module.forward)
+    positional = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
+    dynamic_shapes = _with_own_shapes(
+        dynamic_shapes, dict(zip(positional, args, strict=False)) | dict(kwargs), len(args) + len(kwargs)
+    )
+
     @torch.no_grad()
     def export() -> ExportedProgram:
-        with noting_comparisons() as comparisons, patched(nn.TransformerEncoder, forward=substitutes.encode):
+        with noting_comparisons() as comparisons, substituting(module), _without_a_cache(module):
             program = torch.export.export(module, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
         program.graph_module.meta[COMPARISONS] = comparisons
         return program
 
     try:
         program = export()
-    except Exception:
+    except Exception as error:
+        if re.search(r"Found <class '[\w.]*Cache'> in output", str(error)):
+            raise PackageError(
+                "the model returns a key-value cache, which a package cannot; pass use_cache=False"
+            ) from None
         try:  # it may have been a fake kernel's complaint about a None, which names neither operator nor argument
             with flattening.RefusingNone():
                 export()
@@ -77,10 +88,32 @@ def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_sh
             pass
         raise
     flattening.require_tensors_in(program)
-    parameters = _parameters(module.forward)
-    positional = [one.name for one in parameters if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)]
     defaults = {one.name: one.default for one in parameters if type(one.default) in (bool, int, float, str, type(None))}
     return ExportTrace(program, _padded(positional, len(args)), defaults)
+
+
+def _with_own_shapes(shapes: Any, named: Mapping[str, Any], count: int) -> Any:
+    """An argument such as a `Varlen` says itself which of its sizes vary."""
+    own = {name: one.export_shapes() for name, one in named.items() if hasattr(type(one), "export_shapes")}
+    if not own or len(named) != count:
+        return shapes
+    if shapes is None:
+        shapes = {name: pytrees.map_leaves(lambda _: None, one) for name, one in named.items() if name not in own}
+    elif isinstance(shapes, tuple | list) and len(shapes) == count:
+        shapes = dict(zip(named, shapes, strict=True))
+    return {name: shapes.get(name) or own.get(name) for name in named} if isinstance(shapes, dict) else shapes
+
+
+@contextlib.contextmanager
+def _without_a_cache(module: nn.Module) -> Iterator[None]:
+    """A transformers model returns its cache by default. That is an object, and a package returns only tensors."""
+    configs = {id(config): config for one in module.modules() if (config := vars(one).get("config")) is not None}
+    with contextlib.ExitStack() as stack:
+        for config in configs.values():
+            if getattr(config, "use_cache", None) is True:
+                stack.callback(setattr, config, "use_cache", True)
+                config.use_cache = False
+        yield
 
 
 def _parameters(function: Callable[..., Any]) -> list[inspect.Parameter]:

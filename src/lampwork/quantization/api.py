@@ -20,6 +20,8 @@ from lampwork.support.calls import Arguments
 from lampwork.support.garbage import release_free_memory
 from lampwork.support.pytorch import aten
 
+_Holders = dict[int, list[tuple[nn.Module, str]]]
+"""For each weight, the layers that hold it and its name in each."""
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
@@ -45,30 +47,31 @@ def quantize(
     return model
 
 
-def _convert(planned: Calibrated, holders: dict[int, list[nn.Module]]) -> None:
+def _convert(planned: Calibrated, holders: _Holders) -> None:
     if planned.layout is None:
         return
     weight = planned.observed.weight
     packed = nn.Parameter(planned.pack().to(weight.device), requires_grad=False)
     scaling = None if planned.scaling is None else planned.scaling.to(weight.device)
-    for layer in holders.pop(id(weight)):
-        layers.convert(layer, packed, planned.layout, scaling, planned.observed.is_transposed)
+    for layer, name in holders.pop(id(weight)):
+        layers.convert(layer, name, packed, planned.layout, scaling, planned.observed.is_transposed)
 
 
 def _plan(
     model: nn.Module, format: str, calibration: Iterable[Arguments] | None, kept: set[str]
-) -> tuple[dict[int, list[nn.Module]], list[Calibrated]]:
+) -> tuple[_Holders, list[Calibrated]]:
     """The layers that hold each weight, and what each weight becomes. Nothing has changed yet if this raises."""
     holders, found, refused = defaultdict(list), dict[int, Observed](), set[int]()
     for prefix, layer in model.named_modules():
         for name, weight in layer.named_parameters(prefix, recurse=False, remove_duplicate=False):
-            one = _as_declared(layer, weight) if name.rpartition(".")[2] == "weight" and name not in kept else None
+            own_name = name.rpartition(".")[2]
+            one = None if name in kept else _as_declared(layer, own_name, weight)
             if one is None or one.is_transposed != found.setdefault(id(weight), one).is_transposed:
                 refused.add(id(weight))
                 continue
             if not aten.has_memory(weight) or weight.is_meta:
                 raise ValueError(f"{name} has no values to quantize; load the model first")
-            holders[id(weight)].append(layer)
+            holders[id(weight)].append((layer, own_name))
             found[id(weight)] = one if one.use.kind == "embedding" else found[id(weight)]
     found = {key: one for key, one in found.items() if key not in refused}
 
@@ -86,11 +89,15 @@ def _agrees(seen: Observed, declared: Observed | None) -> bool:
     return declared is not None and (seen.use, seen.is_transposed) == (declared.use, declared.is_transposed)
 
 
-def _as_declared(layer: nn.Module, weight: Tensor) -> Observed | None:
+def _as_declared(layer: nn.Module, name: str, weight: Tensor) -> Observed | None:
     """How a layer's class says that its weight is read, if that weight can be quantized."""
     if type(weight) is not nn.Parameter or weight.dtype not in TUNED:
         return None
-    if isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) and weight.numel():
+    if weight.dim() == 3 and getattr(layer, "is_transposed", None) is False and hasattr(layer, "num_experts"):
+        use = Use("experts", *weight.shape)  # as transformers keeps them
+    elif name != "weight":
+        return None
+    elif isinstance(layer, nn.Conv1d | nn.Conv2d | nn.Conv3d) and weight.numel():
         outputs, channels, *_ = weight.shape
         use = Use("convolution", layer.groups, outputs // layer.groups, channels, weight[0, 0].numel())
     elif isinstance(layer, nn.Linear | nn.Embedding) and weight.dim() == 2 and getattr(layer, "max_norm", None) is None:

@@ -32,7 +32,7 @@ _Static_assert(sizeof(lw_dequantize_problem) == {ctypes.sizeof(quantizer.Dequant
 
 def pack(weight: Tensor, layout: Layout, scaling: Tensor | None = None, feedback: Tensor | None = None) -> Tensor:
     """The bytes of `[outputs, channels, ...]`. The other two are contiguous, and `quantized.h` says what they are."""
-    weight = with_five_axes(weight.detach().cpu().resolve_neg())
+    weight = with_five_axes(weight.detach().cpu().resolve_neg(), layout)
     aten.require_memory(weight)
     packed = torch.empty(layout.bytes, dtype=torch.uint8, device="cpu")
     floats = quantizer.Floats(weight.data_ptr(), name_of(weight.dtype), weight.shape, weight.stride())
@@ -41,7 +41,9 @@ def pack(weight: Tensor, layout: Layout, scaling: Tensor | None = None, feedback
     return packed
 
 
-def with_five_axes(weight: Tensor) -> Tensor:
+def with_five_axes(weight: Tensor, layout: Layout) -> Tensor:
+    """Experts have their outputs in two axes."""
+    weight = weight if len(weight) == layout.matrix[0] else weight.flatten(0, 1)
     return weight[(slice(None), slice(None), *[None] * (5 - weight.dim()))]
 
 

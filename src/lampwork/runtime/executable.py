@@ -39,6 +39,9 @@ class Executable:
     """The positions of the arguments that it writes to, if the backend says."""
     weights: tuple[tuple[str, str | None, str], ...] = ()
     """If any is to be quantized: the name of each, its format or None, and why it stayed float."""
+    custom_ops: tuple[str, ...] = ()
+    obstacles: tuple[tuple[str, str], ...] = ()
+    """For each part of the graph that runs in torch: why, and at which line."""
 
 
 class NeedsTracing(Exception):

@@ -53,6 +53,10 @@ def stopwatch() -> Iterator[list[TimedRun]]:
         _timed_runs.reset(token)
 
 
+def is_being_timed() -> bool:
+    return _timed_runs.get() is not None
+
+
 class Frame:
     """The state of one call."""
 

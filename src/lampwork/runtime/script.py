@@ -130,6 +130,7 @@ class Script:
     cells: tuple[int, ...]
     """The slots of the arena."""
     has_sizes_from_data: bool
+    """A loop counts too. Such a program cannot be recorded with its sizes filled in."""
     workload: Workload = field(default_factory=Workload)
     constants: tuple[FrozenBuffer, ...] = ()
     frozen: tuple[int, ...] | None = None

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -20,7 +21,7 @@ from lampwork.ir.sizes import Atom, Symbol, evaluate
 from lampwork.runtime.executable import NeedsTracing, Run
 from lampwork.runtime.overlap import OverlapCheck, OverlappingOperands, overlaps_in_part
 from lampwork.runtime.program import Program, gatherer, require_as_traced, symbol_reader
-from lampwork.support.pytorch import aten
+from lampwork.support.pytorch import aten, subclasses
 
 _REMEMBERED_SIZES = 64
 
@@ -117,6 +118,21 @@ def holding(run: Run, held: Sequence[Tensor], eager: Run) -> Run:
 
     traced = layouts()
     return lambda *arguments: run(*arguments, *held) if layouts() == traced else eager(*arguments)
+
+
+@dataclass(eq=False)
+class Unwrapping(Wrapper):
+    """Passes the inner tensors of wrapper subclasses, and wraps the results that are such."""
+
+    arguments: tuple[tuple[int, str], ...]
+    outputs: tuple[Tensor | None, ...]
+
+    def __post_init__(self) -> None:
+        self._getters = [(position, operator.attrgetter(path) if path else None) for position, path in self.arguments]
+
+    def __call__(self, *given: Any) -> Sequence[Any]:
+        results = iter(self.run(*(get(given[n]) if get else given[n] for n, get in self._getters)))
+        return [next(results) if like is None else subclasses.wrapped_like(like, results) for like in self.outputs]
 
 
 @dataclass(eq=False)

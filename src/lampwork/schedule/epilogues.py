@@ -63,7 +63,7 @@ def _grow(
         index = _index_of_result(node, indices)
         if index is None or node.result in claimed or position > deadline:
             break
-        if graph.is_constant(node) != graph.is_constant(anchor):
+        if graph.is_constant(node) != graph.is_constant(anchor) or writes.loops[node] != writes.loops[anchor]:
             break
         value = node.result
         indices[value] = index

@@ -6,6 +6,7 @@ see what computing the value in place would repeat, and stores it if that is mor
 
 from __future__ import annotations
 
+import math
 from collections import defaultdict
 from typing import NamedTuple
 
@@ -29,6 +30,7 @@ from lampwork.schedule.scatters import independent_dimensions, position_limits
 from lampwork.schedule.writes import Writes
 
 _COMPUTED = (nodes.Constant, nodes.Iota, nodes.Elementwise, nodes.View, nodes.Gather, nodes.Reduce)
+_MANY_STEPS = 64
 
 
 class Demand(NamedTuple):
@@ -77,7 +79,7 @@ class _Fusion:
             self.start_scatter(node)
         elif isinstance(node, nodes.Scan | nodes.Check):
             self.start_loops(node)
-        elif isinstance(node, nodes.Attention | nodes.Pack | nodes.Quantize):
+        elif isinstance(node, nodes.Attention | nodes.PlainMatmul | nodes.Pack | nodes.Quantize):
             self.read_in_place(node, self.writes.position[node])
         elif isinstance(node, nodes.Round):
             self.stored.update(node.operands[1:])
@@ -161,7 +163,7 @@ class _Fusion:
             return False
 
         builder = next(iter(demands)).builder
-        evaluations = sum(builder.evaluations(index) for _, index in demands)
+        evaluations = sum(builder.evaluations(index) for _, index in demands) * self.steps_between(node, builder.node)
         elements = max(estimate(value.elements), 1)
         if isinstance(node, nodes.Reduce):
             if len(demands) > 1 or evaluations > elements or builder.is_epilogue or builder.ordered:
@@ -175,6 +177,11 @@ class _Fusion:
             return False  # each tile would compute it again
         repeats = self.costs.most_costly_repeats if is_costly else self.costs.most_repeats
         return len(demands) <= repeats and evaluations <= elements * len(demands)
+
+    def steps_between(self, node: Node, user: Node) -> int:
+        """How often a user runs for each time that a node does."""
+        loops = self.writes.loops[user][len(self.writes.loops[node]) :]
+        return math.prod(_MANY_STEPS if loop.count is None else max(estimate(loop.count), 1) for loop in loops)
 
     def would_read_too_late(self, node: Node, demand: Demand) -> bool:
         """Whether the kernel that wants a node runs after a write to what the node reads."""
@@ -270,18 +277,12 @@ class _Fusion:
 
     def step_at(self, node: Node) -> ScheduleItem | None:
         operands = tuned.Operands(self.in_place, self.writes)
-        if isinstance(node, nodes.HostCall | nodes.ReadSize | nodes.Return):
+        if isinstance(node, nodes.HostCall | nodes.ReadSize | nodes.LoopEnd | nodes.Return):
             return node
         if isinstance(node, nodes.Attention):
             return tuned.attention(node, operands, self.used)
-        if isinstance(node, nodes.Pack):
-            return tuned.pack(node, operands)
-        if isinstance(node, nodes.Quantize):
-            return tuned.quantize(node, operands)
-        if isinstance(node, nodes.Dequantize):
-            return tuned.dequantize(node, operands)
-        if isinstance(node, nodes.Sort):
-            return tuned.sort(node, self.writes)
+        if launch := tuned.LAUNCHES.get(type(node)):
+            return launch(node, operands)
         if node not in self.builders:
             return None
         builder = self.builders[node]

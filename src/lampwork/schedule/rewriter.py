@@ -25,7 +25,7 @@ class Rewriter:
         self.stale: set[Value] = set()
         """The values that have been overwritten by now, which no new node may read."""
         self.seen: dict[Hashable, Any] = {}
-        """A table for a rule that remembers something from node to node."""
+        """A table for a rule that remembers something from node to node. What a loop adds is forgotten at its end."""
         self._nodes: list[Node] = []
         self._replaced: dict[Value, Value] = {}
 
@@ -54,8 +54,13 @@ class Rewriter:
         self._keeps_current = False
 
     def apply(self, kind: type[_Kind], rule: Callable[[_Kind, Rewriter], None]) -> None:
+        seen_outside = []
         for node in self.graph.nodes:
             self._current, self._keeps_current = node, True
+            if isinstance(node, nodes.Loop):
+                seen_outside.append(dict(self.seen))
+            elif isinstance(node, nodes.EndLoop):
+                self.seen = seen_outside.pop()
             if self._replaced:
                 node.operands = tuple(self._replaced.get(operand, operand) for operand in node.operands)
             self.stale.update(old for old, _ in node.overwrites)

@@ -29,6 +29,7 @@ def find_roundings(
             value, index = _source(matrix)
             is_free = value not in found and value not in graph.constants and value.elements == matrix.elements
             is_ready = all(writes.position[one.node] < writes.position[value.node] for one in scaling)
+            is_ready = is_ready and writes.loops[value.node] == writes.loops[node]
             if not (is_free and is_ready and _can_round(value, index, node, epilogues.get(value))):
                 value, index = matrix, coordinates(matrix.shape)
             found[value] = node, index
@@ -52,5 +53,5 @@ def _can_round(value: Value, index: Index, rounding: nodes.Round, epilogue: Epil
     if tile != (1, *shape) or dot(epilogue.index, value.strides) != flatten(coordinates(tile), tile):
         return False
     anchor = epilogue.anchor
-    has_whole_blocks = isinstance(anchor, nodes.QuantizedProduct) and anchor.layout.groups == 1
+    has_whole_blocks = isinstance(anchor, nodes.QuantizedProduct) and anchor.factor.groups == 1
     return rounding.activations.rounding == "fixed" or (has_whole_blocks and rounding.activations.groups == 1)

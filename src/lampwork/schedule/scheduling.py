@@ -11,12 +11,13 @@ from lampwork.ir.kernel import Launch, ScheduleItem
 from lampwork.ir.nodes import Graph, Value
 from lampwork.schedule.costs import Costs
 from lampwork.schedule.fusion import fuse
+from lampwork.schedule.passes.attention import fuse_attention
 from lampwork.schedule.passes.heads import share_repeated_heads
 from lampwork.schedule.passes.padding import absorb_padding
 from lampwork.schedule.passes.simplify import remove_dead_nodes, simplify
 from lampwork.schedule.writes import Writes
 
-COMMON_PASSES = (remove_dead_nodes, simplify, share_repeated_heads, absorb_padding, remove_dead_nodes)
+COMMON_PASSES = (remove_dead_nodes, simplify, fuse_attention, share_repeated_heads, absorb_padding, remove_dead_nodes)
 """The passes that run before the target's own."""
 
 
@@ -47,8 +48,19 @@ class Schedule:
         return step.buffers if isinstance(step, Launch) else tuple(map(self.writes.owner, step.operands + step.results))
 
     def last_uses(self, steps: Sequence[ScheduleItem]) -> defaultdict[ScheduleItem, list[Value]]:
-        """For each of these steps, the buffers that no later one uses."""
+        """For each of these steps, the buffers that no later one uses. A loop uses to its end what it did not make."""
+        depths: dict[Value, int] = {}
+        last: dict[Value, ScheduleItem] = {}
+        from_outside: list[list[Value]] = []
+        for step in steps:
+            buffers = [*self.buffers_of(step), *(from_outside.pop() if isinstance(step, nodes.EndLoop) else ())]
+            for buffer in buffers:
+                last[buffer] = step
+                if depths.setdefault(buffer, len(from_outside)) < len(from_outside):
+                    from_outside[-1].append(buffer)
+            if isinstance(step, nodes.Loop):
+                from_outside.append([])
         dying = defaultdict(list)
-        for buffer, step in {buffer: one for one in steps for buffer in self.buffers_of(one)}.items():
+        for buffer, step in last.items():
             dying[step].append(buffer)
         return dying

@@ -4,18 +4,21 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from lampwork.ir import kernel, nodes
+from lampwork.ir.formats import LINE
 from lampwork.ir.kernel import Launch, Loops, Strided
 from lampwork.ir.nodes import Value
-from lampwork.ir.sizes import Size, product
+from lampwork.ir.sizes import Size, minimum, product
 from lampwork.ir.views import layout_of_view
 from lampwork.schedule.writes import Writes
 
 _WORK_OF_A_KEY = 200
 _WORK_OF_A_PRODUCT = 2
+_WORK_OF_A_FREQUENCY = 64
 _WORK_OF_A_WEIGHT = 16
 
 
@@ -50,7 +53,8 @@ def product_kernel(node: nodes.Product, operands: Operands) -> tuple[Callable[[L
         windows = node.windows or nodes.Windows(1, rows, rows, one, one, (0, 0, 0), one)
         buffers = operands.named(("rounded", "packed", "scaling"), node.operands)
         work = work * node.layout.channels * node.layout.taps
-        return functools.partial(kernel.QuantizedProduct, node.layout, windows, buffers), work
+        offset = 0 if node.expert is None else node.expert * (node.factor.bytes - LINE)
+        return functools.partial(kernel.QuantizedProduct, node.factor, windows, buffers, offset), work
     first, second = map(operands.strided, node.operands)
     if isinstance(node, nodes.Matmul):
         return functools.partial(kernel.Matmul, first, second), work * first.shape[3]
@@ -84,17 +88,45 @@ def attention(node: nodes.Attention, operands: Operands, used: set[Value]) -> La
         del results["log_sum_exp"]
     kind = kernel.AttentionBackward if isinstance(node, nodes.AttentionBackward) else kernel.Attention
     buffers = tuple((role, operands.buffer(result)) for role, result in results.items())
-    fused = kind(tuple(named.items()), buffers, node.pattern, node.softcap)
+    fused = kind(tuple(named.items()), buffers, node.pattern, node.softcap, node.fill)
     (*rows, dim), (*_, keys, value_dim) = named["query"].shape, named["value"].shape
     keys = keys * named["block_table"].shape[1] if "block_table" in named else keys
     work = product(rows) * keys * (dim + value_dim) * _WORK_OF_A_PRODUCT
     return Launch(fused, tuple(operands.buffers), tuple(results.values()), work, node.origin)
 
 
-def sort(node: nodes.Sort, writes: Writes) -> Launch:
+def sort(node: nodes.Sort, operands: Operands) -> Launch:
     (keys,) = node.operands
     spare = Value(torch.int64, (3, *keys.shape))
     spare.node = node
     fused = kernel.Sort(keys.dtype, product(keys.shape[:-1]), keys.shape[-1], node.descending, node.wanted)
     written = (node.result, spare)
-    return Launch(fused, (writes.owner(keys), *written), written, keys.elements * _WORK_OF_A_KEY, node.origin)
+    return Launch(fused, (operands.writes.owner(keys), *written), written, keys.elements * _WORK_OF_A_KEY, node.origin)
+
+
+def plain_matmul(node: nodes.PlainMatmul, operands: Operands) -> Launch:
+    left, right = map(operands.strided, node.operands)
+    fused = kernel.PlainMatmul(left, right, operands.buffer(node.result))
+    work = node.result.elements * left.shape[2] * _WORK_OF_A_PRODUCT
+    return Launch(fused, tuple(operands.buffers), node.results, work, node.origin)
+
+
+def fourier(node: nodes.Fourier, operands: Operands) -> Launch:
+    (rows, length), dtype = node.operands[0].shape, node.result.dtype
+    spare = Value(dtype, ((26 + 16 * minimum(rows, 8)) * length + 1024,))  # as `fourier.h` asks
+    spare.node, written = node, (*node.results, spare)
+    names = "real_result", "imaginary_result", "spare", "real", "imaginary"
+    buffers = operands.named(names, (*written, *node.operands))
+    fused = kernel.Fourier(dtype, rows, length, node.result.shape[1], node.is_inverse, buffers)
+    return Launch(fused, tuple(operands.buffers), written, rows * length * _WORK_OF_A_FREQUENCY, node.origin)
+
+
+LAUNCHES: dict[type[nodes.Node], Callable[[Any, Operands], Launch]] = {
+    nodes.Pack: pack,
+    nodes.Quantize: quantize,
+    nodes.Dequantize: dequantize,
+    nodes.Sort: sort,
+    nodes.PlainMatmul: plain_matmul,
+    nodes.Fourier: fourier,
+}
+"""For the kernels that need to know nothing but their node."""

@@ -27,7 +27,7 @@ LEFT = "lw.quantize left it (for keep_float, sensitivity or an unknown kind of l
 class Use(NamedTuple):
     """A weight as a layer reads it."""
 
-    kind: Literal["linear", "convolution", "embedding"]
+    kind: Literal["linear", "convolution", "embedding", "experts"]
     groups: int
     columns: int
     channels: int
@@ -39,7 +39,7 @@ class Use(NamedTuple):
     @property
     def obstacle(self) -> str | None:
         """Why it cannot be quantized, or would gain nothing."""
-        if max(self.taps, self.groups) * self.layout(INT8).pitch > _DEEPEST:
+        if max(self.taps, 1 if self.kind == "experts" else self.groups) * self.layout(INT8).pitch > _DEEPEST:
             return f"it is more than {_DEEPEST:,} deep"
         if self.kind != "convolution":
             is_small = min(self.columns, self.channels) < _NARROWEST_MATRIX
@@ -85,7 +85,9 @@ def choose_formats(
     if quantize == "int8":
         return formats
     vocabularies = {use.columns for use in uses.values() if use.kind == "embedding" and use.columns > 2 * use.channels}
-    linear = {key: use for key, use in uses.items() if use.kind == "linear" and use.columns not in vocabularies}
+    linear = {
+        key: use for key, use in uses.items() if use.kind in ("linear", "experts") and use.columns not in vocabularies
+    }
     formats |= dict.fromkeys(linear, INT4)
 
     peers: defaultdict[float, list[_Key]] = defaultdict(list)

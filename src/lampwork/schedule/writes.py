@@ -13,6 +13,7 @@ from lampwork.ir.nodes import Graph, Node, Value
 class Writes:
     def __init__(self, graph: Graph) -> None:
         self.position = {node: position for position, node in enumerate(graph.nodes)}
+        self.loops = nodes.enclosing_loops(graph)
         self._owners = nodes.memory_owners(graph)
         self._inputs_overlap = graph.inputs_overlap
         self._times: dict[Value | None, list[int]] = defaultdict(list)

@@ -1,4 +1,11 @@
-"""The exceptions that Lampwork raises."""
+"""The exceptions that Lampwork raises, and its warnings."""
+
+import sys
+import traceback
+import warnings
+from pathlib import Path
+
+from lampwork.support.version import PACKAGE
 
 UNEQUAL_KEYS_AND_VALUES = "attention needs as many values as keys"
 """A program's message where eager has no check, and reads out of bounds."""
@@ -34,3 +41,10 @@ class OffloadError(LampworkError):
 
 class PerformanceWarning(UserWarning):
     """The answer is right, but slower than it could be."""
+
+
+def warn_of_performance(message: str) -> None:
+    """The warning names the line that called into Lampwork."""
+    files = [frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe())]
+    level = next((level for level, file in enumerate(files, 1) if PACKAGE not in Path(file).parents), 1)
+    warnings.warn(message, PerformanceWarning, stacklevel=level)

@@ -171,7 +171,7 @@ def test_the_instances_of_a_compiled_class_share_a_graph():
         Net()(X)
     with lw.counters.expect(graphs=1):
         for model in (fast_class(), fast_class()):
-            assert_close(model(X), model.forward(X))
+            assert_close(model(X), Net.forward(model, X))
 
 
 def test_a_class_in_place():
@@ -268,3 +268,10 @@ def generator(x):
 def test_bad_arguments(target, keywords, error, message):
     with pytest.raises(error, match=message):
         lw.compile(target, **keywords)
+
+
+def test_forward_is_compiled_in_place_too():
+    model, x = lw.compile(nn.Linear(3, 2), inplace=True), torch.randn(4, 3)
+    assert lw.explain(model).notes == ["no call has been compiled yet"]
+    with torch.no_grad(), lw.counters.expect(graphs=1):
+        torch.testing.assert_close(model.forward(x), x @ model.weight.T + model.bias)

@@ -27,7 +27,7 @@ _TYPES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2, torch.bool: 3}
 # The structs of `kernels.h`, as bytes: ctypes would take as long to fill them as a small call takes.
 # `_library` has the C compiler check them.
 _OPERAND = "Pi5q"
-_FORWARD = struct.Struct(f"7q{_OPERAND * 4}2P2f2q?2q4P{'4q?' * 3}0q")
+_FORWARD = struct.Struct(f"7q{_OPERAND * 4}2P2f2q?2q4P{'4q?' * 3}0q8x")
 _BACKWARD = struct.Struct(f"{_FORWARD.size}s{_OPERAND}5P")
 _HEADERS = '#include <stddef.h>\n#include "kernels.h"\n'
 _NO_OPERAND = (0,) * 7

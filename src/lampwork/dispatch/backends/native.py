@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import functools
-import logging
-import warnings
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any
 
 from torch import fx
 
 from lampwork.compiler import Lowered, Traced, trace
-from lampwork.dispatch.backends.eager import run_in_torch
 from lampwork.dispatch.backends.gradients import Differentiable
 from lampwork.dispatch.backends.weights import add_scalings, describe_weights
 from lampwork.frontend.aten import examples
 from lampwork.frontend.aten.fake_run import lift_held_tensors
+from lampwork.frontend.aten.unwrapping import unwrap
 from lampwork.frontend.autodiff.tracing import differentiate, needs_gradients
 from lampwork.ir.aten_calls import Expansion, Unlowerable
 from lampwork.ir.nodes import WeightFormat
@@ -27,12 +26,12 @@ from lampwork.schedule.weight_formats import Choice
 from lampwork.support import logs
 from lampwork.support.config import Options
 from lampwork.support.counters import counters
-from lampwork.support.errors import PerformanceWarning, UnsupportedError
+from lampwork.support.errors import UnsupportedError, warn_of_performance
 from lampwork.support.phases import phase
+from lampwork.support.pytorch import subclasses
 from lampwork.targets.base import Built
 from lampwork.targets.cpu.target import CpuTarget
 
-_log = logging.getLogger("lampwork.native")
 _NOT_FROZEN = "a graph needs gradients, so its weights are neither frozen nor quantized; call it under torch.no_grad()"
 
 
@@ -44,25 +43,31 @@ class NativeBackend:
         self.options, self.finish = options, finish or self.build
         self.built: list[Built] = []
         self.fallback_ops: list[str] = []
+        self.custom_ops: list[str] = []
         self.is_faithful = False
         self.weight_formats: dict[int, WeightFormat] = {}
         """Of the graph that was built last."""
         self.weights: tuple[tuple[str, str | None, str], ...] = ()
 
     def for_graph(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Executable:
-        try:
-            with phase("lowering"):
-                lifted, held = lift_held_tensors(graph)
-                inputs = [*example_inputs, *held]
-                trains = needs_gradients(lifted, inputs)
-                run = self.for_training(lifted, inputs) if trains else self.for_inference(lifted)
-            run = wrappers.holding(run, held, graph.forward) if held else run
-        except Unlowerable as reason:
-            run = self.leave_to_torch(graph, reason)
+        """It raises `Unlowerable` for a graph that must be cut."""
+        with phase("lowering"):
+            lifted, held = lift_held_tensors(graph)
+            inputs = [*example_inputs, *held]
+            if unwrapped := unwrap(lifted):
+                if not all(one is None or subclasses.can_wrap_like(one) for one in unwrapped.outputs):
+                    raise Unlowerable("it returns a tensor subclass whose sizes vary")
+                lifted = unwrapped.graph
+                inputs = [attrgetter(path)(inputs[n]) if path else inputs[n] for n, path in unwrapped.arguments]
+            trains = needs_gradients(lifted, inputs)
+            run = self.for_training(lifted, inputs) if trains else self.for_inference(lifted)
+        run = wrappers.Unwrapping(run, unwrapped.arguments, unwrapped.outputs) if unwrapped else run
+        run = wrappers.holding(run, held, graph.forward) if held else run
         return Executable(
             run,
             kernels=sum(one.kernels for one in self.built),
             fallback_ops=tuple(self.fallback_ops),
+            custom_ops=tuple(self.custom_ops),
             source="\n".join(one.source for one in self.built if one.source),
             arena_bytes=sum(one.arena_bytes for one in self.built),
             is_faithful=self.is_faithful,
@@ -85,7 +90,7 @@ class NativeBackend:
 
     def for_training(self, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Run:
         if self.options.is_frozen:
-            warnings.warn(_NOT_FROZEN, PerformanceWarning, stacklevel=1)
+            warn_of_performance(_NOT_FROZEN)
         traced = differentiate(graph, example_inputs, TABLE, self.for_branch)
 
         @functools.cache
@@ -117,7 +122,8 @@ class NativeBackend:
             freezing = Freezing(frozenset({*weights, *made_by_tracing}), self.options.quantize, choices, scalings)
         lowered = Traced(expansion).lower(freezing)
         self.require_native(lowered)
-        self.fallback_ops += [name for name, _ in lowered.fallbacks]
+        for one in lowered.fallbacks:
+            (self.custom_ops if one.is_custom else self.fallback_ops).append(one.operator)
         for_overlap = wrappers.Deferred(lambda: self.finish(Traced(expansion).lower(inputs_overlap=True)))
         run = wrappers.guarded(self.finish(lowered), expansion, lowered.written, for_overlap)
         if lowered.written & expansion.aliased:  # now, since it cannot be built once it has been stored
@@ -133,20 +139,11 @@ class NativeBackend:
             self.weight_formats = scheduled.schedule.graph.weight_formats
         return self.built[-1].program
 
-    def leave_to_torch(self, graph: fx.GraphModule, reason: Unlowerable) -> Run:
-        self.refuse_if_strict(f"a whole graph would run in torch, because {reason}")
-        _log.info("a graph runs in torch, because %s", reason)
-        targets = [node.target for node in graph.graph.nodes if node.op.startswith("call_")]
-        self.fallback_ops += [getattr(target, "__name__", str(target)) for target in targets]
-        return run_in_torch(graph)
-
     def require_native(self, lowered: Lowered) -> None:
-        for name, origin in lowered.fallbacks:
-            self.refuse_if_strict(f"{name} would run in torch" + (f" ({origin})" if origin else ""))
-
-    def refuse_if_strict(self, what: str) -> None:
-        if self.options.strict:
-            raise UnsupportedError(f"strict=True, but {what}")
+        for name, origin, is_custom in lowered.fallbacks if self.options.strict else ():
+            if not (is_custom and name.partition(".")[0] in self.options.split_ops):
+                where, remedy = f" ({origin})" * bool(origin), "; name it in split_ops to allow that" * is_custom
+                raise UnsupportedError(f"strict=True, but {name} would run in torch{where}{remedy}")
 
 
 def _from_outside(run: Run, graph: fx.GraphModule, expansion: Expansion, written: set[int]) -> Run:

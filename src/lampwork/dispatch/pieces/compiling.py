@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import dataclasses
 import logging
+import operator
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, fx
 
+from lampwork.dispatch.backends.eager import run_in_torch
 from lampwork.dispatch.backends.weights import note_choices
-from lampwork.dispatch.pieces import splitting
+from lampwork.dispatch.pieces import obstacles, splitting
 from lampwork.dispatch.pieces.splitting import Piece, Unsplittable
 from lampwork.frontend.aten import examples
-from lampwork.frontend.aten.fake_run import example_of
+from lampwork.frontend.aten.fake_run import example_of, source_line
+from lampwork.ir.aten_calls import Unlowerable
 from lampwork.ir.nodes import SymbolSource
 from lampwork.runtime import wrappers
-from lampwork.runtime.executable import UNGUARDED, Backend, Executable
+from lampwork.runtime.executable import UNGUARDED, Backend, Executable, Run
 from lampwork.runtime.replay.by_size import BySize
 from lampwork.runtime.replay.split_graph import PieceCall, PieceInput, SplitCall, SplitGraph
+from lampwork.support.errors import UnsupportedError
 from lampwork.support.pytorch import aten, cuda_graphs
 from lampwork.support.pytorch.custom_operators import needs_no_dispatch
 from lampwork.support.trees import map_leaves
@@ -41,6 +45,7 @@ def compile_in_pieces(
     """`parameters` and `dynamic` are those of the compiled function. They say which size is a call's."""
     placeholders = graph.graph.find_nodes(op="placeholder")
     note_choices(graph, example_inputs, options)
+    backend = around_obstacles(backend)
     replay_sizes = () if options.replay == "none" else options.replay_sizes
     source = _size_source(placeholders, parameters, dynamic) if replay_sizes or options.compile_sizes else None
     pieces = _cut(graph, (*options.split_ops, *(_collectives(graph) if replay_sizes else ())))
@@ -59,23 +64,46 @@ def compile_in_pieces(
                 static[number], _ = builder.build(lambda example, n=number: examples.substituted(example, size, n))  # type: ignore[misc]
         weights = tuple(n for n, node in enumerate(placeholders) if _is_resident(node))
         run = BySize(general, static, source, symbols, frozenset(replay_sizes), options.replay == "full", weights)
-    if any(wrappers.writes_to_arguments(one.run) for one in executables):
-        # A piece that is loaded cannot take overlapping arguments, and would find out when others had run.
-        tensors = tuple(n for n, node in enumerate(placeholders) if isinstance(example_of(node), Tensor))
-        unchecked = run
-        run = wrappers.Writing(run, tensors, symbols, frozenset(tensors), (), wrappers.Deferred(lambda: unchecked))
-    return Executable(
-        run,
-        kernels=sum(one.kernels for one in executables),
-        fallback_ops=tuple(name for one in executables for name in one.fallback_ops),
-        source="\n".join(one.source for one in builder.builds.values() if one.source),
-        arena_bytes=max((one.arena_bytes for one in executables), default=0),
-        listings=tuple(listing for one in builder.builds.values() for listing in one.listings),
-        weights=tuple(dict.fromkeys(weight for one in executables for weight in one.weights)),
-        pieces=len(general.steps),
-        capturable_pieces=general.capturable,
-        piece_compilations=general.capturable * (1 + len(static)),
-    )
+    pieces_built = general.capturable * (1 + len(static))
+    counts = {"pieces": len(general.steps), "capturable_pieces": general.capturable, "piece_compilations": pieces_built}
+    return dataclasses.replace(builder.joined(run, executables), **counts)  # type: ignore[arg-type]
+
+
+def around_obstacles(backend: Backend) -> Backend:
+    """What the backend cannot compile runs in torch, between pieces that it can."""
+
+    def compile_graph(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Executable:
+        try:
+            return backend(graph, example_inputs, options)
+        except Unlowerable as found:
+            obstacle = found
+        live = obstacles.nodes_for_torch(graph, obstacle)
+        origin = source_line(live[0]) if live else None
+        if options.strict:
+            raise UnsupportedError(
+                f"strict=True, but part of a graph would run in torch, because {obstacle}"
+                + f" ({origin})" * bool(origin)
+            )
+        try:
+            pieces = splitting.split(graph, live, joins_live=True) if live else []
+        except Unsplittable:
+            pieces = []
+        if len(pieces) > 1:
+            builder = _Builder(graph, pieces, options, compile_graph)
+            compiled, what = builder.joined(*builder.build(lambda example: example)), "part of a graph"
+        else:
+            live = [node for node in graph.graph.nodes if node.op.startswith("call_")]
+            compiled, what = Executable(run_in_torch(graph)), "a whole graph"
+        cause = f"{what} runs in torch, because {obstacle}", f"{origin.file}:{origin.line}" if origin else ""
+        names = (getattr(node.target, "__name__", str(node.target)) for node in live)
+        return dataclasses.replace(
+            compiled,
+            fallback_ops=(*names, *compiled.fallback_ops),
+            obstacles=(cause, *compiled.obstacles),
+            is_faithful=False,
+        )
+
+    return compile_graph
 
 
 def _collectives(graph: fx.GraphModule) -> set[str]:
@@ -85,9 +113,9 @@ def _collectives(graph: fx.GraphModule) -> set[str]:
 
 def _cut(graph: fx.GraphModule, operators: Sequence[str]) -> list[Piece]:
     """Into one piece, if into no more."""
-    if any(aten.name_of_target(node.target) in operators for node in graph.graph.nodes if operators):
+    if live := {node for node in graph.graph.nodes if operators and aten.name_of_target(node.target) in operators}:
         try:
-            return splitting.split(graph, operators)
+            return splitting.split(graph, live)
         except Unsplittable as reason:
             _log.warning("a graph is not split, because %s", reason)
     *body, last = (node for node in graph.graph.nodes if node.op != "placeholder")
@@ -141,6 +169,11 @@ def _memory_of(node: fx.Node) -> int | None:
     return aten.memory_of(example) if isinstance(example, Tensor) and aten.has_memory(example) else None
 
 
+def _unpacks(node: fx.Node, piece: Piece) -> bool:
+    is_item = node.target is operator.getitem and node.args[0] in piece.nodes
+    return is_item and isinstance(example_of(node.all_input_nodes[0]), tuple | list)
+
+
 class _Builder:
     def __init__(self, graph: fx.GraphModule, pieces: list[Piece], options: Options, backend: Backend) -> None:
         self.graph, self.pieces, self.options, self.backend = graph, pieces, options, backend
@@ -170,11 +203,31 @@ class _Builder:
         outputs = tuple(numbers[node] for node in returned)
         return SplitGraph(tuple(steps), outputs, _positions_on(all_written, arguments)), executables
 
+    def joined(self, run: Run, executables: Sequence[Executable]) -> Executable:
+        placeholders = self.graph.graph.find_nodes(op="placeholder")
+        if any(wrappers.writes_to_arguments(one.run) for one in executables):
+            # A piece that is loaded cannot take overlapping arguments, and would find out when others had run.
+            tensors = tuple(n for n, node in enumerate(placeholders) if _memory_of(node) is not None)
+            unchecked, symbols = run, tuple(examples.symbol_sources(placeholders).values())
+            run = wrappers.Writing(run, tensors, symbols, frozenset(tensors), (), wrappers.Deferred(lambda: unchecked))
+        return Executable(
+            run,
+            kernels=sum(one.kernels for one in executables),
+            fallback_ops=tuple(name for one in executables for name in one.fallback_ops),
+            source="\n".join(one.source for one in self.builds.values() if one.source),
+            arena_bytes=max((one.arena_bytes for one in executables), default=0),
+            listings=tuple(listing for one in self.builds.values() for listing in one.listings),
+            weights=tuple(dict.fromkeys(weight for one in executables for weight in one.weights)),
+            custom_ops=tuple(name for one in executables for name in one.custom_ops),
+            obstacles=tuple(dict.fromkeys(obstacle for one in executables for obstacle in one.obstacles)),
+        )
+
     def compile(self, piece: Piece, unguarded: set[fx.Node], settle: Callable[[Any], Any]) -> Executable:
         graph = splitting.as_graph(self.graph, piece)
         placeholders = graph.graph.find_nodes(op="placeholder")
         for placeholder, node in zip(placeholders, piece.inputs, strict=True):
-            placeholder.meta.update({"example_value": settle(example_of(node)), UNGUARDED: node in unguarded})
+            is_unguarded = node in unguarded or node.meta.get(UNGUARDED, False)
+            placeholder.meta.update({"example_value": settle(example_of(node)), UNGUARDED: is_unguarded})
         if (executable := self.builds.get(key := splitting.fingerprint(graph))) is None:
             executable = self.builds[key] = self.backend(graph, list(map(example_of, placeholders)), self.options)
         # A piece that shares a build has weights of its own, in the same formats.
@@ -184,8 +237,9 @@ class _Builder:
         return dataclasses.replace(executable, weights=weights)
 
     def live(self, piece: Piece) -> Executable:
-        call = piece.nodes[0]
-        if piece.modes or not callable(call.target) or not set(call.all_input_nodes) <= set(piece.inputs):
+        call, *rest = piece.nodes
+        is_one_call = callable(call.target) and all(_unpacks(node, piece) for node in rest)
+        if piece.modes or not is_one_call or not set(call.all_input_nodes) <= set(piece.inputs):
             return Executable(splitting.as_graph(self.graph, piece).forward, is_faithful=False)
 
         def path(node: Any) -> tuple[int, ...]:
@@ -195,6 +249,8 @@ class _Builder:
             return PieceInput(piece.inputs.index(leaf)) if isinstance(leaf, fx.Node) else leaf
 
         arguments, keywords = map_leaves(as_input, (call.args, call.kwargs))
+        assert callable(call.target)
         skips_dispatch = not keywords and needs_no_dispatch(call.target, fx.node.map_arg(call.args, example_of))
         live = SplitCall(call.target, arguments, keywords, tuple(map(path, piece.outputs)), skips_dispatch)
-        return Executable(live, is_faithful=False)
+        name = aten.name_of_target(call.target)
+        return Executable(live, is_faithful=False, custom_ops=(name,) * (not name.startswith("aten::") and bool(name)))

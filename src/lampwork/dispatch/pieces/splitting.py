@@ -1,4 +1,4 @@
-"""Cuts an FX graph before and after each call of some operators. Nodes keep their order, so writes do too.
+"""Cuts an FX graph before and after each of some nodes. Nodes keep their order, so writes do too.
 
 a = f(x); op(a, out); b = g(out, a)   ->   [a = f(x)]  [op(a, out)]  [b = g(out, a)]
 """
@@ -36,7 +36,8 @@ class Piece:
     is_whole: bool = False
 
 
-def split(graph: fx.GraphModule, operators: Collection[str]) -> list[Piece]:
+def split(graph: fx.GraphModule, live: Collection[fx.Node], *, joins_live: bool = False) -> list[Piece]:
+    """Each live node is a piece, unless `joins_live` makes one of those that follow each other."""
     pieces: list[Piece] = []
     homes: dict[fx.Node, Piece] = {}
     modes: list[fx.Node] = []
@@ -47,7 +48,9 @@ def split(graph: fx.GraphModule, operators: Collection[str]) -> list[Piece]:
             modes = _after_switch(modes, node)
         if node.target is operator.getitem and isinstance(example_of(node.args[0]), tuple | list):
             homes[node] = homes[node.args[0]]
-        elif aten.name_of_target(node.target) in operators:
+        elif node in live and joins_live and pieces and pieces[-1].is_live and pieces[-1].modes == modes:
+            homes[node] = pieces[-1]
+        elif node in live:
             pieces.append(homes.setdefault(node, Piece(True, modes)))
         elif pieces and not pieces[-1].is_live:
             homes[node] = pieces[-1]
@@ -56,7 +59,7 @@ def split(graph: fx.GraphModule, operators: Collection[str]) -> list[Piece]:
         if node in homes:
             homes[node].nodes.append(node)
     if len(pieces) > 1:
-        _require_splittable(graph, modes)
+        _require_splittable(graph, modes, live)
     _connect(graph, pieces, homes)
     return pieces
 
@@ -66,7 +69,9 @@ def _name(node: fx.Node) -> str:
 
 
 def _is_switch(node: fx.Node) -> bool:
-    return _name(node) == _SET_GRAD_MODE or _name(node).startswith(("_enter_", "_exit_"))
+    return _name(node) == _SET_GRAD_MODE or (
+        _name(node).startswith(("_enter_", "_exit_")) and "dual" not in _name(node)
+    )
 
 
 def _after_switch(modes: list[fx.Node], node: fx.Node) -> list[fx.Node]:
@@ -90,11 +95,20 @@ def _is_copied_where_needed(node: fx.Node) -> bool:
     )
 
 
-def _require_splittable(graph: fx.GraphModule, final_modes: list[fx.Node]) -> None:
+def users_of_target(node: fx.Node) -> list[fx.Node]:
+    """The nodes that use the tensor which this one changes. Its example has the shape that it ends with."""
+    target = example_of(node.kwargs.get("out", node.args[0]) if node.args else node)  # type: ignore[arg-type]
+    calls = (one for one in node.graph.nodes if one.op != "output")
+    return [one for one in calls if any(example_of(given) is target for given in one.all_input_nodes)]
+
+
+def _require_splittable(graph: fx.GraphModule, final_modes: list[fx.Node], live: Collection[fx.Node]) -> None:
     if final_modes:
         raise Unsplittable("it leaves grad mode or autocast changed")
     for node in graph.graph.nodes:
-        if aten.reshapes_in_place(aten.name_of_target(node.target)):
+        if aten.reshapes_in_place(aten.name_of_target(node.target)) and not all(
+            one in live for one in users_of_target(node)
+        ):
             raise Unsplittable(f"{node.target} changes a tensor's shape in place")
 
 

@@ -87,6 +87,8 @@ class ProfileKeeper:
         """`varying` are sources that are dynamic from the start, and `static` stands for `dynamic=False`."""
         self._name, self._names, self._options, self._static = name, names, options, static
         self._varying = () if static else varying
+        self.asked = ""
+        """More `dynamic_sources`, for the next trace."""
         self._history: dict[_Place, dict[str, Sizes]] = {}
         self._latest: Mapping[str, Sizes] = {}
 
@@ -97,12 +99,14 @@ class ProfileKeeper:
         known = self._history.get(place, {})
         if job := _job_in_force(options):
             known = combined(known, job.known(place.function()))
+        asked = ",".join(filter(None, (options.dynamic_sources, "" if self._static else self.asked)))
         return Guidance(
             self._names if frame is None else SourceNames(frame),
             known,
-            AskedSources(options.dynamic_sources, self._varying),
-            bool(options.dynamic_sources),
+            AskedSources(asked, self._varying),
+            bool(asked),
             options.dynamic_parameters,
+            bool(self.asked) and not self._static,
         )
 
     def record(self, frame: types.CodeType | None, seen: Mapping[str, Sizes]) -> None:

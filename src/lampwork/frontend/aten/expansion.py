@@ -17,10 +17,12 @@ from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from lampwork.frontend.aten import control
+from lampwork.frontend.aten.blocks import BlockWriter, can_inline
 from lampwork.frontend.aten.examples import sharing
 from lampwork.frontend.aten.fake_run import PLAIN_CONSTANTS, FakeRun, as_number, autocast_dtype, example_of, source_line
 from lampwork.frontend.aten.recorder import Recorder, Rules, Snapshot, snapshot
 from lampwork.frontend.aten.symbolic import SYMBOLIC
+from lampwork.frontend.aten.traced import TracedTensor
 from lampwork.ir.aten_calls import AtenCall, Expansion, Ref, Unlowerable
 from lampwork.support.pytorch import aten
 from lampwork.support.trees import leaves, map_leaves
@@ -32,9 +34,11 @@ def expand(graph: fx.GraphModule, rules: Rules, compile_branch: control.Compile)
         outputs = expander.run(graph, [expander.argument(*each) for each in enumerate(expander.examples)])
     outputs = outputs if isinstance(outputs, tuple | list) else (outputs,)  # the condition of a loop stands alone
     expansion = expander.expansion
-    expansion.outputs = tuple(map_leaves(lambda x: x.ref if isinstance(x, _Traced) else expander.convert(x), outputs))
+    expansion.outputs = tuple(
+        map_leaves(lambda x: x.ref if isinstance(x, TracedTensor) else expander.convert(x), outputs)
+    )
     expansion.whole_outputs = {
-        n for n, output in enumerate(outputs) if isinstance(output, _Traced) and not output.is_view
+        n for n, output in enumerate(outputs) if isinstance(output, TracedTensor) and not output.is_view
     }
     expansion.versioned = {position for position, ref in expansion.inputs.items() if expander.writes[ref.storage]}
     returned = [example_of(x) if isinstance(x, fx.Node) else None for x in _leaves(graph.graph.output_node().args)]
@@ -42,7 +46,7 @@ def expand(graph: fx.GraphModule, rules: Rules, compile_branch: control.Compile)
     expansion.detached_outputs = {
         n
         for n, (output, example) in enumerate(zip(outputs, returned, strict=True))
-        if isinstance(output, _Traced) and output.is_view and output.ref.storage in arguments
+        if isinstance(output, TracedTensor) and output.is_view and output.ref.storage in arguments
         if isinstance(example, Tensor) and not example.requires_grad
         if arguments[output.ref.storage].requires_grad or not example._is_view()
     }
@@ -51,33 +55,9 @@ def expand(graph: fx.GraphModule, rules: Rules, compile_branch: control.Compile)
     expansion.is_faithful = all(
         output.ref.strides == expander.convert(snapshot(example, 0)).strides
         for output, example in zip(outputs, returned, strict=True)
-        if isinstance(output, _Traced) and isinstance(example, Tensor)
+        if isinstance(output, TracedTensor) and isinstance(example, Tensor)
     )
     return expansion
-
-
-@dataclass(eq=False)
-class _Traced:
-    """One tensor object of the user's program."""
-
-    ref: Ref
-    pattern: Tensor
-    """A fake tensor with its metadata, which equal tensors of other layers share."""
-    is_view: bool = False
-    own: Tensor | None = None
-    writes: int = 0
-    """How many writes to its storage the fake has been told of."""
-
-    @property
-    def fake(self) -> Tensor:
-        if self.own is None:
-            self.own = self.pattern.detach()
-        return self.own
-
-    @property
-    def has_known_data(self) -> bool:
-        """Torch computes on the data of small constants while it traces."""
-        return getattr(self.pattern if self.own is None else self.own, "constant", None) is not None
 
 
 @dataclass(frozen=True)
@@ -91,7 +71,7 @@ class _Record:
 
     calls: list[AtenCall]
     result: Any
-    """Its tensors are `_Argument`s and `_Traced`s."""
+    """Its tensors are `_Argument`s and `TracedTensor`s."""
     storages: int
     written: list[int]
     is_repeatable: bool
@@ -108,17 +88,20 @@ class _Expander(FakeRun):
         self.storages += 1
         return self.storages - 1
 
+    def note_write(self, ref: Ref) -> None:
+        self.writes[ref.storage] += 1
+
     def argument(self, position: int, example: Any) -> Any:
         """Its storage has the number of its position."""
         self.note_argument(position, example, self.new_storage())
         if not isinstance(example, Tensor):
             return example
-        return _Traced(self.expansion.inputs[position], example, own=as_number(example))
+        return TracedTensor(self.expansion.inputs[position], example, own=as_number(example))
 
-    def constant(self, tensor: Tensor, fake: Tensor) -> _Traced:
+    def constant(self, tensor: Tensor, fake: Tensor) -> TracedTensor:
         ref = self.convert(snapshot(tensor, self.new_storage()))
         self.expansion.constants[ref] = tensor
-        return _Traced(ref, fake)
+        return TracedTensor(ref, fake)
 
     def call(self, node: fx.Node, function: Callable[..., Any], args: Any, keywords: dict[str, Any]) -> Any:
         if function is operator.getitem and isinstance(args[0], tuple | list):
@@ -136,8 +119,10 @@ class _Expander(FakeRun):
                 return self.run(args[0], args[2:])
             case "autograd_function_apply":
                 return self.run(args[0], args[2:])[0]
+            case "cond" | "while_loop" | "scan" | "map_impl" as name if can_inline(name, node):
+                return getattr(BlockWriter(self, node), name)(*args)
 
-        tensors = list(dict.fromkeys(leaf for leaf in _leaves((args, keywords)) if isinstance(leaf, _Traced)))
+        tensors = list(dict.fromkeys(leaf for leaf in _leaves((args, keywords)) if isinstance(leaf, TracedTensor)))
         storages = list(dict.fromkeys(tensor.ref.storage for tensor in tensors))
         key = _key(node, args, keywords, tensors, storages)
         if (record := self.records.get(key)) is None:
@@ -154,8 +139,8 @@ class _Expander(FakeRun):
         def place(leaf: Any) -> Any:
             if isinstance(leaf, Ref):
                 return leaf.on(storages[leaf.storage])
-            if isinstance(leaf, _Traced):
-                return _Traced(place(leaf.ref), leaf.pattern, leaf.is_view)
+            if isinstance(leaf, TracedTensor):
+                return TracedTensor(place(leaf.ref), leaf.pattern, leaf.is_view)
             return tensors[leaf.number] if isinstance(leaf, _Argument) else leaf
 
         origin = source_line(node) if record.calls else None
@@ -168,7 +153,7 @@ class _Expander(FakeRun):
         function: Callable[..., Any],
         args: Any,
         keywords: Any,
-        tensors: list[_Traced],
+        tensors: list[TracedTensor],
         storages: list[int],
     ) -> _Record:
         autocast, fakes = autocast_dtype(), [tensor.fake for tensor in tensors]
@@ -177,7 +162,7 @@ class _Expander(FakeRun):
             if tensor.writes != self.writes[tensor.ref.storage]:
                 tensor.writes = self.writes[tensor.ref.storage]
                 aten.note_writes([tensor.fake])
-        args, keywords = fx.node.map_aggregate((args, keywords), lambda x: x.fake if isinstance(x, _Traced) else x)
+        args, keywords = fx.node.map_aggregate((args, keywords), lambda x: x.fake if isinstance(x, TracedTensor) else x)
         recorder = Recorder(self.rules, [(tensor.fake, storages.index(tensor.ref.storage)) for tensor in tensors])
         with _below_autograd(), recorder:
             result = self.invoke(recorder, node, function, args, keywords)
@@ -189,7 +174,7 @@ class _Expander(FakeRun):
             if (number := next((n for n, fake in enumerate(fakes) if fake is leaf), None)) is not None:
                 return _Argument(number)
             ref = self.convert(recorder.describe(leaf))
-            traced = _Traced(ref, leaf, is_view=ref.storage in owned)
+            traced = TracedTensor(ref, leaf, is_view=ref.storage in owned)
             owned.add(ref.storage)
             return traced
 
@@ -222,11 +207,11 @@ def _below_autograd() -> Iterator[None]:
         yield
 
 
-def _key(node: fx.Node, args: Any, keywords: Any, tensors: list[_Traced], storages: list[int]) -> Hashable:
+def _key(node: fx.Node, args: Any, keywords: Any, tensors: list[TracedTensor], storages: list[int]) -> Hashable:
     """A key of everything that can change what a node does, or None if its calls cannot be remembered."""
 
     def describe(part: Any) -> Any:
-        if isinstance(part, _Traced):
+        if isinstance(part, TracedTensor):
             return tensors.index(part)
         if isinstance(part, tuple | list):
             return isinstance(part, tuple), *map(describe, part)

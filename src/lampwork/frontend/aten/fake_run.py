@@ -31,7 +31,7 @@ LEAST_SIZES = "lampwork_least_sizes"
 """A key of a graph's `meta`, under which some symbols have a least value."""
 
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in .*\n?(?P<text>.*)')
-_TRANSFORMS = re.compile(r"torch\.(_C\.)?_functorch\.(?!autograd_function)|forward_ad|torch\.autograd\.grad$")
+TRANSFORMS = re.compile(r"torch\.(_C\.)?_functorch\.(?!autograd_function)|forward_ad|torch\.autograd\.grad$")
 
 
 def example_of(node: fx.Node) -> Any:
@@ -142,7 +142,11 @@ class FakeRun:
                 args, keywords = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
                 if node.op == "output":
                     return args[0]
-                values[node] = self.call(node, _function_of(node), args, dict(keywords))
+                try:
+                    values[node] = self.call(node, function_of(node), args, dict(keywords))
+                except Unlowerable as obstacle:
+                    obstacle.node = node  # the walk of the outermost graph has the last word
+                    raise
         raise AssertionError("a graph has an output node")
 
     def _attribute(self, graph: fx.GraphModule, path: str) -> Any:
@@ -181,11 +185,14 @@ def fake_mode_of(graph: fx.GraphModule) -> FakeTensorMode:
     return FakeTensorMode(shape_env=shape_env or ShapeEnv())
 
 
-def _function_of(node: fx.Node) -> Callable[..., Any]:
+def qualified_name(node: fx.Node) -> str:
+    return f"{getattr(node.target, '__module__', '')}.{getattr(node.target, '__name__', node.target)}"
+
+
+def function_of(node: fx.Node) -> Callable[..., Any]:
     target = node.target
     if node.op == "call_method":
         return lambda receiver, *args, **keywords: getattr(receiver, str(target))(*args, **keywords)
-    name = f"{getattr(target, '__module__', '')}.{getattr(target, '__name__', target)}"
-    if not callable(target) or _TRANSFORMS.search(name):
+    if TRANSFORMS.search(name := qualified_name(node)) or not callable(target):
         raise Unlowerable(f"it calls {name}")
     return target

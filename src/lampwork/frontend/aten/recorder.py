@@ -115,6 +115,8 @@ class Recorder(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         operator, keywords = _aten.zeros.default if func is _aten._efficientzerotensor.default else func, kwargs or {}
+        if any(hasattr(kind, "__tensor_flatten__") for kind in types):
+            return NotImplemented  # the subclass goes first, and its own operators come back here
         if operator.overloadpacket in _QUESTIONS or operator.namespace == "profiler":
             return operator(*args, **keywords)
         if operator.overloadpacket in _REALLOCATING:
@@ -181,8 +183,6 @@ class Recorder(TorchDispatchMode):
 
     def _decompose(self, decomposition: Callable[..., Any], operator: Operator, args: Any, keywords: Any) -> Any:
         """The results are copied into the operator's own, since a decomposition need not keep its strides."""
-        if any(isinstance(leaf, Tensor) and leaf.is_complex() for leaf in leaves((args, keywords))):
-            return NotImplemented
         expected = self._run(operator, args, keywords)
         with self:
             computed = decomposition(*args, **keywords)

@@ -20,6 +20,7 @@ from torch._prims_common import (
 from torch._subclasses.fake_impls import op_implementations_dict
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from lampwork.frontend.aten import recurrent
 from lampwork.support.pytorch.aten import Operator, find
 from lampwork.support.pytorch.patches import patched, patched_entry
 
@@ -56,8 +57,10 @@ def has_unfaithful_fake(operator: Operator, arguments: Sequence[Any]) -> bool:
 
 
 def repaired_fake(operator: Operator, arguments: Sequence[Any]) -> Any:
-    """Torch's fake kernels for resizing take no symbolic size in a gradient, nor beside a size of zero."""
+    """Torch's fake kernels unroll recurrent layers, and resize by no symbolic size in a gradient or beside a zero."""
     name, _, overload = operator.__name__.partition(".")
+    if name in recurrent.NAMES:
+        return recurrent.fake_results(name, *arguments)
     if name in _RESIZES and overload in ("default", "vec") and statically_known_true(arguments[0].numel() == 0):
         image, size = arguments[:2]
         size = upsample_compute_output_size(image.shape, size, arguments[-1]) if overload == "vec" else size

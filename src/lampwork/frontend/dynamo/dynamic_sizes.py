@@ -3,22 +3,26 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import re
 import types
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import sympy
 import torch
 from torch import fx
 from torch._dynamo import pgo, utils
-from torch._dynamo.source import TensorProperty, TensorPropertySource
+from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import builder
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
+from lampwork.frontend.dynamo.fixes import ones
+from lampwork.frontend.dynamo.fixes.hooks import value_at
 from lampwork.frontend.dynamo.guided_trace import GuidedTrace, entry_of
 from lampwork.frontend.dynamo.size_records import Guidance, SizeKeeper
 from lampwork.support.pytorch import aten
@@ -52,6 +56,10 @@ class SizeHistory:
     def was_asked(self) -> bool:
         """Whether the user has asked for anything to be dynamic from the start."""
         return bool(self.dynamic) or self._trace.guidance.user_asked
+
+    @property
+    def expects_ones(self) -> bool:
+        return self._trace.guidance.expects_ones
 
     @contextlib.contextmanager
     def in_force(self, frame: types.CodeType | None) -> Iterator[None]:
@@ -96,22 +104,25 @@ class SizeHistory:
         wrap_tensor, wrap_number = builder.wrap_to_fake_tensor_and_record, builder.VariableBuilder.wrap_symint
         firsts: dict[tuple[Any, ...], torch.SymInt] = {}
 
-        def share(source: Any, sizes: Sequence[Any]) -> None:
+        def share(tx: Any, source: Any, sizes: Sequence[Any]) -> None:
             match = _SOURCE.fullmatch(source.name) if source and source.name in self._arguments else None
             for dim, size in enumerate(sizes):
                 if match and isinstance(size, torch.SymInt) and size.node.has_hint():
-                    family = match["position"], match["name"], _INNER_INDEX.sub("[]", match["rest"])
+                    family: tuple[Any, ...] = match["position"], match["name"], _INNER_INDEX.sub("[]", match["rest"])
+                    # Layers of another class, such as those with a sliding window, are alike only by chance.
+                    owner = source.base if isinstance(source, AttrSource) else None
+                    family += (owner and type(value_at(tx.output, owner)),)
                     key = size.node.shape_env, family, dim, size.node.hint, self._arguments[source.name].history()
                     bool(size == firsts.setdefault(key, size))  # asking adds the guard, and joins the symbols
 
         def tensor(value: Any, tx: Any, *, source: Any, **keywords: Any) -> Any:
             fake = wrap_tensor(value, tx, source=source, **keywords)
-            share(source, fake.shape if isinstance(fake, torch.Tensor) else ())
+            share(tx, source, fake.shape if isinstance(fake, torch.Tensor) else ())
             return fake
 
         def number(owner: Any, *arguments: Any, **keywords: Any) -> Any:
             variable = wrap_number(owner, *arguments, **keywords)
-            share(owner.source, [getattr(variable, "sym_num", None)])
+            share(owner.tx, owner.source, [getattr(variable, "sym_num", None)])
             return variable
 
         with (
@@ -194,8 +205,8 @@ def guard_special_sizes(graph: fx.GraphModule, shape_env: ShapeEnv, written: set
     Such a trace assumes without a guard that no tensor is empty, that `squeeze` removes no symbolic dimension, and that
     a reshape which must copy at other sizes does so at 1. `written` are the storages that the graph writes to.
     """
-    for symbol, sources in list(shape_env.var_to_sources.items()):
-        is_size = any(isinstance(one, TensorPropertySource) and one.prop is TensorProperty.SIZE for one in sources)
+    for symbol in list(shape_env.var_to_sources):
+        is_size = ones.is_size(shape_env, symbol)
         if is_size and shape_env.backed_var_to_val[symbol] < 1:
             raise NeedsSpecialSizes
         if is_size:  # as a range, since sympy has been told that the symbol is positive and drops `symbol >= 1`
@@ -211,7 +222,9 @@ def guard_special_sizes(graph: fx.GraphModule, shape_env: ShapeEnv, written: set
                 copy := _storages([node])
             ):
                 is_seen = (source | copy) & written or (copy <= results and source <= arguments | results)
-                sizes = node.all_input_nodes[0].meta["example_value"].shape if is_seen else ()
+                sizes = (
+                    node.all_input_nodes[0].meta["example_value"].shape if is_seen and not _always_copies(node) else ()
+                )
             if _copies_needlessly(node):
                 raise NeedsSpecialSizes
             for size in sizes:
@@ -241,6 +254,27 @@ def checking_sizes() -> contextlib.AbstractContextManager[Any]:
         return run_node(tracer, node, *rest)
 
     return patched(utils, run_node=run_checked)
+
+
+def _always_copies(node: fx.Node) -> bool:
+    """Whether a reshape copies even where every symbolic size is 1, as one of repeated heads does."""
+
+    def at_one(size: Any) -> int:
+        expression = size.node.expr if isinstance(size, torch.SymInt) else None
+        return int(
+            size if expression is None else expression.xreplace(dict.fromkeys(expression.free_symbols, sympy.S.One))
+        )
+
+    source, result = (one.meta["example_value"] for one in (node.all_input_nodes[0], node))
+    sizes = [size for size in (*source.shape, *result.shape) if isinstance(size, torch.SymInt)]
+    if _operator_name(node) != "reshape" or any(at_one(size) != 1 for size in sizes):
+        return False
+    shape, strides, target = (list(map(at_one, part)) for part in (source.shape, source.stride(), result.shape))
+    with _disable_current_modes():
+        return (
+            math.prod(shape) == math.prod(target)
+            and not torch.empty_strided(shape, strides, device="meta").reshape(target)._is_view()
+        )
 
 
 def _copies_needlessly(node: fx.Node) -> bool:

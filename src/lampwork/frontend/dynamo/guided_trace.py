@@ -68,6 +68,10 @@ class GuidedTrace:
             _Entry.__ior__(entry, entry_of(known))  # as Dynamo merges, since this is no observation
         if dims := self.guidance.asked(source):
             entry.scalar = pgo.auto_dynamic
+            if self.guidance.expects_ones and isinstance(
+                value.size, tuple
+            ):  # a mask has another rank with another cache
+                entry.size, entry.stride = value.size, value.stride
             if isinstance(sizes := entry.size, tuple):
                 is_open = [None in dims or dim in dims or dim - len(sizes) in dims for dim in range(len(sizes))]
                 entry.size = tuple(pgo.auto_dynamic if is_open[dim] else size for dim, size in enumerate(sizes))

@@ -13,7 +13,7 @@ from typing import Any
 from torch._dynamo.variables import BuiltinVariable, ConstantVariable, VariableTracker
 from torch._guards import Source
 
-from lampwork.frontend.dynamo.setup import value_at
+from lampwork.frontend.dynamo.fixes.hooks import value_at
 from lampwork.support.pytorch.differences import dict_key_class
 from lampwork.support.pytorch.patches import patched
 

@@ -97,6 +97,10 @@ def is_fixed(code: types.CodeType) -> bool:
     return file.startswith(_NOT_THE_USERS) or (file.startswith(_STANDARD_LIBRARY) and "-packages" not in file)
 
 
+def is_users_file(file: str) -> bool:
+    return not file.startswith(_NOT_THE_USERS)
+
+
 def is_part_of_dynamo(module: str) -> bool:
     return f"{module}.".startswith("torch._dynamo.")
 
@@ -104,6 +108,6 @@ def is_part_of_dynamo(module: str) -> bool:
 def user_line(stack: Iterable[traceback.FrameSummary] | None) -> str:
     """The innermost line of a stack that is not torch's or ours."""
     for frame in reversed(list(stack or ())):
-        if not frame.filename.startswith(_NOT_THE_USERS):
+        if is_users_file(frame.filename):
             return f"{frame.filename}:{frame.lineno}"
     return ""

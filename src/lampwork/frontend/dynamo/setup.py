@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import re
 import sys
@@ -14,7 +15,7 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 from torch._dynamo import convert_frame, exc
-from torch._dynamo.guards import GuardBuilder, _get_closure_vars
+from torch._dynamo.guards import GuardBuilder
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import (
     AttrSource,
@@ -31,16 +32,20 @@ from torch.utils.checkpoint import checkpoint
 
 from lampwork.frontend.aten.repairs import true_bounds
 from lampwork.frontend.dynamo.dynamic_sizes import NeedsSpecialSizes, SizeHistory, checking_sizes, guard_special_sizes
+from lampwork.frontend.dynamo.fixes import ones
 from lampwork.frontend.dynamo.fixes.autograd import eagers_autograd
 from lampwork.frontend.dynamo.fixes.effects import UNDO, Effects, noting_effects
-from lampwork.frontend.dynamo.fixes.hooks import state_of
+from lampwork.frontend.dynamo.fixes.hooks import state_of, value_at
+from lampwork.frontend.dynamo.fixes.idle_comparisons import skipping_idle_comparisons
 from lampwork.frontend.dynamo.fixes.numpy_calls import numpys_semantics
 from lampwork.frontend.dynamo.fixes.operators import guarding_operators
 from lampwork.frontend.dynamo.fixes.reads import guarding_reads
 from lampwork.frontend.dynamo.fixes.results import taking_plain_integers
 from lampwork.frontend.dynamo.fixes.semantics import pythons_semantics
+from lampwork.frontend.dynamo.fixes.sequences import any_lengths
 from lampwork.frontend.dynamo.fixes.sets import faithful_sets
 from lampwork.frontend.dynamo.fixes.streams import without_streams
+from lampwork.frontend.dynamo.fixes.subgraphs import one_record_of_effects
 from lampwork.frontend.dynamo.records import Cause, Untraceable, user_line
 from lampwork.frontend.dynamo.speedups import trimmed
 from lampwork.support.errors import LampworkError
@@ -51,6 +56,7 @@ from lampwork.support.trees import leaves
 GraphCompiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 _Result = TypeVar("_Result")
 
+_log = logging.getLogger("lampwork.tracing")
 shape_config: Any = _config
 
 lock = convert_frame.compile_lock
@@ -105,6 +111,7 @@ def fixes(*, is_restartable: bool) -> Iterator[None]:
         pythons_semantics(),
         numpys_semantics(),
         faithful_sets(),
+        one_record_of_effects(),
         eagers_autograd(),
         noting_effects(is_restartable=is_restartable),
     ):
@@ -121,6 +128,8 @@ def settings(*, is_restartable: bool) -> Iterator[None]:
         fixes(is_restartable=is_restartable),
         taking_plain_integers(),
         without_streams(),
+        any_lengths(),
+        skipping_idle_comparisons(),
     ):
         yield
 
@@ -131,13 +140,16 @@ def attempt(trace: Callable[[], _Result], sizes: SizeHistory, frame: types.CodeT
         if sizes.was_asked:
             # First with sizes of 1 symbolic like any other. Valid programs can fail to trace that way.
             try:
-                with shape_config.patch(backed_size_oblivious=True):
+                with shape_config.patch(backed_size_oblivious=True), contextlib.ExitStack() as stack:
+                    if sizes.expects_ones:
+                        stack.enter_context(ones.in_every_operator())
                     return _with_plain_errors(trace)
             except Untraceable as failure:
                 if not failure.raised:
                     raise
-            except (NeedsSpecialSizes, RuntimeError):
-                pass
+                _log.debug("tracing again with sizes of 1 told apart, because %s", failure)
+            except (NeedsSpecialSizes, RuntimeError) as failure:
+                _log.debug("tracing again with sizes of 1 told apart, because of %r", failure, exc_info=True)
         with shape_config.patch(backed_size_oblivious=False):
             return _with_plain_errors(trace)
 
@@ -151,7 +163,8 @@ def compile_graph(compiler: GraphCompiler, graph: fx.GraphModule, example_inputs
     if shape_config.backed_size_oblivious:
         guard_special_sizes(graph, output.shape_env, state_of(output, Effects).written)
     try:
-        return compiler(graph, example_inputs)
+        with ones.as_if_larger() if ones.is_in_force.get() else contextlib.nullcontext():
+            return compiler(graph, example_inputs)
     except IndexError as error:  # the one error that Dynamo passes on as if it were the traced program's
         raise exc.BackendCompilerFailed(compiler, error, None) from None
 
@@ -223,12 +236,6 @@ def guarded_values(output: OutputGraph, *kinds: Callable[..., Any]) -> list[tupl
 def _is_in_a_mode(source: Source) -> bool:
     """Dynamo takes the active modes off their stack while it traces, so nothing is found at such a source."""
     return isinstance(source.get_base() if isinstance(source, ChainedSource) else source, TorchFunctionModeStackSource)
-
-
-def value_at(output: OutputGraph, source: Source, known: dict[Source, Any] | None = None) -> Any:
-    """The real object at a source. `known` keeps those on the way to it, for the next call."""
-    scopes = {"L": output.local_scope, "G": output.global_scope}
-    return source.get_value(scopes, _get_closure_vars(), {} if known is None else known)
 
 
 def guard_function(output: OutputGraph, source: Source, function: types.FunctionType) -> None:

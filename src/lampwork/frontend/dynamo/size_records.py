@@ -80,6 +80,8 @@ class Guidance(NamedTuple):
     user_asked: bool
     """Whether the user has named any."""
     dynamic_parameters: bool
+    expects_ones: bool = False
+    """Whether sizes will often be 1 and often not, as the batch and the new tokens are in generation."""
 
 
 class SizeKeeper(Protocol):

@@ -25,6 +25,7 @@ from lampwork.frontend.dynamo import setup
 from lampwork.frontend.dynamo.dynamic_sizes import SizeHistory
 from lampwork.frontend.dynamo.fixes.hooks import state_of
 from lampwork.frontend.dynamo.fixes.reads import Reads
+from lampwork.frontend.dynamo.fixes.sequences import may_unroll
 from lampwork.frontend.dynamo.guard_reader import GuardReader
 from lampwork.frontend.dynamo.object_ids import Addresses
 from lampwork.frontend.dynamo.records import Assumption, Call, Cause, Path, is_fixed, is_part_of_dynamo
@@ -64,8 +65,8 @@ def trace_call(
     a file that was run without being imported.
     """
     backend = functools.partial(setup.compile_graph, compiler)
-    # A recurrent layer may be unrolled over its sequence, which is better than an error and worse than a break.
-    with collector_paused(), torch._dynamo.config.patch(allow_rnn=fullgraph):
+    with collector_paused(), contextlib.ExitStack() as stack:
+        stack.callback(may_unroll.reset, may_unroll.set(fullgraph))
         traced = setup.attempt(lambda: TracedCall(call, scope, backend), sizes)
         try:
             yield traced

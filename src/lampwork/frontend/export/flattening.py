@@ -23,11 +23,12 @@ from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 from lampwork.frontend.aten.examples import symbols_in
 from lampwork.frontend.aten.fake_run import LEAST_SIZES, example_of, fake_mode_of
 from lampwork.frontend.aten.symbolic import SYMBOLIC, SymbolTable
+from lampwork.frontend.aten.unwrapping import is_wrapper, unwrap
 from lampwork.frontend.export import functional_wrappers, layouts, size_limits
 from lampwork.frontend.export.size_limits import COMPARISONS
 from lampwork.ir.aten_calls import Expansion
 from lampwork.support.errors import PackageError
-from lampwork.support.pytorch import aten
+from lampwork.support.pytorch import aten, subclasses
 from lampwork.support.pytorch.custom_operators import only_overload
 from lampwork.support.trees import leaves
 
@@ -119,6 +120,10 @@ class _Flattener:
                 self.graph.call_function(_aten.copy_.default, (self.by_name[str(spec.target)], value))
         self.graph.output(tuple(outputs))
         result.graph = _plain(self.program.graph_module, self.graph)
+        if unwrapped := unwrap(result.graph):
+            if any(one is not None for one in unwrapped.outputs) or any(is_wrapper(example_of(node)) for node in given):
+                raise PackageError("a package takes and returns only plain tensors, not those of a subclass")
+            result.graph = unwrapped.graph
         examples = (leaf for node in _all_nodes(self.program) for leaf in leaves(example_of(node)))
         result.devices = sorted({one.device for one in examples if isinstance(one, Tensor)}, key=str)
         result.graph.meta[LEAST_SIZES] = {s: -((one.offset - one.least) // one.factor) for s, one in sources.items()}
@@ -143,6 +148,9 @@ class _Flattener:
             name, weight = str(spec.target), held.get(str(spec.target))
             if spec.kind not in _WEIGHTS or not isinstance(weight, Tensor):
                 raise PackageError(f"the model holds {name}, which is not a tensor")
+            if subclasses.is_wrapper(weight):
+                self.add_wrapped_weight(result, name, weight, node)
+                continue
             if not (weight.is_cpu or weight.is_cuda) or weight.layout != torch.strided or not aten.has_memory(weight):
                 raise PackageError(
                     f"{name} must be a dense tensor on the CPU or CUDA, not {weight.layout} on {weight.device}"
@@ -155,6 +163,15 @@ class _Flattener:
                     example = torch.empty(weight.shape, dtype=weight.dtype, device=weight.device)
                 self.by_name[name] = self.placeholder(example)
             self.copies[node] = self.by_name[name] = self.by_name[first]
+
+    def add_wrapped_weight(self, result: Flattened, name: str, weight: Tensor, node: fx.Node) -> None:
+        """It is stored as its inner tensors, each named by its path."""
+        parts = subclasses.parts(weight, name)
+        result.weights |= parts
+        result.names |= {path: path for path in parts}
+        with self.fake_mode:
+            example = subclasses.map_parts(lambda part: part.new_empty(part.shape), example_of(node))
+        self.copies[node] = self.by_name[name] = self.placeholder(example)
 
     def add_input(self, node: fx.Node, varying: list[fx.Node], symbols: dict[Any, fx.Node]) -> Any:
         example = example_of(node)

@@ -58,6 +58,14 @@ static char *take(frame *frame, int64_t bytes) {
     return (char *)taken + PAGE;
 }
 
+static void give_back(frame *frame, const block *kept) {
+    while (frame->blocks != kept) {
+        block *last = frame->blocks;
+        frame->blocks = last->earlier;
+        frame->host->release(last);
+    }
+}
+
 /* The spare line keeps cells of equal size from falling on the same cache sets. */
 static int64_t footprint(int64_t bytes) { return round_up(bytes, LW_CACHE_LINE) + LW_CACHE_LINE; }
 
@@ -151,12 +159,18 @@ static void walk(void *argument) {
     }
 }
 
-static bool run_launches(frame *frame, const lw_stage *stage) {
-    int64_t buffer_bytes = LW_SHARED_BYTES + (int64_t)frame->threads * LW_SCRATCH_BYTES;
-    int64_t team_bytes = (int64_t)sizeof(lw_team) + frame->threads * (int64_t)sizeof(lw_counter);
-    if (!frame->workspace && !(frame->workspace = take(frame, buffer_bytes + team_bytes))) return false;
+static int64_t buffer_bytes(const frame *frame) { return LW_SHARED_BYTES + (int64_t)frame->threads * LW_SCRATCH_BYTES; }
+static int64_t team_bytes(const frame *frame) { return sizeof(lw_team) + frame->threads * sizeof(lw_counter); }
 
-    region region = {frame, stage, memset(frame->workspace + buffer_bytes, 0, (size_t)team_bytes), pthread_self(), 0,
+static bool have_workspace(frame *frame) {
+    return frame->workspace || (frame->workspace = take(frame, buffer_bytes(frame) + team_bytes(frame)));
+}
+
+static bool run_launches(frame *frame, const lw_stage *stage) {
+    if (!have_workspace(frame)) return false;
+    lw_team *team = memset(frame->workspace + buffer_bytes(frame), 0, (size_t)team_bytes(frame));
+
+    region region = {frame, stage, team, pthread_self(), 0,
                      frame->slots[stage->work].size >= WORK_WORTH_STOPPING && runs_handlers(), 0};
     if (frame->threads > 1 && frame->slots[stage->work].size >= WORK_WORTH_A_TEAM)
         frame->host->parallel(walk, &region, (unsigned)frame->threads, 0);
@@ -183,6 +197,31 @@ static int run_stage(frame *frame, const lw_stage *stage, void *context, duties 
     return (int)frame->slots[LW_STATUS_SLOT].size;
 }
 
+static int run_loop(frame *frame, const lw_stage *loop, void *context, duties duties);
+
+static int run_stages(frame *frame, const lw_stage *stage, int count, void *context, duties duties) {
+    int status = LW_DONE;
+    for (const lw_stage *end = stage + count; stage < end && status == LW_DONE; stage += 1 + stage->body)
+        status = (stage->takes_step ? run_loop : run_stage)(frame, stage, context, duties);
+    return status;
+}
+
+static int run_loop(frame *frame, const lw_stage *loop, void *context, duties duties) {
+    if (!have_workspace(frame)) return LW_OUT_OF_MEMORY;
+    const block *before = frame->blocks;
+    int64_t last_look = 0;
+    for (int64_t step = 0; loop->takes_step(frame->slots, step); step++) {
+        const int status = run_stages(frame, loop + 1, loop->body, context, duties);
+        if (status != LW_DONE) return status;
+        give_back(frame, before);
+        if (step && runs_handlers() && now() - last_look > NANOSECONDS_BETWEEN_LOOKS) {
+            if (last_look && handler_raises()) return LW_INTERRUPTED;
+            last_look = now();
+        }
+    }
+    return LW_DONE;
+}
+
 static const lw_limit *_Atomic limit_in_force;
 
 void lw_limit_threads(const lw_limit *limit) { limit_in_force = limit; }
@@ -195,16 +234,12 @@ static int run(frame frame, void *context, duties duties) {
         frame.host = &limited, frame.threads = limit->threads;
     }
     if (frame.threads < 1) frame.threads = 1;
-    int status = LW_DONE;
-    const int first = lw_this_program.first_of_a_call, end = duties == PREPARATION ? first : lw_this_program.stage_count;
-    if (frame.own_launch) status = run_stage(&frame, &(lw_stage){.launches = 1, .work = OWN_WORK_SLOT}, NULL, LAUNCHES);
-    for (int i = duties == PREPARATION ? 0 : first; i < end && status == LW_DONE && !frame.own_launch; i++)
-        status = run_stage(&frame, &lw_this_program.stages[i], context, duties);
-    while (frame.blocks) {
-        block *last = frame.blocks;
-        frame.blocks = last->earlier;
-        frame.host->release(last);
-    }
+    const lw_stage own = {.launches = 1, .work = OWN_WORK_SLOT}, *stages = lw_this_program.stages;
+    const int prepared = lw_this_program.first_of_a_call, rest = lw_this_program.stage_count - prepared;
+    const int status = frame.own_launch        ? run_stage(&frame, &own, NULL, LAUNCHES)
+                       : duties == PREPARATION ? run_stages(&frame, stages, prepared, context, duties)
+                                               : run_stages(&frame, stages + prepared, rest, context, duties);
+    give_back(&frame, NULL);
     return status;
 }
 

@@ -47,7 +47,8 @@ LW_EXPORT int lw_prepare(const lw_host *host, void *context, lw_slot *slots, int
 /* `lw_run` with a barrier after every launch, whose time is added to its element of `nanoseconds`. */
 LW_EXPORT int lw_run_timed(int64_t *nanoseconds, const lw_host *host, void *context, lw_slot *slots, int threads);
 
-/* For calls that repeat their sizes, in a program that takes none from data. `lw_measure` works out all sizes, and
+/* For calls that repeat their sizes, in a program that has no loop and takes none from data.
+ * `lw_measure` works out all sizes, and
  * leaves in each cell's slot its bytes. The caller puts memory there instead, aligned to 64 bytes, and can then play
  * those slots with any arguments of the same sizes. `lw_play_alone` also leaves out the requests. */
 LW_EXPORT void lw_measure(lw_slot *slots);
@@ -106,6 +107,9 @@ typedef struct {
     int32_t request;                 /* for the host, or -1 */
     int32_t first_launch, launches;
     int32_t work; /* the slot that says roughly how many operations the launches do */
+    /* A loop has only these: whether it takes the step with some number, and how many later stages are its body. */
+    bool (*takes_step)(lw_slot *slots, int64_t step);
+    int32_t body;
 } lw_stage;
 
 typedef struct {

@@ -8,7 +8,6 @@ captures for each place that they are found in: repeated blocks have one each.
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,7 +21,7 @@ from lampwork.runtime.replay.cuda_device import Gpu
 from lampwork.runtime.replay.cuda_piece import CapturedPiece
 from lampwork.runtime.replay.layouts import Outputs
 from lampwork.runtime.replay.split_graph import PieceCall, SplitGraph
-from lampwork.support.errors import PerformanceWarning
+from lampwork.support.errors import warn_of_performance
 from lampwork.support.pytorch import aten
 from lampwork.support.pytorch.cuda_graphs import collectives_so_far
 
@@ -135,4 +134,4 @@ class _Recording:
 
 
 def _warn(reason: str) -> None:
-    warnings.warn(f"a piece runs without a CUDA graph, because {reason}", PerformanceWarning, stacklevel=1)
+    warn_of_performance(f"a piece runs without a CUDA graph, because {reason}")

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from lampwork.ir import nodes
@@ -43,6 +44,9 @@ def _constants(graph: Graph, weights: frozenset[int]) -> set[Value]:
     """A value that is overwritten is a constant only if every version of it is."""
     owners, varying = nodes.memory_owners(graph), set[Value]()
     varying.update(owner for owner in owners.values() if isinstance(owner.node, nodes.Input))
+    varying.update(
+        one for node, loops in nodes.enclosing_loops(graph).items() if loops and _may_fail(node) for one in node.results
+    )
     while True:
         constants: set[Value] = set()
         for node in graph.nodes:
@@ -51,6 +55,11 @@ def _constants(graph: Graph, weights: frozenset[int]) -> set[Value]:
         if not (spoiled := {owner for value, owner in owners.items() if owner in constants and value not in constants}):
             return constants
         varying |= spoiled
+
+
+def _may_fail(node: Node) -> bool:
+    """A loop may take no step, so its checks must stay in it, with the reads and writes that they protect."""
+    return isinstance(node, nodes.Gather | nodes.Scatter) or any(one.dtype == torch.bool for one in node.results)
 
 
 def _is_constant(node: Node, weights: frozenset[int], constants: set[Value]) -> bool:

@@ -8,7 +8,7 @@ from lampwork.ir import nodes
 from lampwork.ir.indexing import Index, axes, compose, coordinates, flatten
 from lampwork.ir.nodes import Node, Value
 from lampwork.ir.primitives import TUNED
-from lampwork.ir.sizes import Axis, Size, as_atom, axes_of, product
+from lampwork.ir.sizes import Axis, Size, Symbol, as_atom, axes_of, divide_exactly, product, substitute, symbols_of
 from lampwork.schedule.weight_formats import Use
 
 
@@ -20,6 +20,8 @@ class Layer(NamedTuple):
     """The weight as `[outputs, channels, z, y, x]`."""
     element: Index
     """The element of the source for each of those."""
+    expert: Size = 0
+    """If the weight is that of several experts, the one that the node reads."""
 
     @property
     def weight(self) -> tuple[Value, tuple[int, ...], Index]:
@@ -40,6 +42,8 @@ def layer_of(node: Node) -> Layer | None:
             source, index = _behind_views(weight, coordinates(weight.shape))
             if any(axis.number < 2 for size in index for axis in axes_of(size)):  # it differs over the batch
                 return None
+            if symbols := symbols_of(*index):
+                return _one_of_the_experts(source, index, columns, depth, symbols)
             column, step, *_ = coordinates(shape := (columns, depth, 1, 1, 1))
             return _layer("linear", 1, source, shape, compose(index, (0, 0, step, column)))
         case nodes.Convolution():
@@ -52,6 +56,18 @@ def layer_of(node: Node) -> Layer | None:
             source, index = _behind_views(table, (row, channel))
             return _layer("embedding", 1, source, shape, index)
     return None
+
+
+def _one_of_the_experts(source: Value, index: Index, columns: Size, depth: Size, symbols: set[Symbol]) -> Layer | None:
+    """The source must be equal matrices end to end, of which a symbol picks one."""
+    expert, each = min(symbols), columns * depth
+    address, experts = flatten(index, source.shape), divide_exactly(source.elements, each)
+    if len(symbols) > 1 or experts is None or address != substitute(address, {expert: 0}) + expert.expr * each:
+        return None
+    row, step, *_ = coordinates(shape := (experts * columns, depth, 1, 1, 1))
+    element = tuple(substitute(one, {expert: row // columns}) for one in compose(index, (0, 0, step, row % columns)))
+    layer = _layer("experts", experts, source, shape, element)
+    return layer and layer._replace(expert=expert.expr)
 
 
 def _layer(kind: str, groups: Size, source: Value, shape: tuple[Size, ...], index: Index) -> Layer | None:

@@ -10,7 +10,6 @@ from __future__ import annotations
 import torch
 
 from lampwork.ir import nodes
-from lampwork.ir.formats import Layout
 from lampwork.ir.indexing import Index, axes, coordinates, flatten, unflatten
 from lampwork.ir.nodes import Graph, Node, Value, WeightFormat
 from lampwork.ir.sizes import Shape, Size, dot, product, stride_along
@@ -49,7 +48,7 @@ def weight_quantization(freezing: Freezing) -> Pass:
                     scaling = [inputs[position]]
                 rewriter.seen[layer.weight] = _through_bytes(layer, choice, scaling, rewriter)
             if matrix := rewriter.seen.get(layer.weight):
-                _read_instead(node, matrix, rewriter)
+                _read_instead(node, matrix, layer.expert * layer.use.columns, rewriter)
 
         graph.constants = set()
         Rewriter(graph).apply(Node, rule)
@@ -112,11 +111,11 @@ def _through_bytes(layer: Layer, choice: Choice, scaling: list[Value], rewriter:
     return rewriter.add(nodes.Dequantize(layout, bool(scaling)), [packed, *scaling], torch.float32, layout.matrix)
 
 
-def _read_instead(node: Node, matrix: Value, rewriter: Rewriter) -> None:
+def _read_instead(node: Node, matrix: Value, first_row: Size, rewriter: Rewriter) -> None:
     place = 0 if isinstance(node, nodes.Gather) else 1
     old = node.operands[place]
     at = coordinates(old.shape)
-    index = (at[3], at[2]) if isinstance(node, nodes.Matmul) else (at[0], flatten(at[1:], old.shape[1:]))
+    index = (first_row + at[3], at[2]) if isinstance(node, nodes.Matmul) else (at[0], flatten(at[1:], old.shape[1:]))
     new = _cast(rewriter.view(matrix, old.shape, index), old.dtype, rewriter)
     node.operands = (*node.operands[:place], new, *node.operands[place + 1 :])
 
@@ -148,10 +147,11 @@ def use_quantized_weights(node: Node, rewriter: Rewriter) -> None:
     elif isinstance(node, nodes.Convolution):
         replacement = _convolve(node, weight, rewriter)
     else:
-        left = node.operands[0]
-        sums = _multiply(
-            left, tuple(range(4)), weight, nodes.QuantizedProduct(weight.layout), product(left.shape[:3]), rewriter
+        left, multiplying = (
+            node.operands[0],
+            nodes.QuantizedProduct(weight.layout, expert=layer.expert if layer.use.kind == "experts" else None),
         )
+        sums = _multiply(left, tuple(range(4)), weight, multiplying, product(left.shape[:3]), rewriter)
         replacement = _unfold(sums, node.result.shape, tuple(range(4)), rewriter)
     if node.result.pinned is not None or node.result in rewriter.written:
         replacement = rewriter.copy(replacement)
@@ -187,7 +187,7 @@ def _multiply(
 ) -> Value:
     """`order` puts the dimensions of the activations so that the channels are last."""
     packed, *scaling = weight.operands
-    layout: Layout = weight.layout
+    layout = node.factor
     shape = (product(x.shape[dimension] for dimension in order[:-1]), x.shape[order[-1]])
     row, channel = coordinates(shape)
     leading = unflatten(row, tuple(x.shape[dimension] for dimension in order[:-1]))

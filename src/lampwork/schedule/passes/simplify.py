@@ -9,8 +9,8 @@ from lampwork.ir.printer import attributes
 from lampwork.ir.sizes import complexity
 from lampwork.schedule.rewriter import Rewriter, rewrites
 
-_EFFECTS = (nodes.Check, nodes.ReadSize, nodes.HostCall, nodes.Return)
-_DISTINCT = (nodes.Input, nodes.Empty, nodes.Scatter, nodes.ReadSize, nodes.HostCall, nodes.Return)
+_EFFECTS = (nodes.Check, nodes.ReadSize, nodes.HostCall, nodes.LoopEnd, nodes.Return)
+_DISTINCT = (nodes.Input, nodes.Empty, nodes.Scatter, nodes.ReadSize, nodes.HostCall, nodes.LoopEnd, nodes.Return)
 
 
 def remove_dead_nodes(graph: Graph) -> None:

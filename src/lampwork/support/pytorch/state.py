@@ -27,6 +27,8 @@ MODULE_MEMBERS = ("_parameters", "_buffers", "_modules")
 """The attributes in which a module keeps its parameters, buffers and submodules."""
 number_as_tensor: Callable[[float], torch.Tensor] = torch._as_tensor_fullprec
 
+CALLS_A_MODULE = torch.nn.Module._call_impl.__code__
+
 
 def global_settings() -> dict[str, Any]:
     """Grad mode, autocast, the default dtype and the other settings that tracing depends on, as JSON values."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -39,6 +39,26 @@ def map_parts(function: Callable[[Tensor], Tensor], tensor: Any) -> Tensor:
         inner, tensor.__tensor_flatten__()[1], tensor.size(), tensor.stride()
     )
     return rebuilt
+
+
+def can_wrap_like(example: Any) -> bool:
+    """Whether its parts tell a real tensor's sizes: either those are fixed, or it is laid out as its first part is."""
+    first = next(iter(parts(example).values()))
+    is_fixed = all(isinstance(size, int) for size in (*example.shape, *example.stride()))
+    return is_fixed or str((example.shape, example.stride())) == str((first.shape, first.stride()))
+
+
+def wrapped_like(example: Any, given: Iterator[Tensor]) -> Tensor:
+    """A wrapper of the next few tensors. The example may be a fake, whose sizes are symbols."""
+    if not is_wrapper(example):
+        return next(given)
+    inner = {key: wrapped_like(one, given) for key, one in _inner(example).items()}
+    is_fixed = all(isinstance(size, int) for size in (*example.shape, *example.stride()))
+    like = example if is_fixed else next(iter(inner.values()))
+    wrapper: Tensor = type(example).__tensor_unflatten__(
+        inner, example.__tensor_flatten__()[1], like.size(), like.stride()
+    )
+    return wrapper
 
 
 def copy_parts(target: Tensor, source: Tensor) -> None:

@@ -12,7 +12,7 @@ from lampwork.support.version import PACKAGE
 _KERNELS = PACKAGE / "targets/cpu/kernels"
 FOLDERS = (
     *(PACKAGE / "runtime/c", PACKAGE / "targets/cpu/simd", _KERNELS),
-    *(_KERNELS / family for family in ("matmul", "convolution", "attention", "quantized")),
+    *(_KERNELS / family for family in ("matmul", "convolution", "attention", "quantized", "fourier")),
 )
 
 
@@ -37,3 +37,5 @@ ATTENTION_BFLOAT16 = (*MATMUL_BFLOAT16, *find("attention_bfloat16.c"))
 QUANTIZER = find("tile_copy.c", "quantize.c", "dequantize.c", "round.c", "outside_programs.c")
 QUANTIZED = (*find("byte_*.c", "product.c"), *QUANTIZER)
 SORT = find("sort.c")
+PLAIN_MATMUL = find("plain_matmul.c")
+FOURIER = find("fourier_*.c")

@@ -6,13 +6,14 @@ Values that torch can see live in tensors, which the host allocates when it is a
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from lampwork.ir import nodes
 from lampwork.ir.kernel import Kernel, Launch, ScheduleItem
 from lampwork.ir.nodes import Graph, Value
-from lampwork.ir.sizes import Expr, Size, Symbol
+from lampwork.ir.sizes import Expr, Size, Symbol, symbols_of
 from lampwork.runtime.library import FIRST_ARGUMENT_SLOT
 from lampwork.schedule.arena import Arena, Cell
 from lampwork.schedule.scheduling import Schedule
@@ -42,6 +43,9 @@ class Stage:
     cells: list[Cell] = field(default_factory=list)
     actions: list[HostAction] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
+    loop: nodes.Loop | None = None
+    """A stage with a loop has nothing else. It repeats the deeper stages that follow it."""
+    depth: int = field(default=0, compare=False)
 
     @property
     def work(self) -> Size:
@@ -95,6 +99,11 @@ class Plan:
         """The size of the arena, at the sizes that were traced."""
         return sum(cell.estimate for stage in self.call_stages for cell in stage.cells)
 
+    def body_of(self, number: int) -> list[Stage]:
+        """The stages that the one with this number repeats."""
+        depth = self.stages[number].depth
+        return list(itertools.takewhile(lambda stage: stage.depth > depth, self.stages[number + 1 :]))
+
     def slot_of(self, value: Value) -> int:
         return self.slots[self.writes.owner(value)]
 
@@ -108,18 +117,27 @@ def make_plan(schedule: Schedule) -> Plan:
     return planner.finish()
 
 
+@dataclass
+class _Scope:
+    """The whole program, or the body of a loop."""
+
+    epoch: Stage
+    """Its latest stage to begin with new symbols. That takes the memory of new cells, and works out new sizes."""
+    known: frozenset[Symbol]
+    measured: set[Size] = field(default_factory=set)
+    releases: list[HostAction] = field(default_factory=list)
+    cells: set[Cell] = field(default_factory=set)
+
+
 class _Planner:
     def __init__(self, schedule: Schedule) -> None:
         graph, constants = schedule.graph, schedule.constants
         self.schedule, self.graph, self.writes, self.constants = schedule, graph, schedule.writes, constants
         self.preparation: Stage | None = None
         self.stages = [Stage()]
-        self.epoch = self.stages[0]
-        """The latest stage to begin with new symbols. It takes the memory of new cells."""
-        self.known = frozenset(graph.symbols)
+        self.scopes = [_Scope(self.stages[0], frozenset(graph.symbols), {one.expr for one in graph.symbols})]
         self.arena = Arena()
         self.cells: dict[Value, Cell] = {}
-        self.releases: list[HostAction] = []
         # The arguments come in one run, which the caller fills at a stroke.
         self.slots: dict[Value | Size | Cell, int] = {}
         for node in graph.nodes:
@@ -131,7 +149,7 @@ class _Planner:
             self.new_slot(symbol.expr)
 
     def new_slot(self, key: Value | Size | Cell) -> None:
-        self.slots[key] = FIRST_ARGUMENT_SLOT + len(self.slots)
+        self.slots.setdefault(key, FIRST_ARGUMENT_SLOT + len(self.slots))
 
     def add_all(self, steps: list[ScheduleItem]) -> None:
         dying = self.schedule.last_uses(steps)
@@ -141,7 +159,7 @@ class _Planner:
                 self.free(dying[step])
 
     def end_preparation(self) -> None:
-        self.preparation, self.arena = self.epoch, Arena()
+        self.preparation, self.arena = self.scopes[0].epoch, Arena()
         self.begin_epoch(set())
 
     def add(self, step: ScheduleItem) -> None:
@@ -154,8 +172,14 @@ class _Planner:
             self.begin_epoch({step.symbol}).reads.append(step)
             return
 
+        if isinstance(step, nodes.Loop):
+            self.begin_loop(step)
+            return
+        if isinstance(step, nodes.LoopEnd):
+            self.end_loop()
+            return
         if self.stages[-1].launches and isinstance(step, nodes.HostCall):
-            self.stages.append(Stage())
+            self.begin_stage()
         self.provide(tuple(map(self.writes.owner, step.operands)))
         self.measure(*_sizes_in(step.outputs if isinstance(step, nodes.Return) else (step.arguments, step.keywords)))
         if isinstance(step, nodes.HostCall):
@@ -165,26 +189,47 @@ class _Planner:
             if step.learns:
                 self.begin_epoch(set(step.learns))
 
+    def begin_stage(self, loop: nodes.Loop | None = None) -> Stage:
+        self.stages.append(Stage(loop=loop, depth=len(self.scopes) - 1))
+        return self.stages[-1]
+
     def begin_epoch(self, learned: set[Symbol]) -> Stage:
-        self.known |= learned
+        scope = self.scopes[-1]
+        scope.known |= learned
         for symbol in sorted(learned):
             self.new_slot(symbol.expr)
-        self.epoch = Stage()
-        self.stages.append(self.epoch)
-        return self.epoch
+            scope.measured.add(symbol.expr)
+        scope.epoch = self.begin_stage()
+        return scope.epoch
+
+    def begin_loop(self, loop: nodes.Loop) -> None:
+        self.provide(self.schedule.buffers_of(loop))
+        self.scopes.append(_Scope(self.begin_stage(loop), self.scopes[-1].known))
+        self.begin_epoch({loop.counter})
+
+    def end_loop(self) -> None:
+        """Each step gives back the memory that it took, so those cells cannot be used again."""
+        ended = self.scopes.pop()
+        self.arena.idle = [cell for cell in self.arena.idle if cell not in ended.cells]
+        self.begin_stage()
+
+    def outermost_scope(self, size: Size) -> _Scope:
+        """A size that no step of a loop changes is worked out before the loop."""
+        return next(scope for scope in self.scopes if symbols_of(size) <= scope.known)
 
     def ask(self, action: HostAction) -> None:
-        stage = self.stages[-1]
+        stage, scope = self.stages[-1], self.scopes[-1]
         if not stage.launches:
-            stage.actions += self.releases
-            self.releases = []
+            stage.actions += scope.releases
+            scope.releases = []
         stage.actions.append(action)
 
     def measure(self, *sizes: Size) -> None:
         for size in sizes:
-            if isinstance(size, Expr) and size not in self.slots:
+            if isinstance(size, Expr) and size not in (scope := self.outermost_scope(size)).measured:
                 self.new_slot(size)
-                self.epoch.sizes.append(size)
+                scope.measured.add(size)
+                scope.epoch.sizes.append(size)
 
     def provide(self, buffers: tuple[Value, ...]) -> None:
         for buffer in buffers:
@@ -197,8 +242,9 @@ class _Planner:
                 continue
             size = buffer.bytes
             if (cell := self.arena.reuse(size)) is None:
-                cell = Cell(self.known)
-                self.epoch.cells.append(cell)
+                scope = self.outermost_scope(size)
+                scope.epoch.cells.append(cell := Cell(scope.known))
+                scope.cells.add(cell)
             self.arena.fill(cell, size)
             self.cells[buffer] = cell
 
@@ -207,7 +253,7 @@ class _Planner:
             if buffer in self.cells:
                 self.arena.free(self.cells[buffer])
             elif not (isinstance(buffer.node, nodes.Input) or buffer in self.graph.constants):
-                self.releases.append(ReleaseValue(buffer))
+                self.scopes[-1].releases.append(ReleaseValue(buffer))
 
     def finish(self) -> Plan:
         first, prologue = self.stages[self.preparation is not None], []
@@ -215,8 +261,7 @@ class _Planner:
             prologue, first.actions = first.actions, []
         for stage in self.stages:
             if stage.launches:
-                if stage.work not in self.slots:
-                    self.new_slot(stage.work)
+                self.new_slot(stage.work)
                 stage.sizes.append(stage.work)
         for cell in (cell for stage in self.stages for cell in stage.cells):
             self.new_slot(cell)

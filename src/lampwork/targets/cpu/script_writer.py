@@ -41,7 +41,7 @@ def write_script(plan: Plan) -> Script:
         writer.tree(last.outputs, last),
         tuple(Failure(check.error, check.message, len(check.operands) - 1) for check in plan.checks),
         tuple(plan.slots[cell] for stage in plan.call_stages for cell in stage.cells),
-        any(isinstance(node, nodes.ReadSize) or getattr(node, "learns", ()) for node in plan.graph.nodes),
+        any(isinstance(node, nodes.ReadSize | nodes.Loop) or getattr(node, "learns", ()) for node in plan.graph.nodes),
         describe_workload(plan),
         *_frozen_parts(plan),
     )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from lampwork.runtime.library import Library
 from lampwork.runtime.program import Program
+from lampwork.schedule.passes.simplify import remove_dead_nodes
 from lampwork.schedule.rewriter import Pass
 from lampwork.schedule.scheduling import Schedule
 from lampwork.support import logs
@@ -19,6 +20,7 @@ from lampwork.targets.cpu.costs import COSTS
 from lampwork.targets.cpu.emitter.program import write_program
 from lampwork.targets.cpu.instruction_sets import InstructionSet, choose_instruction_set
 from lampwork.targets.cpu.listing import make_listing
+from lampwork.targets.cpu.passes.bytes import read_bytes_in_place
 from lampwork.targets.cpu.passes.channels import put_channels_last
 from lampwork.targets.cpu.passes.density import copy_dense_operands
 from lampwork.targets.cpu.passes.dropout import use_own_bernoulli
@@ -32,7 +34,14 @@ from lampwork.targets.cpu.toolchain import build_library, prepare_support
 
 class CpuTarget:
     costs = COSTS
-    passes: Sequence[Pass] = (put_channels_last, orient_factors, copy_dense_operands, split_reductions)
+    passes: Sequence[Pass] = (
+        read_bytes_in_place,
+        remove_dead_nodes,
+        put_channels_last,
+        orient_factors,
+        copy_dense_operands,
+        split_reductions,
+    )
     frozen_passes: Sequence[Pass] = (pack_weights,)
 
     def __init__(self, options: Options, instruction_set: InstructionSet | None = None) -> None:

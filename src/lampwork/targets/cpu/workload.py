@@ -49,6 +49,10 @@ def _measure(launch: Launch) -> tuple[Shape, Size, Size]:
             return weight.shape, launch.work, _bytes(weight) + layout.bytes
         case kernel.Dequantize(layout, count):
             return (count, layout.channels * layout.taps), launch.work, launch.written[0].bytes
+        case kernel.PlainMatmul(left, right):
+            return (*left.shape, right.shape[2]), launch.work, _bytes(left) + _bytes(right) + launch.written[0].bytes
+        case kernel.Fourier(dtype, rows, length, kept):
+            return (rows, length), launch.work, 2 * rows * (length + kept) * dtype.itemsize
         case kernel.Sort():
             return (body.rows, body.length), launch.work, body.rows * body.length * body.dtype.itemsize
     return tuple(axis.extent for axis in body.axes), _arithmetic(body), _traffic(launch, body)

@@ -70,7 +70,7 @@ def measure_cost(
     with contextlib.ExitStack() as hooks:
         for name, layer in twin.named_modules():
             if isinstance(layer, QuantizedLayer):
-                layers.append(LayerCost(name, Layout.from_words(layer.weight_layout), Error(), Error()))
+                layers.append(LayerCost(name, layer.layout_of(layer.quantized_names[0]), Error(), Error()))
                 hook = functools.partial(_compare, layers[-1], layer)
                 hooks.enter_context(model.get_submodule(name).register_forward_hook(hook, with_kwargs=True))
         for args, kwargs in calls:
@@ -94,10 +94,14 @@ def _compare(
     if not isinstance(expected, Tensor):
         return
     cost.of_weights.add(actual := layer.forward(*args, **kwargs), expected)
-    if args and not isinstance(layer, nn.Embedding):
+    if args and layer.quantized_names == ("weight",) and not isinstance(layer, nn.Embedding):
         dimension = -1 - len(getattr(layer, "kernel_size", ()))
         x = args[0].movedim(dimension, -1)
-        x = rounded(x.reshape(-1, x.shape[-1]), cost.layout.activations, layer.weight_scaling).to(x.dtype).view(x.shape)
+        x = (
+            rounded(x.reshape(-1, x.shape[-1]), cost.layout.activations, layer._buffers["weight_scaling"])
+            .to(x.dtype)
+            .view(x.shape)
+        )
         actual = layer.forward(x.movedim(-1, dimension), *args[1:], **kwargs)
     cost.in_all.add(actual, expected)
 

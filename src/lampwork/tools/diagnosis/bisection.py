@@ -15,6 +15,7 @@ from torch import fx
 
 from lampwork.dispatch.api import compile, make_request
 from lampwork.dispatch.backends.native import NativeBackend
+from lampwork.dispatch.pieces.compiling import around_obstacles
 from lampwork.frontend.aten.fake_run import source_line
 from lampwork.frontend.dynamo.records import Call
 from lampwork.store.files import unused_path
@@ -146,7 +147,8 @@ class _Search:
 
     def culprit(self, excerpt: Excerpt) -> str:
         def differs_under(compiler: NativeBackend) -> bool:
-            return self.differs(excerpt, quantize=None, backend=lambda *graph: compiler.for_graph(*graph).run)
+            cutting = around_obstacles(lambda graph, inputs, _: compiler.for_graph(graph, inputs))
+            return self.differs(excerpt, quantize=None, backend=lambda fx, xs: cutting(fx, xs, compiler.options).run)
 
         backend = self.options.backend
         if backend == "auto" and any(

@@ -51,7 +51,7 @@ def render(report: Any, times: KernelTimes | None) -> str:
         report=report,
         times=times,
         phases=sorted(report.compile_seconds.items(), key=lambda item: -item[1]),
-        fallbacks=_fallbacks(report.fallback_ops, programs),
+        fallbacks=_fallbacks(report.fallback_ops + report.custom_ops, programs),
         programs=programs,
         roofline=_roofline(programs, times),
         excerpts=_excerpts,

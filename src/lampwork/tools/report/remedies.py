@@ -12,7 +12,7 @@ _FOR_BREAKS = {
         "Choose with torch.where or torch.cond rather than in Python, or state what holds with torch._check."
     ),
     r"\bprint\b|logg(er|ing)|warn": "Move it out of the call, or under `if not torch.compiler.is_compiling()`.",
-    r"\b(RNN|GRU|LSTM)s?\b": "Pass fullgraph=True, under which recurrent layers are traced.",
+    r"recurrent layer": "Call it under torch.no_grad(), or pass fullgraph=True, which unrolls it for each length.",
     r"graph_break|compiler\.disable": "The code asks for this break; remove that call or decorator.",
     r"numpy|tolist": "Keep the values in tensors until the compiled call has returned.",
     r"backward|autograd": "Call backward outside the compiled function; it is compiled all the same.",
@@ -33,7 +33,25 @@ _FOR_RECOMPILES = {
 }
 
 
+_FOR_EAGER_CODE = {
+    r"sparse|nested": "Make the tensor dense before the call.",
+    r"torch\.func|functorch": "Write the batch dimension out, or apply the transform outside the compiled call.",
+    r"in place|other memory|resizes": "Make a new tensor rather than change the shape of one.",
+    r"runs in torch": "Nothing needs changing unless that part is slow; if so, write it with other operators.",
+    r"": "It follows from a graph break; see the remedy for that.",
+}
+_IN_A_LIBRARY = "It is in {}'s code. Compile the submodules on either side of it, each with inplace=True."
+
+
+def for_eager_code(cause: Cause) -> Cause:
+    return cause if cause.remedy else _with_remedy(cause, _FOR_EAGER_CODE)
+
+
 def for_break(cause: Cause) -> Cause:
+    """The user cannot edit a library, so no remedy there asks for that."""
+    library = re.search(r"-packages[/\\](\w+)", cause.line)
+    if library and "recurrent layer" not in cause.reason:
+        return dataclasses.replace(cause, remedy=_IN_A_LIBRARY.format(library[1]))
     return _with_remedy(cause, _FOR_BREAKS)
 
 

@@ -58,6 +58,12 @@ class Report:
     weights: list[Weight] = field(default_factory=list)
     """With quantization, what became of each matrix and filter."""
     listings: tuple[bytes, ...] = field(default=(), repr=False)
+    custom_ops: list[str] = field(default_factory=list)
+    """The custom operators that torch runs, once for each use."""
+    ran_eagerly: list[Cause] = field(default_factory=list)
+    """The submodules, frames and parts of graphs that were left to torch."""
+    share: float | None = None
+    """The share of a call's time that Lampwork's kernels took, in the latest call that was timed."""
 
     def save_html(self, path: str | os.PathLike[str], times: KernelTimes | None = None) -> None:
         """Writes all this and more as one file that needs no network. `times` is from `time_kernels`."""
@@ -69,9 +75,11 @@ class Report:
         headline = f"{self.name}: {_counted(self.graphs, 'graph')}, {_counted(self.kernels, 'kernel')}"
         if self.arena_bytes:
             headline += f", {self.arena_bytes / 2**20:.2f} MiB for intermediate values"
-        uses = [f"{name} ({_counted(count, 'use')})" for name, count in Counter(self.fallback_ops).most_common()]
+        operators = Counter(self.fallback_ops) + Counter(f"the custom operator {name}" for name in self.custom_ops)
+        uses = [f"{name} ({_counted(count, 'use')})" for name, count in operators.most_common()]
         sections: dict[str, Sequence[object]] = {
             "Operators left to torch": uses,
+            **({"Ran eagerly": self.ran_eagerly} if self.ran_eagerly else {}),
             "Graph breaks": self.graph_breaks,
             "Recompiles": self.recompiles,
             **({"Cache misses": self.cache_misses} if self.cache_misses else {}),
@@ -79,6 +87,8 @@ class Report:
             **({"Weights": self.weights} if self.weights else {}),
         }
         times = [f"Compile time: {format_phases(self.compile_seconds)}"] if self.compile_seconds else []
+        if self.share is not None:
+            times.insert(0, f"Time in Lampwork's kernels: {self.share:.0%} of a call")
         return "\n".join([headline, *(_section(title, items) for title, items in sections.items()), *times])
 
 
@@ -92,11 +102,20 @@ def explain(compiled: Any) -> Report:
     notes = [note for log in logs for note in log.notes]
     if not all(dispatcher.options.enabled for dispatcher in dispatchers):
         notes.append("every call runs eagerly, because the option `enabled` is false")
+    elif not (executables or notes or any(log.graph_breaks for log in logs)):
+        notes.append("no call has been compiled yet")
     if extension.obstacle and not extension.module and any(dispatcher.state.entries for dispatcher in dispatchers):
         notes.append(f"guards are checked in Python, which is slower, because {extension.obstacle}")
     phases = dict.fromkeys(name for log in logs for name in log.seconds)
     weights = dict.fromkeys(weight for one in executables for weight in one.weights)
+    in_torch = [
+        *(Cause(*one) for each in executables for one in each.obstacles),
+        *(one for log in logs for one in log.eager_code),
+    ]
     return Report(
+        custom_ops=[operator for one in executables for operator in one.custom_ops],
+        ran_eagerly=list(map(remedies.for_eager_code, dict.fromkeys(in_torch))),
+        share=next((log.share for log in logs if log.share is not None), None),
         name=name,
         graphs=len(executables),
         kernels=sum(one.kernels for one in executables),
@@ -115,7 +134,7 @@ def explain(compiled: Any) -> Report:
 
 def _dispatchers_of(compiled: Any) -> list[Dispatcher]:
     if isinstance(own := getattr(compiled, DISPATCHER, None), Dispatcher):
-        return [own]
+        return [own, *own.parts.values()]
     if not isinstance(compiled, nn.Module):
         return []
     parts = (compiled.forward, *compiled.children())

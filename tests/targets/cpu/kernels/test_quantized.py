@@ -42,7 +42,7 @@ def scaling_for(layout):
 
 def quantize(library, weight, layout, scaling):
     weight, packed = (
-        guarded(kernels.with_five_axes(weight)),
+        guarded(kernels.with_five_axes(weight, layout)),
         guarded(torch.full((layout.bytes,), 77, dtype=torch.uint8)),
     )
     operand = weight.data_ptr(), harness.TYPES[weight.dtype], weight.stride()

@@ -11,7 +11,9 @@ from typing import Any, NoReturn, TypeVar
 
 from torch._dynamo import symbolic_convert
 from torch._dynamo.exc import Unsupported
+from torch._dynamo.guards import _get_closure_vars
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+from torch._guards import Source
 
 from lampwork.support.pytorch.patches import patched
 
@@ -127,3 +129,9 @@ def object_of(variable: Any) -> Any:
     fields = vars(variable := variable.realize())
     held = (fields[name] for name in ("fn", "wrapper_obj", "fn_cls", "value") if name in fields)
     return next(held, getattr(type(variable), "_fn", None))
+
+
+def value_at(output: Any, source: Source, known: dict[Source, Any] | None = None) -> Any:
+    """The real object at a source. `known` keeps those on the way to it, for the next call."""
+    scopes = {"L": output.local_scope, "G": output.global_scope}
+    return source.get_value(scopes, _get_closure_vars(), {} if known is None else known)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import collections
+import collections.abc
 import contextlib
 import functools
 import random
@@ -17,6 +17,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource
 from torch._dynamo.variables import builder, functions, misc, torch_function
 
+from lampwork.frontend.dynamo.fixes.generation import substitute_in_a_step
 from lampwork.frontend.dynamo.fixes.hooks import (
     around,
     around_instructions,
@@ -28,6 +29,7 @@ from lampwork.frontend.dynamo.fixes.hooks import (
     skip_frame,
     state_of,
 )
+from lampwork.frontend.dynamo.fixes.lazy_hooks import install_hooks_first
 from lampwork.frontend.dynamo.fixes.reads import Reads, has_own_method
 from lampwork.frontend.dynamo.fixes.substitutes import SUBSTITUTES
 from lampwork.frontend.dynamo.observations import is_code, is_constant
@@ -35,6 +37,8 @@ from lampwork.frontend.dynamo.records import is_fixed
 from lampwork.support.pytorch.patches import overridden
 
 _CACHED = type(functools.cache(len))
+_ITERATES_A_SEQUENCE = collections.abc.Sequence.__iter__.__code__
+"""It catches only IndexError, so closing it runs nothing."""
 _GENERATOR = "A generator that outlives the graph runs in Python"
 _RANDOM = "Python's random numbers are drawn in Python"
 
@@ -110,7 +114,7 @@ def _end_graph(original: Callable[..., Any], output: Any, *args: Any, **keywords
     """Python closes a generator as soon as it is dropped, which runs its `finally` blocks."""
     for frame in state_of(output, _Generators):
         is_suspended = frame.current_instruction.opname in ("YIELD_VALUE", "YIELD_FROM")
-        if is_suspended and (is_in_try(frame) or frame.block_stack):
+        if is_suspended and frame.f_code is not _ITERATES_A_SEQUENCE and (is_in_try(frame) or frame.block_stack):
             skip_frame(f"The generator {frame.f_code.co_name} is left inside a try or with block")
     return original(output, *args, **keywords)
 
@@ -187,6 +191,8 @@ def _inline(original: Callable[..., Any], tx: Any, callee: Any, args: Any, keywo
     code = callee.get_code()
     if code.co_filename == random.Random.shuffle.__code__.co_filename:
         break_graph(_RANDOM)
-    if (stand_in := SUBSTITUTES.get(code)) and tx.f_code is not stand_in.__code__:
+    install_hooks_first(tx, code, args)
+    stand_in = SUBSTITUTES.get(code) or substitute_in_a_step(callee, args)
+    if stand_in and tx.f_code is not stand_in.__code__:
         return original(tx, variables.UserFunctionVariable(stand_in), args, keywords, **options)  # type: ignore[arg-type]
     return NotImplemented

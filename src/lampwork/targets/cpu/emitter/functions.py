@@ -11,6 +11,7 @@ from lampwork.ir import kernel
 from lampwork.ir.kernel import Kernel, Loops
 from lampwork.ir.primitives import PRIMITIVES
 from lampwork.ir.sizes import Axis, Expr, Size, Symbol, axes_of, estimate, product, symbols_of
+from lampwork.support.dtypes import name_of
 from lampwork.targets.cpu.emitter import problems, syntax
 from lampwork.targets.cpu.emitter.scopes import Scopes
 from lampwork.targets.cpu.emitter.statements import Statements
@@ -51,6 +52,10 @@ def write_kernel(name: str, body: Kernel, symbol_slots: Mapping[Symbol, int], la
                 function.call("dequantize", problems.dequantize(body))
             case kernel.QuantizedProduct():
                 function.call("quantized_product", problems.quantized_product(body, f"{name}_tile"))
+            case kernel.PlainMatmul():
+                function.call("plain_matmul", problems.plain_matmul(body))
+            case kernel.Fourier():
+                function.call("fourier", problems.fourier(body), name_of(body.dtype))
             case kernel.Sort():
                 function.call("sort", problems.sort(body))
     return function.out.text()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 import torch
@@ -11,6 +12,7 @@ from lampwork.ir.attention import Neighborhood
 from lampwork.ir.indexing import as_strides
 from lampwork.ir.kernel import Loops, Strided
 from lampwork.ir.sizes import Size, axes_of
+from lampwork.support.dtypes import name_of
 from lampwork.targets.cpu.emitter import syntax
 from lampwork.targets.cpu.emitter.syntax import MEMORY_TYPES
 
@@ -20,6 +22,7 @@ _TYPES = {
     torch.float16: "LW_FLOAT16",
     torch.bfloat16: "LW_BFLOAT16",
     torch.bool: "LW_BOOL",
+    torch.int8: "LW_INT8",
 }
 
 
@@ -68,6 +71,21 @@ def matmul(body: kernel.Matmul, epilogue: str) -> dict[str, str]:
     }
 
 
+def plain_matmul(body: kernel.PlainMatmul) -> dict[str, str]:
+    (batch, rows, depth), factors = body.left.shape, {"left": body.left, "right": body.right}
+    return {
+        "type": f"LW_PLAIN_{name_of(body.left.dtype).upper()}",
+        **_sizes(batch=batch, rows=rows, columns=body.right.shape[2], depth=depth),
+        **{name: f"{{{_pointer(one)}, {_array(one.strides)}}}" for name, one in factors.items()},
+        "result": f"lw_buffer(call, {body.result})",
+    }
+
+
+def fourier(body: kernel.Fourier) -> dict[str, str]:
+    fields = _sizes(rows=body.rows, length=body.length, kept=body.kept) | {"inverse": str(body.is_inverse).lower()}
+    return fields | {name: f"lw_buffer(call, {number})" for name, number in body.buffers}
+
+
 def pack(body: kernel.Pack) -> dict[str, str]:
     return {"shape": _array(body.weight.shape), "weight": _operand(body.weight), "packed": "lw_buffer(call, 1)"}
 
@@ -100,6 +118,8 @@ def attention(body: kernel.Attention) -> dict[str, str]:
         fields |= _sizes(sequences=named["query_offsets"].shape[0] - 1)
     if "block_table" in named:
         fields |= _sizes(page_size=keys, keys=keys * named["block_table"].shape[1])
+    if body.fill is not None:
+        fields |= {"has_fill": "true", "fill": "-__builtin_inff()" if body.fill == -math.inf else body.fill.hex()}
     if grid:
         axes = (Neighborhood(1, 1, 1, 1, False),) * (3 - len(grid)) + grid
         fields["grid"] = f"{{{', '.join(_array((*axis[:4], int(axis.causal))) for axis in axes)}}}"
@@ -133,8 +153,11 @@ def dequantize(body: kernel.Dequantize) -> dict[str, str]:
 
 def quantized_product(body: kernel.QuantizedProduct, epilogue: str) -> dict[str, str]:
     geometry, rounding = body.windows._asdict(), body.epilogue.rounding
+    fields = _quantized(body)
+    if body.offset != 0:
+        fields["packed"] = f"(const char *){fields['packed']} + {syntax.factor(body.offset)}"
     return {
-        **_quantized(body),
+        **fields,
         **_sizes(batch=geometry.pop("batch"), whole_columns=rounding.activations.block if rounding else 0),
         **{name: _array(sizes) for name, sizes in geometry.items()},
         "epilogue": _epilogue(epilogue, body.epilogue),

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from pathlib import Path
 
-from lampwork.ir import kernel
+from lampwork.ir import kernel, nodes
 from lampwork.ir.kernel import Launch
-from lampwork.ir.sizes import Expr, Symbol, as_atom, symbols_of
+from lampwork.ir.sizes import Expr, Size, Symbol, as_atom, symbols_of
 from lampwork.targets.cpu import c_files
 from lampwork.targets.cpu.emitter import functions, syntax
 from lampwork.targets.cpu.emitter.syntax import Writer
@@ -15,7 +15,8 @@ from lampwork.targets.cpu.instruction_sets import InstructionSet
 from lampwork.targets.cpu.planning import Plan, Stage
 
 _HEADERS = "".join(
-    f'#include "{name}.h"\n' for name in ("kernels", "program", "quantized", "scalar", "sort", "vector_math")
+    f'#include "{name}.h"\n'
+    for name in ("fourier", "kernels", "plain_matmul", "program", "quantized", "scalar", "sort", "vector_math")
 )
 _LINKED_FOR = {
     kernel.Matmul: c_files.MATMUL,
@@ -23,6 +24,8 @@ _LINKED_FOR = {
     kernel.Attention: c_files.ATTENTION,
     kernel.AttentionBackward: c_files.ATTENTION_BACKWARD,
     kernel.Sort: c_files.SORT,
+    kernel.PlainMatmul: c_files.PLAIN_MATMUL,
+    kernel.Fourier: c_files.FOURIER,
     kernel.Pack: c_files.MATMUL,
     **dict.fromkeys((kernel.Quantize, kernel.Dequantize, kernel.QuantizedProduct), c_files.QUANTIZED),
 }
@@ -80,6 +83,7 @@ def write_program(plan: Plan, target: InstructionSet) -> CSource:
 def _tables(plan: Plan, names: dict[Launch, str], symbol_slots: dict[Symbol, int]) -> str:
     out = Writer()
     measured = [_measure(out, f"measure_{n}", stage, plan, symbol_slots) for n, stage in enumerate(plan.stages)]
+    steps = [_step(out, f"step_{n}", stage.loop, plan, symbol_slots) for n, stage in enumerate(plan.stages)]
 
     with out.block("static const int32_t buffers[] =", ";"):
         out.line(*(f"{', '.join(str(plan.slots[b]) for b in launch.buffers)}," for launch in names if launch.buffers))
@@ -97,11 +101,29 @@ def _tables(plan: Plan, names: dict[Launch, str], symbol_slots: dict[Symbol, int
         for number, (stage, measure) in enumerate(zip(plan.stages, measured, strict=True)):
             cells = f"{plan.slots[stage.cells[0]] if stage.cells else 0}, {len(stage.cells)}"
             launches = f"{first_launch}, {len(stage.launches)}, {plan.slots[stage.work] if stage.launches else 0}"
-            out.line(f"{{{measure}, {cells}, {number if stage.actions else -1}, {launches}}},")
+            loop = f"{steps[number]}, {len(plan.body_of(number))}"
+            out.line(f"{{{measure}, {cells}, {number if stage.actions else -1}, {launches}, {loop}}},")
             first_launch += len(stage.launches)
     counts = f"{int(plan.preparation is not None)}, {len(plan.stages)}"
     out.line(f"const lw_program lw_this_program = {{stages, {counts}, launches, buffers}};")
     return out.text()
+
+
+def _step(out: Writer, name: str, loop: nodes.Loop | None, plan: Plan, symbol_slots: dict[Symbol, int]) -> str:
+    if loop is None:
+        return "NULL"
+    with out.block(f"static bool {name}(lw_slot *slots, int64_t step)"):
+        out.line(f"slots[{symbol_slots[loop.counter]}].size = step;")
+        if loop.count is None:
+            out.line(f"return *(const uint8_t *)slots[{plan.slot_of(loop.result)}].pointer;")
+        else:
+            out.line(*_declarations(symbol_slots, loop.count), f"return step < {syntax.size(loop.count)};")
+    out.line("")
+    return name
+
+
+def _declarations(symbol_slots: dict[Symbol, int], *sizes: Size) -> list[str]:
+    return [f"const int64_t {one.name} = slots[{symbol_slots[one]}].size;" for one in sorted(symbols_of(*sizes))]
 
 
 def _measure(out: Writer, name: str, stage: Stage, plan: Plan, symbol_slots: dict[Symbol, int]) -> str:
@@ -113,8 +135,7 @@ def _measure(out: Writer, name: str, stage: Stage, plan: Plan, symbol_slots: dic
         for read in stage.reads:
             source = f"slots[{plan.slot_of(read.operands[0])}].pointer"
             out.line(f"slots[{symbol_slots[read.symbol]}].size = *(const int64_t *){source};")
-        for symbol in sorted(symbols_of(*sizes.values(), *(size for held in cells.values() for size in held))):
-            out.line(f"const int64_t {symbol.name} = slots[{symbol_slots[symbol]}].size;")
+        out.line(*_declarations(symbol_slots, *sizes.values(), *(size for held in cells.values() for size in held)))
         out.line(*(f"slots[{slot}].size = {syntax.size(size)};" for slot, size in sizes.items()))
         for slot, held in cells.items():
             fixed = max((size for size in held if isinstance(size, int)), default=0)

@@ -9,7 +9,7 @@
 
 #include "team.h"
 
-typedef enum { LW_FLOAT32, LW_FLOAT16, LW_BFLOAT16, LW_BOOL } lw_type;
+typedef enum { LW_FLOAT32, LW_FLOAT16, LW_BFLOAT16, LW_BOOL, LW_INT8 /* only in a matmul */ } lw_type;
 
 typedef struct {
     const void *data;
@@ -86,6 +86,8 @@ typedef struct {
     const int64_t *key_lengths;                 /* for each sequence, or each row of the batch */
 
     lw_neighborhood grid[3]; /* of queries and keys alike, in row-major order. It goes with none of the above */
+    bool has_fill;           /* a score that a boolean mask hides then becomes `fill`, even if it was NaN */
+    float fill;
 } lw_attention_problem;
 
 enum { LW_MOST_DIMS_BACKWARD = 512 };

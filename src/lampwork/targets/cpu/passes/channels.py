@@ -136,7 +136,7 @@ def _links(node: Node, value: Value, dimension: int) -> Iterator[_Link]:
         case nodes.Scatter() if value in (node.result, node.operands[0]):
             yield from ((other, dimension) for other in (node.result, node.operands[0]))
             yield from _walker_of(node, node.operands[1], dimension)
-        case nodes.Scan() | nodes.Sort():
+        case nodes.Scan() | nodes.Sort() | nodes.Fourier() | nodes.LoopEnd():
             yield value, None
         case _ if value in node.reads_densely:
             yield value, None

@@ -133,7 +133,8 @@ LW_INLINE lw_vi lw_add_up_scaled_halves(lw_vi halves, lw_vi factors) {
     __asm__ volatile("vpmaddwd %1, %0, %0" : "+v"(halves) : "v"(factors));
     return halves;
 #else
-    return ((lw_vi)((lw_vu)halves << 16) >> 16) * (factors & 0xffff) + (halves >> 16) * (factors >> 16);
+    return ((lw_vi)((lw_vu)halves << 16) >> 16) * ((lw_vi)((lw_vu)factors << 16) >> 16) +
+           (halves >> 16) * (factors >> 16);
 #endif
 }
 

@@ -169,6 +169,20 @@ LW_INLINE lw_vb lw_narrow_bool(lw_vi mask) { return __builtin_convertvector(mask
 
 #endif
 
+LW_INLINE lw_vf lw_widen_int8(lw_vb b) {
+#if LW_AVX512
+    lw_vi wide; /* gcc would extend each byte apart */
+    __asm__("vpmovsxbd %1, %0" : "=v"(wide) : "vm"(b));
+#elif LW_AVX2
+    lw_vi wide;
+    __asm__("vpmovsxbd %1, %0" : "=x"(wide) : "xm"((int64_t)b));
+#else
+    typedef int8_t signed_bytes __attribute__((vector_size(LW_LANES)));
+    const lw_vi wide = __builtin_convertvector((signed_bytes)b, lw_vi);
+#endif
+    return __builtin_convertvector(wide, lw_vf);
+}
+
 /* At stride 2 the second read starts one element early, so that it ends on the last live element. */
 #define LW_EVERY_OTHER(i) (2 * (i) + ((i) >= LW_LANES / 2))
 

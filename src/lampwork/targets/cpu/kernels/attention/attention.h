@@ -118,6 +118,10 @@ LW_INLINE lw_range lw_next_keys(const lw_tokens *keys, const lw_meeting *m) {
     return (lw_range){lw_end(m->keys), lw_lesser(lw_count(keys) - lw_end(m->keys), LW_KEYS_AT_ONCE)};
 }
 
+LW_INLINE lw_vf lw_masked(lw_vf scores, lw_vf mask, bool has_fill, float fill) {
+    return has_fill ? lw_select(mask == 0.0f, scores, lw_splat(fill)) : scores + mask;
+}
+
 /* Caps the scores, adds the mask, and hides what a query does not see. `slopes`, if it has data, gets the cap's. */
 void lw_adjust_scores(lw_sight *sight, const lw_tokens *keys, const lw_meeting *meeting, lw_block scores,
                       lw_block slopes);

@@ -36,7 +36,8 @@ static lw_vf weigh(const lw_attention_problem *a, const lw_attention_task *task,
     lw_vf before = w->largest[row], largest = before;
     for (int64_t v = 0; v < vectors; v++) {
         lw_vi is_seen = lw_first_lanes(end - v * LW_LANES) & ~lw_first_lanes(first - v * LW_LANES);
-        scores[v] = lw_select(is_seen, a->mask.data ? scores[v] + mask[v] : scores[v], lw_splat(-LW_INFINITY));
+        if (a->mask.data) scores[v] = lw_masked(scores[v], mask[v], a->has_fill, a->fill);
+        scores[v] = lw_select(is_seen, scores[v], lw_splat(-LW_INFINITY));
         largest = lw_at_least(largest, scores[v]);
     }
     w->largest[row] = lw_splat(lw_max_lanes(largest));

@@ -54,14 +54,17 @@ static void add_mask(lw_sight *sight, const lw_tokens *keys, const lw_meeting *m
     lw_matrix mask = lw_from(lw_matrix_at(&sight->problem->mask, queries->batch, sight->task->heads.first),
                              queries->origin + queries->box[LW_LAST].first + m->vectors.first * LW_LANES,
                              keys->origin + keys->box[LW_LAST].first + m->keys.first);
-    const bool same_for_all = mask.row_stride == 0;
+    const bool same_for_all = mask.row_stride == 0, has_fill = sight->problem->has_fill;
+    const float fill = sight->problem->fill;
     lw_block added = same_for_all ? lw_row_major(sight->mask, 0) : lw_panels(sight->mask, LW_KEYS_AT_ONCE);
     if (same_for_all) lw_copy(added, mask, 1, m->keys.count);
     else lw_copy(added, lw_transposed(mask), m->keys.count, m->columns);
     for (int64_t v = 0, count = m->keys.count; v < m->vectors.count; v++) {
         const lw_vf *panel = lw_at(added, 0, v);
-        for (int64_t k = 0; k < count; k++)
-            *lw_at(scores, k, m->vectors.first + v) += same_for_all ? lw_splat(added.data[k]) : panel[k];
+        for (int64_t k = 0; k < count; k++) {
+            lw_vf *score = lw_at(scores, k, m->vectors.first + v);
+            *score = lw_masked(*score, same_for_all ? lw_splat(added.data[k]) : panel[k], has_fill, fill);
+        }
     }
 }
 

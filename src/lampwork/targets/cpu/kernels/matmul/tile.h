@@ -42,7 +42,7 @@ typedef struct {
     int64_t row_stride, column_stride;
 } lw_matrix;
 
-LW_INLINE int64_t lw_bytes(lw_type type) { return type == LW_FLOAT32 ? 4 : type == LW_BOOL ? 1 : 2; }
+LW_INLINE int64_t lw_bytes(lw_type type) { return type == LW_FLOAT32 ? 4 : type >= LW_BOOL ? 1 : 2; }
 
 LW_INLINE const void *lw_advance(const void *p, lw_type type, int64_t elements) {
     return (const char *)p + elements * lw_bytes(type);
@@ -67,6 +67,7 @@ LW_INLINE lw_matrix lw_matrix_at(const lw_operand *operand, int64_t outer, int64
 LW_INLINE lw_vf lw_load(const void *p, lw_type type, int64_t n) {
     if (type == LW_FLOAT32) return lw_load_f32(p, n);
     if (type == LW_BOOL) return (lw_vf)(lw_first_lanes(n) & ~lw_load_bool(p, n) & (lw_vi)lw_splat(-__builtin_inff()));
+    if (type == LW_INT8) return lw_widen_int8(lw_read_8(p, n));
     lw_vh bits = lw_read_16(p, n);
     return type == LW_FLOAT16 ? lw_widen_f16(bits) : lw_widen_bf16(bits);
 }
@@ -79,6 +80,10 @@ lw_vf lw_load_any(const void *p, lw_type type, int64_t stride, int64_t n);
     ((type) == LW_FLOAT32   ? function(LW_FLOAT32, __VA_ARGS__) \
      : (type) == LW_FLOAT16 ? function(LW_FLOAT16, __VA_ARGS__) \
                             : function(LW_BFLOAT16, __VA_ARGS__))
+
+/* The same for the large factor of a matmul, which may be a weight in int8. */
+#define LW_WITH_FACTOR_TYPE(type, function, ...) \
+    ((type) == LW_INT8 ? function(LW_INT8, __VA_ARGS__) : LW_WITH_TYPE(type, function, __VA_ARGS__))
 
 /* ---- Blocks: float32 matrices in scratch memory, whose rows are whole, aligned vectors ---- */
 

@@ -4,9 +4,9 @@
 lw_vf lw_load_any(const void *p, lw_type type, int64_t stride, int64_t n) {
     if (stride == 1) return lw_load(p, type, n);
     if (type == LW_FLOAT32) return lw_gather_32(p, stride, n);
-    if (type == LW_BOOL) {
+    if (lw_bytes(type) == 1) {
         lw_vb bytes = lw_gather_8(p, stride, n);
-        return lw_load(&bytes, type, n);
+        return type == LW_INT8 ? lw_widen_int8(bytes) : lw_load(&bytes, LW_BOOL, n);
     }
     lw_vh bits = lw_gather_16(p, stride, n);
     return lw_load(&bits, type, LW_LANES);
@@ -23,7 +23,7 @@ LW_INLINE void copy_whole_vectors(lw_type type, lw_block to, lw_matrix from, int
 static void copy_by_rows(lw_block to, lw_matrix from, int64_t rows, int64_t columns) {
     int64_t whole = from.column_stride == 1 ? columns / LW_LANES : 0;
     if (from.type == LW_BOOL) copy_whole_vectors(LW_BOOL, to, from, rows, whole);
-    else LW_WITH_TYPE(from.type, copy_whole_vectors, to, from, rows, whole);
+    else LW_WITH_FACTOR_TYPE(from.type, copy_whole_vectors, to, from, rows, whole);
 
     for (int64_t v = whole; v < lw_vectors(columns); v++) {
         int64_t n = lw_lesser(columns - v * LW_LANES, LW_LANES);

@@ -69,7 +69,7 @@ LW_INLINE void multiply_by_dots(float *sums, int64_t row_stride, int64_t column_
             d.columns = lw_block_from(columns, column, 0);
             d.step.columns = step.columns - column;
             lw_vf totals[DOT_COLUMNS];
-            taken = LW_WITH_TYPE(left.type, widest_dot_tile, &d, totals);
+            taken = LW_WITH_FACTOR_TYPE(left.type, widest_dot_tile, &d, totals);
             for (int64_t c = 0; c < taken; c++) {
                 float *sum = sums + row * row_stride + (column + c) * column_stride;
                 for (int64_t r = 0; r < d.step.rows; r++, sum += spacing * row_stride)

@@ -37,7 +37,7 @@ LW_INLINE void add_rows(lw_type type, lw_block sums, lw_block left, lw_matrix ri
 void lw_multiply_few_rows(lw_block sums, lw_block left, lw_matrix right, lw_step step) {
     for (int64_t r = 0; r < step.rows && !step.accumulate; r++)
         for (int64_t v = 0; v < lw_vectors(step.columns); v++) *lw_at(sums, r, v) = (lw_vf){0};
-    LW_WITH_TYPE(right.type, add_rows, sums, left, right, step);
+    LW_WITH_FACTOR_TYPE(right.type, add_rows, sums, left, right, step);
 
     /* What that leaves: the last rows of `right`, and the end of every row. */
     int64_t grouped = step.depth / TERMS * TERMS, whole = step.columns / LW_LANES;
