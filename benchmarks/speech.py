@@ -35,4 +35,4 @@ class Transcriber(nn.Module):
         for _ in range(TOKENS):
             logits = self.whisper(encoder_outputs=encoded, decoder_input_ids=tokens[-1], past_key_values=cache).logits
             tokens.append(logits[:, -1:].argmax(-1))
-        return torch.cat(tokens, 1)
+        return torch.cat(tokens, 1).float()  # errors are measured in floats
