@@ -28,7 +28,7 @@ from benchmarks.output import MISSING, RESULTS, chosen, markdown_table
 from lampwork.support.cores import usable_cores
 
 ROOT = Path(__file__).parents[1]
-SHARES = {"tests": 6} | dict.fromkeys(gpu_cases.PARTS, 1) | {"models": 3}
+SHARES = {"tests": 3} | dict.fromkeys(gpu_cases.PARTS, 1) | {"models": 6}
 """How the time that is left is divided among the parts that are left."""
 GRACE_SECONDS = 10
 """What an interrupted part gets to write its results."""
@@ -72,7 +72,7 @@ def run(arguments: list[str], seconds: float) -> Finished:
 
 
 def run_tests(selection: list[str], seconds: float) -> Outcome:
-    workers = ["--numprocesses", str(min(usable_cores(), 8)), "--dist", "worksteal", "--max-worker-restart", "1000"]
+    workers = ["--numprocesses", str(usable_cores()), "--dist", "worksteal", "--max-worker-restart", "1000"]
     with tempfile.TemporaryDirectory() as folder:
         report = Path(folder, "report.xml")
         options = ["--continue-on-collection-errors", "--tb", "short", "--junit-xml", str(report)]
@@ -105,11 +105,12 @@ def run_benchmark(arguments: list[str], seconds: float) -> Outcome:
 def as_table(results: list[dict[str, Any]]) -> str:
     def figures(one: dict[str, Any]) -> list[str]:
         if "failure" in one:
-            return [MISSING, MISSING, MISSING, "FAILED"]
+            return [*[MISSING] * 5, "FAILED"]
         error = f"{one['error']:.0e}" + ("" if one["ok"] else " WRONG")
-        return [measure.with_spread(one["ms"]), f"{one['speedup']:.2f}x", f"{one['first_s']:.1f}", error]
+        starts = (f"{one[name]:.2f}" if one.get(name) else MISSING for name in ("first_s", "warm_s"))
+        return [measure.with_spread(one["ms"]), f"{one['speedup']:.2f}x", one.get("rate", MISSING), *starts, error]
 
-    header = ["Case", "Engine", "Call, ms", "Against eager", "First call, s", "Error"]
+    header = ["Case", "Engine", "Call, ms", "Against the first", "Rate", "Cold start, s", "Warm start, s", "Error"]
     return markdown_table(header, [[one["case"], one["engine"], *figures(one)] for one in results], text_columns=2)
 
 
@@ -132,7 +133,7 @@ def main(
     minutes: Annotated[float, typer.Option(min=0, help="For all the parts together.")] = 9,
     output: Annotated[Path, typer.Option(dir_okay=False, help="The results file.")] = RESULTS / "gpu.md",
 ) -> None:
-    """Test and measure Lampwork on a GPU. The engines of a case share Inductor's cache, so later ones start sooner."""
+    """Test and measure Lampwork on a GPU."""
     deadline = time.monotonic() + 60 * minutes
     names, place = chosen(parts, SHARES, "--parts"), torch.device(device)
     if place.type == "cuda" and not torch.cuda.is_available():

@@ -23,7 +23,7 @@ from lampwork.runtime.executable import Run
 from lampwork.schedule.passes.freezing import Freezing
 from lampwork.schedule.passes.quantization import use_quantized_weights, weight_quantization
 from lampwork.schedule.passes.simplify import remove_dead_nodes
-from lampwork.schedule.scheduling import COMMON_PASSES, Schedule
+from lampwork.schedule.scheduling import Schedule
 from lampwork.targets.base import Built, Target
 
 
@@ -38,8 +38,8 @@ class Traced:
 
     expansion: Expansion
 
-    def lower(self, freezing: Freezing | None = None, *, inputs_overlap: bool = False) -> Lowered:
-        return Lowered(*lower(self.expansion, inputs_overlap), freezing)
+    def lower(self, target: Target, freezing: Freezing | None = None, *, inputs_overlap: bool = False) -> Lowered:
+        return Lowered(*lower(self.expansion, target.abilities, inputs_overlap), freezing)
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,10 @@ class Lowered:
 
     def rewrites(self, target: Target) -> Iterator[tuple[str, Graph]]:
         """Runs the passes on a copy of the graph, and yields it after each with that one's name."""
-        passes = [*COMMON_PASSES]
+        passes = [*target.first_passes]
         if self.freezing and self.freezing.quantize:
             passes.append(weight_quantization(self.freezing))
-        if len(passes) > len(COMMON_PASSES) or any(isinstance(node, Dequantize) for node in self.graph.nodes):
+        if len(passes) > len(target.first_passes) or any(isinstance(node, Dequantize) for node in self.graph.nodes):
             passes += use_quantized_weights, remove_dead_nodes
         passes += target.passes
         if self.freezing:

@@ -8,6 +8,7 @@ import lampwork as lw
 from lampwork.attn.backends.base import Needs
 from lampwork.attn.choice import BACKENDS
 from tests.attn import stand_ins
+from tests.engines import interpreting
 
 
 class Place(NamedTuple):
@@ -19,7 +20,8 @@ class Place(NamedTuple):
         return f"{self.name}-{'stand_in' if is_stand_in else self.device}"
 
 
-PLACES = [pytest.param(Place(name, "cpu")) for name in BACKENDS]
+# Triton's interpreter is slow, so tests/targets/triton has a sample of these.
+PLACES = [pytest.param(Place(name, "cpu"), marks=[pytest.mark.slow] * (name == "triton")) for name in BACKENDS]
 if torch.cuda.is_available():
     PLACES += [pytest.param(Place(name, "cuda"), marks=pytest.mark.cuda) for name in BACKENDS if name != "native"]
 
@@ -31,6 +33,8 @@ def backend(request):
     with contextlib.ExitStack() as stack:
         if place.device == "cpu" and place.name in stand_ins.BUILDERS:
             stack.enter_context(stand_ins.installed(place.name, stand_ins.BUILDERS[place.name]()))
+        elif place == ("triton", "cpu"):
+            stack.enter_context(interpreting())
         elif place.device == "cuda":
             plainest = Needs(torch.device("cuda"), torch.float16, 64, 64, 0, ())
             if reason := BACKENDS[place.name].support.refusal(plainest) or lw.attention_backends()[place.name]:

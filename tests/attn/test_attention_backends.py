@@ -74,7 +74,7 @@ CASES = {
     "one query": Case(queries=1, heads=(4, 1)),
     "value dim": Case({}, FLASH, dims=(32, 16)),
     "odd dim": Case({}, ("flash3", "natten"), dims=(20, 20)),
-    "large dim": Case({}, FLASH, dims=(264, 264)),
+    "large dim": Case({}, (*FLASH, "triton"), dims=(264, 264)),
     "no batch": Case(batch=0),
     "no queries": Case(queries=0),
     "no keys": Case(keys=0),

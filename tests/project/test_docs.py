@@ -14,10 +14,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import lampwork as lw
-from lampwork import compiler
 from lampwork.lowering.table import TABLE
-from lampwork.schedule.scheduling import COMMON_PASSES
-from lampwork.targets.cpu.listing import Listing
+from lampwork.targets.cpu.target import CpuTarget
+from lampwork.targets.listing import Listing
 from tests import diffusion, libraries
 
 pytestmark = pytest.mark.usefixtures("own_folder")
@@ -63,7 +62,8 @@ def for_attention(monkeypatch):
 def for_contributing(monkeypatch):
     monkeypatch.setattr(TABLE, "lowerings", dict(TABLE.lowerings))
     names = yield {"math": math}
-    monkeypatch.setattr(compiler, "COMMON_PASSES", (*COMMON_PASSES[:2], names["cancel_negations"], *COMMON_PASSES))
+    passes = CpuTarget.first_passes
+    monkeypatch.setattr(CpuTarget, "first_passes", (*passes[:2], names["cancel_negations"], *passes))
     x, fast = torch.tensor([-2, 0, 3, math.nan]), lw.compile(lambda x: x.neg().neg().angle(), strict=True)
     torch.testing.assert_close(fast(x), x.angle(), equal_nan=True)
     (program,) = map(Listing.unpack, lw.explain(fast).listings)

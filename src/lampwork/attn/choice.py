@@ -7,7 +7,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from lampwork.attn.backends import flash, native, natten, reference, sdpa
+from lampwork.attn.backends import flash, native, natten, reference, sdpa, triton
 from lampwork.attn.backends.base import AttentionBackend, Feature, Needs
 from lampwork.support.pytorch.state import constant_to_dynamo
 
@@ -16,9 +16,12 @@ BACKENDS: dict[str, AttentionBackend] = {
     "flash3": flash.FLASH3,
     "flash2": flash.FLASH2,
     "natten": natten.BACKEND,
+    "triton": triton.BACKEND,
     "sdpa": sdpa.BACKEND,
     "reference": reference.BACKEND,
 }
+_DENSE = {Feature[name] for name in ("CAUSAL", "TOP_LEFT", "GROUPED_HEADS", "VALUE_DIM", "MASK", "GRADIENTS")}
+"""What torch has kernels of its own for on a GPU. For anything else it is given a mask, and computes every pair."""
 
 
 def attention_backends() -> dict[str, str | None]:
@@ -61,6 +64,7 @@ def _preferred(needs: Needs) -> Iterator[str]:
     if needs.device.type == "cuda":
         yield "flash3"
         yield from ("natten", "flash2") if natten.has_tuned_kernel(needs) else ("flash2", "natten")
+        yield from ("sdpa", "triton") if _DENSE.issuperset(needs.features) else ("triton",)
     else:
         yield "native"
     yield from ("sdpa", "reference")

@@ -249,7 +249,7 @@ class Dispatcher:
                 return self._load_or_trace(state, call, self.options.read_again())
 
     def _load_or_trace(self, state: DispatchState, call: Call, options: Options) -> bool:
-        if not (options.cache and state.may_load and options.backend in ("auto", "native", "inductor")):
+        if not (options.cache and state.may_load and options.backend in ("auto", "native", "triton", "inductor")):
             self._trace(state, call, options, None)
             return True
         arguments = {"fullgraph": self.request.fullgraph, "dynamic": self.dynamic, "varying": self.varying}

@@ -17,6 +17,7 @@ from lampwork.ir.sizes import Shape, Size, Symbol
 from lampwork.support.pytorch.aten import Operator
 from lampwork.support.trees import leaves, map_leaves
 
+CPU = torch.device("cpu")
 DIVISION_BY_ZERO = "division by zero"
 """The message of an assertion that raises `ZeroDivisionError`."""
 
@@ -38,9 +39,11 @@ class Ref:
     offset: Size
     conjugate: bool = False
     negative: bool = False
+    device: torch.device = CPU
 
     def on(self, storage: int) -> Ref:
-        return Ref(storage, self.dtype, self.shape, self.strides, self.offset, self.conjugate, self.negative)
+        layout = self.dtype, self.shape, self.strides, self.offset
+        return Ref(storage, *layout, self.conjugate, self.negative, self.device)
 
 
 @dataclass(frozen=True)

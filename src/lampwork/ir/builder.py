@@ -250,12 +250,13 @@ class Builder:
         dimensions: Sequence[int],
         keep: bool = False,
         dtype: torch.dtype | None = None,
+        is_wide: bool = False,
     ) -> Array:
         """Folds some dimensions away, or down to size 1 with `keep`. A position counts through all of them."""
         kept = [dimension for dimension in range(value.rank) if dimension not in dimensions]
         operand = self.permute(value, [*kept, *sorted(dimensions)])
         dtype = torch.int64 if reduction in ("argmax", "argmin") else dtype or value.dtype
-        result = self.emit(nodes.Reduce(reduction), (operand,), dtype, operand.shape[: len(kept)])
+        result = self.emit(nodes.Reduce(reduction, is_wide), (operand,), dtype, operand.shape[: len(kept)])
         if not keep:
             return result
         shape = [size if dimension in kept else 1 for dimension, size in enumerate(value.shape)]

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lampwork.ir import attention, nodes, quantization
+from lampwork.ir.aten_calls import CPU
 from lampwork.ir.formats import Layout
 from lampwork.ir.indexing import Index, dense_strides
 from lampwork.ir.nodes import Graph, Node, Value
@@ -20,14 +21,14 @@ from lampwork.support.pytorch import aten
 from lampwork.support.trees import leaves, map_leaves
 
 
-def interpret(graph: Graph, arguments: Sequence[Any]) -> tuple[Any, ...]:
+def interpret(graph: Graph, arguments: Sequence[Any], device: torch.device = CPU) -> tuple[Any, ...]:
     interpreter = _Interpreter(arguments)
     for symbol, (position, attribute, dimension) in graph.symbols.items():
         argument = arguments[position]
         interpreter.symbols[symbol] = argument if attribute == "value" else getattr(argument, attribute)(dimension)
     last = graph.nodes[-1]
     assert isinstance(last, nodes.Return)
-    with torch.no_grad(), torch.autocast("cpu", enabled=False):
+    with torch.no_grad(), torch.autocast(device.type, enabled=False), device:
         interpreter.run_all(graph.nodes[:-1], nodes.enclosing_loops(graph))
         return tuple(interpreter.present(last.outputs, last))
 
@@ -93,7 +94,9 @@ class _Interpreter:
                 self.store(node.result, self.compute(node, operands))
 
     def store(self, value: Value, tensor: Tensor) -> None:
-        stored = torch.empty_strided(self.sizes(value.shape), self.sizes(value.strides), dtype=value.dtype)
+        stored = torch.empty_strided(
+            self.sizes(value.shape), self.sizes(value.strides), dtype=value.dtype, device=tensor.device
+        )
         self.tensors[value] = stored.copy_(tensor)
 
     def compute(self, node: Node, operands: list[Tensor]) -> Tensor:
@@ -214,7 +217,7 @@ class _Interpreter:
                 tensor = self.tensors[node.operands[leaf.operand]]
                 offset = tensor.storage_offset() * tensor.itemsize // leaf.dtype.itemsize + self.size(leaf.offset)
                 geometry = (offset, self.sizes(leaf.shape), self.sizes(leaf.strides))
-                window = torch.empty(0, dtype=leaf.dtype).set_(tensor.untyped_storage(), *geometry)
+                window = tensor.new_empty(0, dtype=leaf.dtype).set_(tensor.untyped_storage(), *geometry)
                 window = window.conj() if leaf.conjugate else window
                 return window._neg_view() if leaf.negative else window
             if isinstance(leaf, nodes.Item):
@@ -224,10 +227,11 @@ class _Interpreter:
         return map_leaves(convert, tree)
 
     def call(self, node: nodes.HostCall) -> None:
-        returned = node.function(*self.present(node.arguments, node), **self.present(node.keywords, node))
+        with CPU:
+            returned = node.function(*self.present(node.arguments, node), **self.present(node.keywords, node))
         for value, place in zip(node.results[len(node.written) :], node.kept, strict=True):
             leaf = leaves(returned)[place]
-            tensor = torch.as_tensor(0 if leaf is None else leaf, dtype=value.dtype)
+            tensor = leaf if isinstance(leaf, Tensor) else torch.tensor(leaf or 0, dtype=value.dtype)
             for size, actual in zip(value.shape, tensor.shape, strict=False):
                 if (symbol := as_atom(size)) and symbol in node.learns:
                     self.symbols[symbol] = actual

@@ -75,6 +75,7 @@ class Fold(Term):
 
     reduction: Reduction
     axes: tuple[Axis, ...]
+    is_wide: bool = False
 
 
 @dataclass(frozen=True)

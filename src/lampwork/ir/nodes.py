@@ -171,6 +171,8 @@ class Reduce(Node):
     """
 
     reduction: Reduction
+    is_wide: bool = False
+    """Whether it must accumulate in the result's type, where that is wider than the operand's. A CPU always does."""
 
 
 @dataclass(eq=False)

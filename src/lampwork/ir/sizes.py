@@ -264,6 +264,19 @@ def evaluate(size: Size, values: Mapping[Atom, int]) -> int:
     return sum(factor * math.prod(map(of_atom, atoms)) for atoms, factor in _terms(size))
 
 
+def evaluator(sizes: Sequence[Size], places: Mapping[Symbol, int]) -> Callable[[Sequence[int]], tuple[int, ...]]:
+    """A quick `evaluate` of many sizes. It takes a sequence, in which each symbol's value has a place."""
+
+    def spell(atom: Atom) -> str:
+        if isinstance(atom, Symbol):
+            return f"values[{places[atom]:d}]"
+        first, second = (show(operand, spell) for operand in atom.operands)
+        return f"max({first}, {second})" if isinstance(atom, Maximum) else f"({second} and ({first}) // ({second}))"
+
+    # The text has nothing but numbers and operators, whatever the symbols are called.
+    return eval(f"lambda values: ({''.join(f'{show(size, spell)}, ' for size in sizes)})")  # type: ignore[no-any-return]
+
+
 @lru_cache(_CACHED_EXPRESSIONS)
 def estimate(size: Size) -> int:
     """A size's value in the call that was traced. Only for choices that cannot change a result."""

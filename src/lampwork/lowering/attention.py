@@ -209,7 +209,7 @@ def fused_attention_backward(b: Builder, out: Sequence[Ref], *arguments: Any) ->
 
 def _own_problem(arguments: Sequence[Any], **forward: Array | None) -> tuple[dict[str, Array], Pattern, float]:
     query, key, value, mask, *ragged, maxima, scale, softcap, causal, window, grid, backend = arguments
-    if backend != "native":
+    if backend not in ("native", "triton"):
         raise Declined
     indices = {role: x.to(torch.int64) for role, x in zip(Sequences._fields, ragged, strict=True) if x is not None}
     if indices:

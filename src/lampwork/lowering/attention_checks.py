@@ -23,9 +23,8 @@ def check_indices(
     b, room = query.builder, key.shape[1] * (1 if block_table is None else block_table.shape[1])
     queries, keys = b.cast(query.shape[1], torch.int64), key_lengths
     if query_offsets is not None:
-        assert maxima is not None
-        queries = _lengths("query", query_offsets, query.shape[1], _element(maxima, 0))
-        keys = keys if key_offsets is None else _lengths("key", key_offsets, room, _element(maxima, 1))
+        queries = _lengths("query", query_offsets, query.shape[1], maxima and _element(maxima, 0))
+        keys = keys if key_offsets is None else _lengths("key", key_offsets, room, maxima and _element(maxima, 1))
     assert keys is not None
     number = b.iota(keys.shape, lambda n: n)
     if key_lengths is not None:
@@ -44,7 +43,7 @@ def _element(x: Array, place: Size) -> Array:
     return x.builder.view(x, (), lambda: (place,))
 
 
-def _lengths(side: str, offsets: Array, tokens: Size, maximum: Array) -> Array:
+def _lengths(side: str, offsets: Array, tokens: Size, maximum: Array | None) -> Array:
     b, sequences = offsets.builder, offsets.shape[0] - 1
 
     def check(condition: Array, message: str, *details: Operand) -> None:
@@ -55,5 +54,6 @@ def _lengths(side: str, offsets: Array, tokens: Size, maximum: Array) -> Array:
     check(first.eq(0), faults.OFFSETS_START, first)
     check(starts <= ends, faults.OFFSETS_FALL, number, starts, ends)
     check(last <= tokens, faults.OFFSETS_OVERRUN, last, tokens)
-    check(ends - starts <= maximum, faults.MAXIMUM_TOO_SMALL, maximum, number, ends - starts)
+    if maximum is not None:
+        check(ends - starts <= maximum, faults.MAXIMUM_TOO_SMALL, maximum, number, ends - starts)
     return ends - starts

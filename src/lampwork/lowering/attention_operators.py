@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from lampwork.ir.aten_calls import AtenCall
 from lampwork.ir.attention import Neighborhood, Pattern
 from lampwork.support.pytorch.aten import Operator
 
@@ -19,6 +20,9 @@ _PROBLEM = (
     "SymInt[] window, SymInt[] grid, str backend"
 )
 _FORWARD = "Tensor output, Tensor lse, Tensor grad_output, Tensor? grad_lse, bool to_mask"
+PROBLEM_ARGUMENTS = _PROBLEM.count(",") + 1
+_MAXIMA = -7
+"""Its place among the arguments of either operator."""
 
 LIBRARY = torch.library.Library("lampwork", "FRAGMENT")
 LIBRARY.define(f"attention({_PROBLEM}) -> (Tensor, Tensor)", tags=(torch.Tag.pt2_compliant_tag,))
@@ -49,3 +53,10 @@ def pattern_of(causal: str, window: Sequence[Any], grid: Sequence[Any]) -> Patte
     """`causal` is "none", "top_left", "bottom_right" or "either". `grid` has five numbers for each axis."""
     axes = [Neighborhood._make((*grid[n : n + 4], bool(grid[n + 4]))) for n in range(0, len(grid), 5)] if grid else ()
     return Pattern(window[0], window[1] if causal == "none" else 0, causal != "top_left", tuple(axes))
+
+
+def without_maxima(call: AtenCall, device: torch.device) -> AtenCall:
+    """The longest lengths are on the CPU, where a kernel on a GPU could not read them. Ours do not need them."""
+    if device.type == "cpu" or call.operator not in (ATTENTION, ATTENTION_BACKWARD) or call.arguments[-1] != "triton":
+        return call
+    return call._replace(arguments=(*call.arguments[:_MAXIMA], None, *call.arguments[_MAXIMA + 1 :]))

@@ -60,10 +60,10 @@ class Complex:
 def as_real(ref: Ref) -> Ref:
     """The memory of a complex tensor, as `view_as_real` shows it."""
     strides = (*(2 * stride for stride in ref.strides), 1)
-    return Ref(ref.storage, ref.dtype.to_real(), (*ref.shape, 2), strides, 2 * ref.offset)
+    return Ref(ref.storage, ref.dtype.to_real(), (*ref.shape, 2), strides, 2 * ref.offset, device=ref.device)
 
 
 def parts_of(ref: Ref) -> tuple[Ref, Ref]:
     whole = as_real(ref)
-    real = Ref(ref.storage, whole.dtype, ref.shape, whole.strides[:-1], whole.offset, negative=ref.negative)
+    real = dataclasses.replace(whole, shape=ref.shape, strides=whole.strides[:-1], negative=ref.negative)
     return real, dataclasses.replace(real, offset=real.offset + 1, negative=ref.negative != ref.conjugate)

@@ -69,8 +69,10 @@ decomposes("rot90")(aten.torch_decomposition(_aten.rot90.default))
 
 
 @decomposes("native_dropout")
-def dropout(x: Tensor, probability: float, training: bool | None) -> tuple[Tensor, Tensor]:
-    """The draw is torch's, as it must be to equal eager's."""
+def dropout(x: Tensor, probability: float, training: bool | None) -> Any:
+    """The draw is torch's, as it must be to equal eager's. On a GPU that is this operator's own."""
+    if x.is_cuda and training is not False:
+        return NotImplemented
     if training is False:
         return x, torch.ones_like(x, dtype=torch.bool)
     kept = 1 - probability
@@ -82,5 +84,6 @@ def dropout(x: Tensor, probability: float, training: bool | None) -> tuple[Tenso
 for _name in (
     *("grid_sampler_2d", "affine_grid_generator", "glu_backward", "logit_backward", "_prelu_kernel_backward"),
     *("linalg_cross", "renorm", "dist", "_euclidean_dist", "special_ndtr"),
+    *("cudnn_batch_norm", "cudnn_batch_norm_backward", "_fused_rms_norm_backward"),
 ):
     decomposes(_name)(aten.torch_decomposition(aten.find(_name)))

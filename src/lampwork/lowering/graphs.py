@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from lampwork.ir import nodes
-from lampwork.ir.aten_calls import AtenCall, Control, Expansion, Formula, Ref, Unlowerable, sizes_in
+from lampwork.ir.aten_calls import CPU, AtenCall, Control, Expansion, Formula, Ref, Unlowerable, sizes_in
 from lampwork.ir.builder import Array, Builder
 from lampwork.ir.indexing import dense_order, dense_strides
 from lampwork.ir.nodes import Graph, SourceLine, Value
 from lampwork.ir.sizes import Expr, Size, Symbol, as_atom, symbols_of
+from lampwork.lowering.attention_operators import without_maxima
 from lampwork.lowering.blocks import Blocks
 from lampwork.lowering.complex_pairs import COMPLEX, Complex, as_real, parts_of
 from lampwork.lowering.memory import Storages, WriteTarget
@@ -23,20 +24,29 @@ from lampwork.support.pytorch import aten
 from lampwork.support.pytorch.aten import Operator
 from lampwork.support.trees import leaves, map_leaves
 
-_ITEM, _COPY, _VIEW_AS_REAL = map(aten.find, ("_local_scalar_dense", "copy_", "view_as_real"))
+_ITEM, _COPY, _TO_COPY, _VIEW_AS_REAL = map(aten.find, ("_local_scalar_dense", "copy_", "_to_copy", "view_as_real"))
 
 
 class Fallback(NamedTuple):
-    """A call that is left to torch. Random draws and collectives are not counted, since only torch can make them."""
+    """A call that is left to torch, and counted. Random draws, collectives and transfers are not, since only torch can make them."""
 
     operator: str
     origin: SourceLine | None
-    is_custom: bool = False
+    kind: Literal["built-in", "custom", "library"]
 
 
-def lower(expansion: Expansion, inputs_overlap: bool) -> tuple[Graph, list[Fallback], set[int]]:
+class Abilities(NamedTuple):
+    """Which calls a target has kernels for. Those on the tensors of another device are always left to torch."""
+
+    device: torch.device = CPU
+    lacks: Callable[[AtenCall], bool] = lambda _: False
+    is_for_library: Callable[[AtenCall], bool] = lambda _: False
+    """Whether torch would hand it to a library, such as cuBLAS, that does it at least as well."""
+
+
+def lower(expansion: Expansion, abilities: Abilities, inputs_overlap: bool) -> tuple[Graph, list[Fallback], set[int]]:
     """Also returns the operators that are left to torch, and the positions of the arguments that are written."""
-    lowering = _Lowering(expansion)
+    lowering = _Lowering(expansion, abilities)
     for position, call in enumerate(expansion.calls):
         try:
             lowering.add(call, expansion.calls, position)
@@ -51,9 +61,9 @@ def lower(expansion: Expansion, inputs_overlap: bool) -> tuple[Graph, list[Fallb
 
 
 class _Lowering:
-    def __init__(self, expansion: Expansion) -> None:
-        self.builder = Builder(expansion.symbols)
-        self.memory = Storages(self.builder)
+    def __init__(self, expansion: Expansion, abilities: Abilities) -> None:
+        self.builder, self.abilities = Builder(expansion.symbols), abilities
+        self.memory = Storages(self.builder, abilities.device)
         self.numbers = RuntimeNumbers(self.builder, expansion.derived)
         self.blocks = Blocks(self.memory, self.numbers)
         self.fallbacks: list[Fallback] = []
@@ -67,6 +77,7 @@ class _Lowering:
 
     def add(self, call: AtenCall, calls: Sequence[AtenCall], position: int) -> None:
         self.builder.origin = call.origin
+        call = without_maxima(call, self.abilities.device)
         parts = leaves((call.arguments, call.keywords, call.result))
         if sizes := [size for size in call.sizes if isinstance(size, Expr)]:
             self.numbers.derive(*sizes)
@@ -82,7 +93,8 @@ class _Lowering:
         is_complex = any(isinstance(one, complex) or getattr(one, "dtype", None) in COMPLEX for one in parts)
         if call.operator in TABLE.of_complex or not is_complex:
             self.view_as_real([one for one in parts if isinstance(one, Ref) and one in self.memory])
-        if isinstance(call.operator, Operator) and all(map(self.is_plain, parts)):
+        is_ours = not (self.abilities.lacks(call) or self.abilities.is_for_library(call))
+        if isinstance(call.operator, Operator) and is_ours and all(map(self.is_plain, parts)):
             try:
                 (self.apply_complex_rule if is_complex else self.apply_rule)(call, call.operator)
                 return
@@ -100,7 +112,7 @@ class _Lowering:
         for ref in refs:
             if (root := self.memory.root(ref)).dtype in COMPLEX:
                 window = nodes.Window(0, root.dtype, root.shape, root.strides, 0)
-                real = as_real(Ref(ref.storage, root.dtype, root.shape, root.strides, 0))
+                real = as_real(Ref(ref.storage, root.dtype, root.shape, root.strides, 0, device=ref.device))
                 call = nodes.HostCall(_VIEW_AS_REAL, (window,), {}, kept=(0,))
                 self.memory.adopt_as_real(ref, *self.builder.append(call, [root], _receptacle(real)))
 
@@ -187,12 +199,17 @@ class _Lowering:
         if isinstance(call.operator, Operator):
             written = [ref for ref in leaves(aten.written(call.operator, call.arguments, call.keywords)) if ref]
             if not aten.is_built_in(call.operator):
-                function = aten.UnderAutocast(function, call.autocast) if call.autocast else function
+                if call.autocast:
+                    function = aten.UnderAutocast(function, call.autocast, self.abilities.device.type)
                 is_bookkeeping = call.operator.namespace == "lampwork" and not TABLE.has_lowering(call.operator)
                 if not (is_bookkeeping or call.operator.namespace.endswith("c10d_functional")):
-                    self.fallbacks.append(Fallback(call.operator.name(), call.origin, is_custom=True))
-            elif not aten.is_random(call.operator) or TABLE.has_lowering(call.operator):
-                self.fallbacks.append(Fallback(str(call.operator), call.origin))
+                    self.fallbacks.append(Fallback(call.operator.name(), call.origin, "custom"))
+            elif self.abilities.is_for_library(call):
+                self.fallbacks.append(Fallback(str(call.operator), call.origin, "library"))
+            elif (TABLE.has_lowering(call.operator) or not aten.is_random(call.operator)) and not self.is_transfer(
+                call
+            ):
+                self.fallbacks.append(Fallback(str(call.operator), call.origin, "built-in"))
 
         operands: dict[Value, int] = {}
         arguments, keywords = self.present((call.arguments, call.keywords), operands)
@@ -223,6 +240,13 @@ class _Lowering:
                 raise Unlowerable(f"{call.operator} returns a view of a tensor of its own")
             else:
                 self.memory.define(leaf, value)
+
+    def is_transfer(self, call: AtenCall) -> bool:
+        """Whether it only copies between devices, or works on a number that is passed as a tensor on the CPU."""
+        refs = [leaf for leaf in leaves((call.arguments, call.keywords, call.result)) if isinstance(leaf, Ref)]
+        elsewhere = [ref for ref in refs if ref.device != self.abilities.device]
+        is_number = len(elsewhere) == len(refs) and not any(ref.shape for ref in refs)
+        return bool(elsewhere) and (is_number or call.operator in (_COPY, _TO_COPY))
 
     def learn(self, sizes: list[Size]) -> tuple[Symbol, ...]:
         """The symbols that a host call's results give values to."""

@@ -41,8 +41,8 @@ class _Root:
 
 
 class Storages:
-    def __init__(self, builder: Builder) -> None:
-        self.builder = builder
+    def __init__(self, builder: Builder, device: torch.device) -> None:
+        self.builder, self.device = builder, device
         self.roots: dict[int, _Root] = {}
 
     def __contains__(self, ref: Ref) -> bool:
@@ -87,7 +87,7 @@ class Storages:
         is_punned = stored != ref.dtype and not (
             {stored, ref.dtype} <= NUMBERS and stored.itemsize == ref.dtype.itemsize
         )
-        return ref.dtype in NATIVE and not is_punned
+        return ref.dtype in NATIVE and not is_punned and ref.device == self.device
 
     def read(self, ref: Ref) -> Array:
         root = self.roots[ref.storage]
@@ -134,6 +134,8 @@ class Storages:
         )
 
     def _locate(self, ref: Ref) -> Index:
+        if ref.device != self.device:
+            raise Unlowerable(f"a kernel on {self.device} would use a tensor on {ref.device}")
         root = self.roots[ref.storage]
         offset = ref.offset - root.start
         if root.is_argument and ref != root.first and 0 not in ref.shape:

@@ -26,9 +26,11 @@ def named(x: Array, dimensions: Dimensions) -> list[int]:
     return sorted({dimension % x.rank for dimension in listed}) if listed and x.rank else list(range(x.rank))
 
 
-def fold(reduction: Reduction, x: Array, dimensions: Dimensions, dtype: torch.dtype | None = None) -> Array:
+def fold(
+    reduction: Reduction, x: Array, dimensions: Dimensions, dtype: torch.dtype | None = None, is_wide: bool = False
+) -> Array:
     """Keeps the dimensions, with size 1."""
-    return x.builder.reduce(reduction, x.widen(), named(x, dimensions), keep=True, dtype=dtype)
+    return x.builder.reduce(reduction, x.widen(), named(x, dimensions), keep=True, dtype=dtype, is_wide=is_wide)
 
 
 def count(x: Array, dimensions: Dimensions) -> Size:
@@ -99,10 +101,10 @@ _extreme_with_position("min.dim", "minimum", "argmin")
 # ---- moments and norms
 
 
-def moments(x: Array, dimensions: Dimensions) -> tuple[Array, Array]:
+def moments(x: Array, dimensions: Dimensions, is_wide: bool = False) -> tuple[Array, Array]:
     """The mean, and in float64 the sum of squared distances from it. Two passes, so that no digits cancel."""
-    centre = (fold("sum", x, dimensions, torch.float64) / count(x, dimensions)).to(x.widen().dtype)
-    return centre, fold("sum_of_squares", x.widen() - centre, dimensions, torch.float64)
+    centre = (fold("sum", x, dimensions, torch.float64, is_wide) / count(x, dimensions)).to(x.widen().dtype)
+    return centre, fold("sum_of_squares", x.widen() - centre, dimensions, torch.float64, is_wide)
 
 
 def _spread(name: str, takes_root: bool) -> None:
@@ -110,7 +112,7 @@ def _spread(name: str, takes_root: bool) -> None:
     def with_mean(
         b: Builder, out: Sequence[Ref], x: Array, dimensions: Dimensions, correction: Operand | None, _: bool
     ) -> tuple[Array, Array]:
-        centre, squares = moments(x, dimensions)
+        centre, squares = moments(x, dimensions, is_wide=True)  # a deviation may fit where its square does not
         lost = b.cast(1 if correction is None else correction, torch.float64)
         variance = squares / (b.cast(count(x, dimensions), torch.float64) - lost).apply("maximum", 0)
         return _as(out[0], variance.apply("sqrt") if takes_root else variance), _as(out[0], centre)

@@ -19,12 +19,14 @@ from lampwork.packaging.tables import is_plain_relation
 from lampwork.packaging.tracing import weight_name
 from lampwork.runtime import script, wrappers
 from lampwork.runtime.executable import Run
+from lampwork.runtime.gpu.program import GpuProgram
 from lampwork.runtime.program import Program
 from lampwork.support.config import Options
 from lampwork.support.pytorch import aten
-from lampwork.targets.cpu.planning import Plan, make_plan
-from lampwork.targets.cpu.script_writer import write_script
+from lampwork.targets.base import Target
 from lampwork.targets.cpu.target import CpuTarget
+from lampwork.targets.planning import Plan, make_plan
+from lampwork.targets.script_writer import write_script
 
 _ASSERT = aten.find("_assert_scalar")
 
@@ -35,8 +37,8 @@ class Planned:
     run: Run
     plans: list[Plan]
     """The graph's plan, and then those of its branches and loops."""
-    programs: list[Program]
-    """One for each plan. They have no libraries."""
+    programs: list[Program | GpuProgram]
+    """One for each plan. Those for the CPU have no libraries."""
     needs_torch: bool
     symbols: dict[Symbol, SizeSource]
     relations: list[Formula]
@@ -49,20 +51,22 @@ class Planned:
     """The weights that the program makes no use of."""
 
 
-def plan_package(flat: Flattened, target: CpuTarget, options: Options) -> Planned:
+def plan_package(flat: Flattened, target: Target, options: Options) -> Planned:
+    """A program for a GPU is built at once, since it is for one kind of device. It has no plans."""
     plans: list[Plan] = []
-    programs: list[Program] = []
+    programs: list[Any] = []
 
     def plan(lowered: Lowered) -> Run:
         plans.insert(0, make_plan(lowered.schedule(target).schedule))  # the whole graph is finished last
         programs.insert(0, Program(write_script(plans[0]), None))
-        return programs[0]
+        return programs[0]  # type: ignore[no-any-return]
 
     positions = dict(enumerate(flat.weights, len(flat.sources)))
     choices = {n: options.recipe and options.recipe.choices.get(weight_name(name)) for n, name in positions.items()}
     quantized = QuantizedWeights(flat, choices)
     target.frozen_passes = *target.frozen_passes, quantized.store_bytes
-    planner = NativeBackend(options, plan)
+    is_for_cpu = isinstance(target, CpuTarget)
+    planner = NativeBackend(options, plan if is_for_cpu else None, target)
     with torch.no_grad(), flattening.collecting_guards(flat.graph) as conditions:
         expansion = trace(flat.graph, planner.for_branch).expansion
     symbols = {symbol: flat.sources[source.position] for symbol, source in expansion.symbols.items()}
@@ -76,7 +80,8 @@ def plan_package(flat: Flattened, target: CpuTarget, options: Options) -> Planne
 
     run, written = planner.compile(expansion, choices)
     flat.require_unshared(written)
-    needs_torch = any(isinstance(action, script.TorchCall) for action in programs[0].script.actions)
+    programs += (one.program for one in reversed(planner.built))
+    needs_torch = not is_for_cpu or any(isinstance(action, script.TorchCall) for action in programs[0].script.actions)
     given = range(len(symbols) + len(flat.weights), expansion.arguments)
     constants = {
         f"constant {number}": tensor.as_strided((estimate(span(ref.shape, ref.strides)),), (1,))

@@ -25,6 +25,7 @@ from lampwork.support.errors import PackageError
 FORMAT = 2
 SUFFIX = ".lwp"
 MANIFEST, WEIGHTS = "manifest.json", "weights.safetensors"
+TRITON_CHECKS = "triton/checks.so"
 INDUCTOR_LIBRARY, INDUCTOR_CALLS, INDUCTOR_CHECKS = "inductor/model.so", "inductor/calls.json", "inductor/checks.so"
 BLOCK = 8 << 20
 """The weights have a CRC-32 for each block of this many bytes, so that several threads can check them."""

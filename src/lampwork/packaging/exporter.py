@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch.export import ExportedProgram
 
+from lampwork.dispatch.backends.choice import backend_for
 from lampwork.frontend.export import flattening
 from lampwork.packaging import container, tracing
 from lampwork.packaging.inductor_payload import inductor_payload
 from lampwork.packaging.interface import describe_call, describe_port
-from lampwork.packaging.native_payload import native_payload
+from lampwork.packaging.native_payload import native_payload, triton_payload
 from lampwork.quantization.recipe import with_recipe
 from lampwork.support import config
 from lampwork.support.calls import Arguments
@@ -56,7 +57,7 @@ def export(
     chosen = _targets(targets, resolved)
     _check_request(model, args, destination, dynamic_shapes, resolved)
     libraries = _operator_libraries(op_libraries)
-    if resolved.backend != "inductor":
+    if resolved.backend in ("auto", "native"):
         for target in chosen:
             CpuTarget(resolved, target).warm_up()
 
@@ -65,7 +66,9 @@ def export(
     traced = tracing.trace(model, args, kwargs or {}, dynamic_shapes)
     flat = flattening.flatten(traced.program)
     call = describe_call(traced, flat)
-    if _is_for_inductor(flat, resolved):
+    if (backend := _backend(flat, resolved)) == "triton":
+        payload = triton_payload(flat, call, resolved)
+    elif backend == "inductor":
         chosen = [choose_instruction_set(resolved.cpu_target) if targets is None else _only(chosen)]
         payload = inductor_payload(flat, call, chosen[0], resolved)
     else:
@@ -107,11 +110,13 @@ def _only(targets: Sequence[InstructionSet]) -> InstructionSet:
     return targets[0]
 
 
-def _is_for_inductor(flat: flattening.Flattened, options: Options) -> bool:
+def _backend(flat: flattening.Flattened, options: Options) -> Any:
     others = ", ".join(str(device) for device in flat.devices if device.type != "cpu")
     if others and options.backend == "native":
         raise PackageError(f'the native backend runs on the CPU, and the model has tensors on {others}; use "auto"')
-    return bool(others) or options.backend == "inductor"
+    if (backend := backend_for(list(flat.devices), options)) != "native" and options.quantize:
+        raise PackageError("only the native backend, on the CPU, can quantize")
+    return backend
 
 
 def _check_request(model: Any, args: Any, destination: Path, dynamic_shapes: Any, options: Options) -> None:
@@ -121,8 +126,10 @@ def _check_request(model: Any, args: Any, destination: Path, dynamic_shapes: Any
         raise TypeError(f"args must be a tuple of the example's arguments, not a {type(args).__name__}")
     if isinstance(model, ExportedProgram) and dynamic_shapes is not None:
         raise ValueError("an ExportedProgram has its dynamic shapes already")
-    if options.backend not in ("auto", "native", "inductor"):
-        raise ValueError(f"a package is built by the native backend or by inductor, not by {options.backend!r}")
+    if options.backend not in ("auto", "native", "triton", "inductor"):
+        raise ValueError(
+            f"a package is built by the native backend, by triton or by inductor, not by {options.backend!r}"
+        )
     if not destination.parent.is_dir():
         raise FileNotFoundError(f"there is no folder {destination.parent} to write the package in")
     if destination.is_dir():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy
@@ -16,7 +16,7 @@ from lampwork.packaging import arrays
 from lampwork.packaging.arrays import Arrays
 from lampwork.packaging.invocation import Checker, Weights
 from lampwork.runtime import serialization
-from lampwork.runtime.executable import NeedsTracing
+from lampwork.runtime.executable import NeedsTracing, Run
 from lampwork.runtime.library import Library
 from lampwork.store import private_copy
 from lampwork.support.dtypes import name_of
@@ -38,13 +38,7 @@ class InTorch:
             loaded.run = lambda server, slots, _: run(server, slots, threads.value)
             return loaded
 
-        blobs = [members[f"constants/{number}"] for number in range(needs["constants"])]
-        try:
-            executable = serialization.decode(needs["program"], library, blobs, checks_fakes=False)
-        except serialization.Unencodable as obstacle:
-            raise PackageError(str(obstacle)) from None
-        assert executable is not None
-        self._run, self._checker = executable.run, Checker(manifest, library(0))
+        self._run, self._checker = decode_program(needs, members, library), Checker(manifest, library(0))
         self.library = library(0)
 
     def bind(self, weights: Weights) -> list[Tensor]:
@@ -65,6 +59,21 @@ class InTorch:
             if port["is_written"] and not isinstance(x, Tensor):
                 x[...] = as_array(tensor)
         return outputs if library is arrays.torch_arrays() else list(map(as_array, outputs))
+
+
+def decode_program(
+    needs: Mapping[str, Any],
+    members: Mapping[str, bytes],
+    library: Callable[[int], Library] | None = None,
+    gpu: torch.device | None = None,
+) -> Run:
+    blobs = [members[f"constants/{number}"] for number in range(needs["constants"])]
+    try:
+        executable = serialization.decode(needs["program"], library, blobs, checks_fakes=False, gpu=gpu)
+    except serialization.Unencodable as obstacle:
+        raise PackageError(str(obstacle)) from None
+    assert executable is not None
+    return executable.run
 
 
 def view(weights: Weights, name: str) -> Tensor:

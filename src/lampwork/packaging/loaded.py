@@ -74,11 +74,16 @@ def _engine_in_torch(manifest: dict[str, Any], libraries: list[bytes], members: 
         __import__("torch")
     except ImportError:
         code = [f"code that Inductor built for torch {needs['version']}"] if "inductor" in needs else needs["operators"]
+        code = ["its kernels on a GPU"] if "triton" in needs else code
         raise PackageError(f"it needs torch, which is not installed, to run {', '.join(code)}") from None
     if "inductor" in needs:
         from lampwork.packaging.in_inductor import InInductor
 
         return InInductor(manifest, members)
+    if "triton" in needs:
+        from lampwork.packaging.in_triton import InTriton
+
+        return InTriton(manifest, members)
     from lampwork.packaging.in_torch import InTorch
 
     return InTorch(manifest, libraries, members)

@@ -1,4 +1,4 @@
-"""The native backend's part of a package: a program in C, for each target."""
+"""Our own backends' part of a package: a program in C for each of the CPU's targets, or one for a GPU."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 
 from lampwork.frontend.export.flattening import Flattened
 from lampwork.ir.aten_calls import Unlowerable
-from lampwork.packaging import container
+from lampwork.packaging import container, placement
 from lampwork.packaging.building import Planned, plan_package
 from lampwork.packaging.interface import Payload, PortLayout, Stored, ports_of
 from lampwork.packaging.tables import Tables, write_tables
@@ -20,6 +20,7 @@ from lampwork.support.config import Options
 from lampwork.support.counters import counters
 from lampwork.support.errors import PackageError, warn_of_performance
 from lampwork.support.pytorch import aten
+from lampwork.targets.base import Target
 from lampwork.targets.cpu import c_files
 from lampwork.targets.cpu.emitter import program as c_program
 from lampwork.targets.cpu.instruction_sets import InstructionSet
@@ -33,12 +34,7 @@ _UNITS = 2
 def native_payload(
     flat: Flattened, call: Mapping[str, Any], targets: Sequence[InstructionSet], options: Options
 ) -> Payload:
-    try:
-        planned = plan_package(flat, CpuTarget(options, targets[0]), options)
-    except Unlowerable as reason:
-        raise PackageError(f"the model cannot be packaged, because {reason}") from reason
-    counters.add("fallback_ops", len(planned.fallback_ops))
-
+    planned = _planned(flat, CpuTarget(options, targets[0]), options)
     quantized, members = planned.quantized, dict[str, bytes]()
     scalings = {name: scaling for scaling, name in quantized.scalings.items()}
     stored = Stored(flat.weights | quantized.packed | planned.constants, planned.unread, scalings)
@@ -49,6 +45,26 @@ def native_payload(
         warn_of_performance(message)
     members |= _libraries(planned, write_tables(tables), targets, options)
     return Payload(stored, tables, members, len(planned.plans), needs, quantized.described)
+
+
+def triton_payload(flat: Flattened, call: Mapping[str, Any], options: Options) -> Payload:
+    from lampwork.targets.triton.target import TritonTarget
+
+    options = dataclasses.replace(options, freeze=False)
+    planned, stored = _planned(flat, TritonTarget.on(placement.device_of(flat), options), options), Stored(flat.weights)
+    tables = _tables(planned, call, stored)
+    members = placement.checking_members(container.TRITON_CHECKS, tables, options)
+    needs = _describe_needs(planned, members) | {"triton": placement.describe_placement(flat)}
+    return Payload(stored, tables, members, needs=needs)
+
+
+def _planned(flat: Flattened, target: Target, options: Options) -> Planned:
+    try:
+        planned = plan_package(flat, target, options)
+    except Unlowerable as reason:
+        raise PackageError(f"the model cannot be packaged, because {reason}") from reason
+    counters.add("fallback_ops", len(planned.fallback_ops))
+    return planned
 
 
 def _tables(planned: Planned, call: Mapping[str, Any], stored: Stored) -> Tables:

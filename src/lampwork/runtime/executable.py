@@ -42,6 +42,8 @@ class Executable:
     custom_ops: tuple[str, ...] = ()
     obstacles: tuple[tuple[str, str], ...] = ()
     """For each part of the graph that runs in torch: why, and at which line."""
+    library_ops: tuple[str, ...] = ()
+    """The operators that go through torch to a GPU's libraries, once for each use."""
 
 
 class NeedsTracing(Exception):

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from lampwork.ir.nodes import SymbolSource
-from lampwork.runtime.program import gatherer, symbol_reader
+from lampwork.runtime.actions import gatherer, symbol_reader
 
 
 class OverlappingOperands(RuntimeError):

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from lampwork.runtime.executable import NeedsTracing, Run
+from lampwork.runtime.gpu import faults
 from lampwork.runtime.overlap import OverlappingOperands, overlaps
 from lampwork.runtime.wrappers import Wrapper
 from lampwork.support.errors import UNEQUAL_KEYS_AND_VALUES, FakeKernelError, LampworkError
@@ -73,6 +74,7 @@ class Undoing:
 
 def _is_final(error: Exception) -> bool:
     is_ours = isinstance(error, NeedsTracing | aten.NoMemory | LampworkError) and not isinstance(error, FakeKernelError)
+    is_ours = is_ours or faults.is_late(error)  # on a GPU, eager would answer a bad index by ending the CUDA context
     return is_ours or aten.ends_recomputation(error) or error.args == (UNEQUAL_KEYS_AND_VALUES,)
 
 

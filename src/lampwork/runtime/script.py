@@ -6,7 +6,7 @@ else stands for itself.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -103,6 +103,9 @@ class Failure:
     error: type[Exception]
     message: str
     details: int
+
+    def with_details(self, numbers: Sequence[int]) -> Exception:
+        return self.error(self.message.format(*numbers[: self.details]) if self.details else self.message)
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,8 @@ from lampwork.ir.nodes import SymbolSource
 from lampwork.runtime import script, workload, wrappers
 from lampwork.runtime.control_flow import Cond, WhileLoop
 from lampwork.runtime.executable import Executable
+from lampwork.runtime.gpu import stages
+from lampwork.runtime.gpu.program import GpuProgram
 from lampwork.runtime.library import Library
 from lampwork.runtime.program import Program
 from lampwork.runtime.replay import split_graph
@@ -33,10 +35,11 @@ RECORDS: dict[str, Any] = {
     "Result": script.Result, "Failure": script.Failure, "Constant": script.FrozenBuffer, "Slot": script.Slot,
     "Argument": script.Argument, "Held": script.SlotTensor, "View": script.TensorView, "Item": script.TensorItem,
     "Workload": workload.Workload, "Job": workload.KernelCost,
+    **{kind.__name__: kind for kind in (GpuProgram, stages.GpuKernel, stages.GpuStage, stages.Repeat)},
 }  # fmt: skip
 """The classes that can be stored, by tag. The tags, and the keys of fields, are part of the package format."""
 
-_SHARED = ("Program", "Artifact")
+_SHARED = ("Program", "GpuProgram", "Artifact")
 """The tags of the records that equal pieces of a graph share. Each is stored once."""
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "list": list, "frozenset": frozenset}
@@ -55,10 +58,15 @@ def encode(
 
 
 def decode(
-    data: Any, library: Callable[[int], Library], blobs: Sequence[bytes], *, checks_fakes: bool = True
+    data: Any,
+    library: Callable[[int], Library] | None,
+    blobs: Sequence[bytes],
+    *,
+    checks_fakes: bool = True,
+    gpu: torch.device | None = None,
 ) -> Executable | None:
-    """A package does not check fake kernels: where it runs, there may be none."""
-    executable = _Decoder(library, blobs, checks_fakes).decode(data)
+    """A package does not check fake kernels: where it runs, there may be none. `gpu` replaces the one that it names."""
+    executable = _Decoder(library, blobs, checks_fakes, gpu).decode(data)
     if not (executable is None or isinstance(executable, Executable)):
         raise Unencodable("it holds no executable")
     return executable
@@ -118,7 +126,8 @@ class _Encoder:
             case Tensor():
                 flat = torch.empty(value.shape, dtype=value.dtype, device="cpu").copy_(value).view(-1)
                 blob = self._add_blob(flat.view(torch.uint8).numpy().tobytes())
-                return ["tensor", blob, *map(each, (value.dtype, tuple(value.shape), value.stride()))]
+                device = () if value.is_cpu else (value.device,)
+                return ["tensor", blob, *map(each, (value.dtype, tuple(value.shape), value.stride(), *device))]
             case type() if issubclass(value, Exception) and value.__module__ == "builtins":
                 return ["error", value.__name__]
         if isinstance(operator := custom_operators.only_overload(value), aten.Operator):
@@ -129,8 +138,14 @@ class _Encoder:
 
 
 class _Decoder:
-    def __init__(self, library: Callable[[int], Library], blobs: Sequence[bytes], checks_fakes: bool) -> None:
-        self._library, self._blobs, self._checks_fakes = library, blobs, checks_fakes
+    def __init__(
+        self,
+        library: Callable[[int], Library] | None,
+        blobs: Sequence[bytes],
+        checks_fakes: bool,
+        gpu: torch.device | None,
+    ) -> None:
+        self._library, self._blobs, self._checks_fakes, self._gpu = library, blobs, checks_fakes, gpu
         self._programs: list[Any] = []
 
     def decode(self, data: Any) -> Any:
@@ -144,7 +159,8 @@ class _Decoder:
                 self._programs.append(record)
             return record
         if tag == "literal":
-            return literals.decode(literals.from_json(parts[0]))
+            value = literals.decode(literals.from_json(parts[0]))
+            return self._gpu if self._gpu and isinstance(value, torch.device) and value.type == "cuda" else value
         parts = list(map(self.decode, parts))
         if tag in _COLLECTIONS:
             return _COLLECTIONS[tag](parts)
@@ -162,12 +178,14 @@ class _Decoder:
                 return sizes.Expr(terms)
             case "symbol", _:
                 return sizes.Symbol(*parts)
-            case "library", [number]:
+            case "library", [number] if self._library:
                 return self._library(number)
             case "bytes", [blob]:
                 return self._blobs[blob]
-            case "tensor", [blob, dtype, shape, strides]:
-                flat = torch.tensor(bytearray(self._blobs[blob]), dtype=torch.uint8, device="cpu")
+            case "tensor", [blob, dtype, shape, strides, *device]:
+                flat = torch.tensor(bytearray(self._blobs[blob]), dtype=torch.uint8, device="cpu").to(
+                    *device or ["cpu"]
+                )
                 return wrappers.laid_out(flat.view(dtype).view(shape), strides)
             case "error", [name] if issubclass(getattr(builtins, name), Exception):
                 return getattr(builtins, name)

@@ -18,9 +18,10 @@ from torch import Tensor
 from lampwork.ir.aten_calls import Expansion, Ref
 from lampwork.ir.nodes import SymbolSource
 from lampwork.ir.sizes import Atom, Symbol, evaluate
+from lampwork.runtime.actions import gatherer, require_as_traced, symbol_reader
 from lampwork.runtime.executable import NeedsTracing, Run
 from lampwork.runtime.overlap import OverlapCheck, OverlappingOperands, overlaps_in_part
-from lampwork.runtime.program import Program, gatherer, require_as_traced, symbol_reader
+from lampwork.runtime.program import Program
 from lampwork.support.pytorch import aten, subclasses
 
 _REMEMBERED_SIZES = 64
@@ -96,7 +97,7 @@ def laid_out(tensor: Tensor, strides: Sequence[int]) -> Tensor:
     axes = list(zip(tensor.shape, tensor.stride(), strides, strict=True))
     if all(size == 1 or actual == wanted for size, actual, wanted in axes) and not aten.is_lazy(tensor):
         return tensor
-    copy = aten.allocate(tensor.shape, strides, tensor.dtype)
+    copy = aten.allocate(tensor.shape, strides, tensor.dtype, tensor.device)
     distinct = tuple(slice(None if wanted else 1) for _, _, wanted in axes)
     copy[distinct].copy_(tensor[distinct])
     return copy
@@ -114,7 +115,7 @@ def holding(run: Run, held: Sequence[Tensor], eager: Run) -> Run:
     """Passes tensors that are guarded only by identity. `Module.to` may change their layout, and then torch runs."""
 
     def layouts() -> list[Any]:
-        return [(tensor.dtype, tensor.is_cpu, tensor.shape, tensor.stride(), tensor.requires_grad) for tensor in held]
+        return [(tensor.dtype, tensor.device, tensor.shape, tensor.stride(), tensor.requires_grad) for tensor in held]
 
     traced = layouts()
     return lambda *arguments: run(*arguments, *held) if layouts() == traced else eager(*arguments)

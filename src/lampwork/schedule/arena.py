@@ -12,6 +12,7 @@ from lampwork.ir.sizes import Size, Symbol, estimate, symbols_of
 
 _SPARE_FACTOR = 16
 """A value does not tie up a cell this many times its size."""
+_SMALL_BYTES = 8 << 20
 
 
 @dataclass(eq=False)
@@ -24,8 +25,13 @@ class Cell:
 
 
 class Arena:
-    def __init__(self) -> None:
+    def __init__(self, resting: int = 0) -> None:
+        """Of the cells that were freed last, so many are `resting`: no small value takes them.
+
+        Small kernels can run side by side on a GPU, but not if one writes to a cell that the other still reads.
+        """
         self.idle: list[Cell] = []
+        self._resting = resting
 
     def reuse(self, size: Size) -> Cell | None:
         """The idle cell that wastes least. Of equals, the one freed last, which the CPU's caches still hold."""
@@ -34,7 +40,8 @@ class Arena:
         def waste(cell: Cell) -> tuple[bool, int]:
             return cell.estimate < wanted, abs(cell.estimate - wanted)
 
-        usable = (c for c in reversed(self.idle) if symbols <= c.known and c.estimate <= wanted * _SPARE_FACTOR)
+        newest_first = self.idle[::-1][self._resting if wanted <= _SMALL_BYTES and not symbols else 0 :]
+        usable = (c for c in newest_first if symbols <= c.known and c.estimate <= wanted * _SPARE_FACTOR)
         cell = min(usable, key=waste, default=None)
         if cell:
             self.idle.remove(cell)

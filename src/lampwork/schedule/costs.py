@@ -16,3 +16,9 @@ class Costs(NamedTuple):
     """A reduction with fewer results than this keeps too few threads busy."""
     most_work_for_one_thread: int
     """A kernel with no more operations than this need not be shared among threads."""
+    most_results: int = 1
+    """How many values one kernel may store."""
+    spare_evaluations: int = 0
+    """Computing a broadcast element again, up to this many times in all, costs less than a kernel to store it."""
+    cheap_repeats: int = 1
+    """How often a kernel may compute a cheap element for each place that reads it."""

@@ -8,16 +8,17 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from lampwork.ir import kernel, nodes
-from lampwork.ir.indexing import LONGEST_INDEX, Index, as_strides, axes, compose
+from lampwork.ir.indexing import LONGEST_INDEX, Index, as_strides, axes, compose, dense_order
 from lampwork.ir.kernel import Launch, ScheduleItem, Term
 from lampwork.ir.nodes import Graph, Node, Value
 from lampwork.ir.primitives import PRIMITIVES
-from lampwork.ir.sizes import Size, complexity, dot, estimate, product
+from lampwork.ir.sizes import Axis, Size, at_most, axes_of, complexity, dot, estimate, product
 from lampwork.ir.views import can_read_through
 from lampwork.schedule import tuned
 from lampwork.schedule.costs import Costs
@@ -50,7 +51,8 @@ class _Fusion:
         self.graph, self.writes, self.costs = graph, Writes(graph), costs
         self.demands: dict[Value, dict[Demand, int]] = defaultdict(dict)
         self.builders: dict[Node, KernelBuilder] = {}
-        self.stored = worth_keeping(graph) | _partial_results(graph)
+        self.stored = dict.fromkeys(worth_keeping(graph) | _partial_results(graph), 0)
+        """The values that must be in memory, each with the position by which it must be there."""
         self.in_place: dict[Value, Value] = {}
         """For an operand of a tuned kernel, the stored value that it is read from."""
         epilogues = find_epilogues(graph, self.writes, costs.longest_epilogue)
@@ -71,10 +73,14 @@ class _Fusion:
         elif node.results and node.result in self.roundings:
             self.start_rounding(node)
         elif isinstance(node, _COMPUTED):
-            if node.result.pinned is None and node.result not in self.stored and self.is_worth_inlining(node):
+            demands = self.demands[node.result]
+            if node.result.pinned is None and node.result not in self.stored and self.is_worth_inlining(node, demands):
                 self.inline(node.result)
                 return
-            self.start_loops(node)
+            if first_use := self.use_that_can_store(node):
+                self.store_at(first_use, node)
+            else:
+                self.start_loops(node)
         elif isinstance(node, nodes.Scatter):
             self.start_scatter(node)
         elif isinstance(node, nodes.Scan | nodes.Check):
@@ -82,14 +88,18 @@ class _Fusion:
         elif isinstance(node, nodes.Attention | nodes.PlainMatmul | nodes.Pack | nodes.Quantize):
             self.read_in_place(node, self.writes.position[node])
         elif isinstance(node, nodes.Round):
-            self.stored.update(node.operands[1:])
+            self.keep(node.operands[1:], self.writes.position[node])
         else:
-            self.stored.update(node.operands)
+            self.keep(node.operands, self.writes.position[node])
         for result in node.results:
             for (builder, index), place in self.demands.pop(result, {}).items():
                 at = dot(index, result.strides)
                 buffer = builder.buffer(self.writes.owner(result))
                 builder.terms[place] = kernel.Load(result.dtype, at, buffer, operands=builder.positions_in(at))
+
+    def keep(self, values: Iterable[Value], position: int) -> None:
+        for value in values:
+            self.stored[value] = min(position, self.stored.get(value, position))
 
     def demand(self, builder: KernelBuilder, value: Value, index: Index) -> int:
         """The place of the term for one element of a value."""
@@ -120,7 +130,7 @@ class _Fusion:
             case nodes.Reduce():
                 nest, inner = builder.nest(node.operands[0].shape[len(index) :], inside=index)
                 operand = self.demand(builder, node.operands[0], index + inner)
-                return kernel.Fold(dtype, node.reduction, nest, operands=(operand,))
+                return kernel.Fold(dtype, node.reduction, nest, node.is_wide, operands=(operand,))
             case nodes.Scan():
                 return kernel.Running(dtype, node.primitive, operands=(self.demand(builder, node.operands[0], index),))
         return kernel.TileValue(dtype)
@@ -141,8 +151,8 @@ class _Fusion:
 
     # ---- to store, or not
 
-    def is_worth_inlining(self, node: Node) -> bool:
-        value, demands = node.result, self.demands[node.result]
+    def is_worth_inlining(self, node: Node, demands: Collection[Demand]) -> bool:
+        value = node.result
         if any(self.would_read_too_late(node, demand) for demand in demands):
             return False
         if isinstance(node, nodes.Constant | nodes.Iota):
@@ -160,7 +170,7 @@ class _Fusion:
         if isinstance(node, nodes.Elementwise) and _is_free(node):
             return True
         if len({builder for builder, _ in demands}) > 1:
-            return False
+            return self.costs.spare_evaluations > 0 and isinstance(node, nodes.Elementwise) and value.elements == 1
 
         builder = next(iter(demands)).builder
         evaluations = sum(builder.evaluations(index) for _, index in demands) * self.steps_between(node, builder.node)
@@ -173,10 +183,34 @@ class _Fusion:
             work = estimate(builder.work()) + (estimate(node.operands[0].elements) if rows < elements else 0)
             return rows >= self.costs.fewest_rows_to_share or work <= self.costs.most_work_for_one_thread
         is_costly = not isinstance(node, nodes.Elementwise) or PRIMITIVES[node.primitive].costly
+        if len(demands) > (self.costs.most_costly_repeats if is_costly else self.costs.most_repeats):
+            return False
+        if evaluations < self.costs.spare_evaluations:
+            return True
         if is_costly and builder.is_epilogue and evaluations < estimate(builder.work()) // len(builder.terms):
             return False  # each tile would compute it again
-        repeats = self.costs.most_costly_repeats if is_costly else self.costs.most_repeats
-        return len(demands) <= repeats and evaluations <= elements * len(demands)
+        return evaluations <= elements * len(demands) * (1 if is_costly else self.costs.cheap_repeats)
+
+    def use_that_can_store(self, node: Node) -> Demand | None:
+        """Where the first kernel to use a value could compute all of it, and store it for the others."""
+        value, demands = node.result, self.demands[node.result]
+        if self.costs.most_results == 1 or not demands:
+            return None
+        first = min((builder for builder, _ in demands), key=lambda builder: builder.position)
+        if (
+            first.is_epilogue
+            or not isinstance(first.node, _COMPUTED)
+            or len(first.further) + 1 == self.costs.most_results
+        ):
+            return None
+        if (
+            self.stored.get(value, math.inf) <= first.position
+            or self.writes.loops[first.node] != self.writes.loops[node]
+        ):
+            return None
+        own = [demand for demand in demands if demand.builder is first]
+        whole = (demand for demand in own if _visits_each_once(first.axes, dot(demand.at, value.strides), value))
+        return next(whole, None) if self.is_worth_inlining(node, own) else None
 
     def steps_between(self, node: Node, user: Node) -> int:
         """How often a user runs for each time that a node does."""
@@ -207,6 +241,14 @@ class _Fusion:
             kernel.Store(value.dtype, at, buffer, combine, operands=(term, *builder.positions_in(at)))
         )
 
+    def store_at(self, use: Demand, node: Node) -> None:
+        builder, value, demands = use.builder, node.result, self.demands[node.result]
+        main = builder.last
+        self.store(builder, value, use.at, demands[use])
+        builder.further[value], builder.last = builder.last, main
+        for demand in [demand for demand in demands if demand.builder is builder]:
+            builder.terms[demands.pop(demand)] = self.term(builder, node, demand.at)
+
     def start_loops(self, node: Node) -> None:
         builder = self.start(node)
         walked = node.operands[0] if isinstance(node, nodes.Check) else node.result
@@ -224,7 +266,7 @@ class _Fusion:
     def start_scatter(self, node: nodes.Scatter) -> None:
         builder = self.start(node)
         base, updates, *positions = node.operands
-        self.stored.add(base)
+        self.keep([base], builder.position)
         independent = independent_dimensions(node)
         order = list(range(updates.rank))
         if len(independent) == updates.rank:
@@ -271,7 +313,7 @@ class _Fusion:
                 self.in_place[operand] = operand.node.operands[0]
             else:
                 self.in_place[operand] = operand
-            self.stored.add(self.in_place[operand])
+            self.keep([self.in_place[operand]], position)
 
     # ---- the result
 
@@ -287,7 +329,7 @@ class _Fusion:
             return None
         builder = self.builders[node]
         work: Size = builder.work()
-        written = tuple(self.writes.owner(result) for result in node.results)
+        written = tuple(self.writes.owner(result) for result in (*node.results, *builder.further))
         if builder.rounding:
             written = (builder.rounding.result, *(() if builder.last == builder.staged else written))
         if builder.is_epilogue:
@@ -304,6 +346,15 @@ def _partial_results(graph: Graph) -> set[Value]:
     """Inlining these would undo `split_reductions`."""
     reduced = (node.operands[0] for node in graph.nodes if isinstance(node, nodes.Reduce))
     return {value for value in reduced if isinstance(value.node, nodes.Reduce)}
+
+
+def _visits_each_once(nest: Sequence[Axis], address: Size, value: Value) -> bool:
+    """Whether the outer loops of a nest go through all of a value, in a kernel that runs whenever that has elements."""
+    count = len(axes_of(address))
+    layout, shape = as_strides(address, nest[:count]), tuple(axis.extent for axis in nest[:count])
+    if layout is None or layout[1] != 0 or product(shape) != value.elements:
+        return False
+    return dense_order(shape, layout[0]) is not None and all(at_most(1, axis.extent) for axis in nest[count:])
 
 
 def _is_transposed(view: nodes.View) -> bool:

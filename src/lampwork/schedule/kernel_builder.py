@@ -23,6 +23,8 @@ class KernelBuilder:
         self.terms: list[Term | None] = []
         self.buffers: list[Value] = []
         self.last = 0
+        self.further: dict[Value, int] = {}
+        """The stores of any results besides the node's own."""
         self.staged: int | None = None
         """The store of the row that `rounding` takes. It is also the last term, unless the floats are stored too."""
         self.rounding: Round | None = None
@@ -115,7 +117,7 @@ class KernelBuilder:
         buffers = list(first_buffers)
         places: dict[int, int] = {}
         unique: dict[Term, int] = {}
-        stack = [self.last] if self.staged is None else [self.staged, self.last]
+        stack = [self.last, *self.further.values()] if self.staged is None else [self.staged, self.last]
         while stack:
             term = self.terms[stack[-1]]
             assert term is not None

@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import pairwise
 
 from lampwork.ir.indexing import as_strides, memory_order
-from lampwork.ir.kernel import Fold, Indexed, Load, Loops, Position, Running, Term
+from lampwork.ir.kernel import Fold, Indexed, Load, Loops, Position, Require, Running, Store, Term, TileValue
 from lampwork.ir.sizes import (
     Atom,
     Axis,
@@ -53,6 +53,23 @@ def number_axes(loops: Loops) -> Loops:
 
 def nests(loops: Loops) -> list[tuple[Axis, ...]]:
     return [loops.axes, *(term.axes for term in reversed(loops.terms) if isinstance(term, Fold))]
+
+
+def needed_loops(loops: Loops) -> list[frozenset[Axis]]:
+    """The loops that each term's value depends on. A further result may be one for each row."""
+    looped = frozenset(axis for nest in nests(loops) for axis in nest)
+    found: list[frozenset[Axis]] = []
+    for term in loops.terms:
+        needs = frozenset[Axis]().union(*(found[operand] for operand in term.operands))
+        is_main = term is loops.terms[-1] or loops.rounding is not None
+        if isinstance(term, Running | TileValue) or (isinstance(term, Store | Require) and is_main):
+            needs = frozenset(loops.axes)
+        elif isinstance(term, Indexed):
+            needs |= axes_of(term.at) & looped
+        elif isinstance(term, Fold):
+            needs -= set(term.axes)
+        found.append(needs)
+    return found
 
 
 def even_splits(size: Size) -> Iterator[tuple[Axis, Size, Size]]:

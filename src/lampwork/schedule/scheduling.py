@@ -11,14 +11,7 @@ from lampwork.ir.kernel import Launch, ScheduleItem
 from lampwork.ir.nodes import Graph, Value
 from lampwork.schedule.costs import Costs
 from lampwork.schedule.fusion import fuse
-from lampwork.schedule.passes.attention import fuse_attention
-from lampwork.schedule.passes.heads import share_repeated_heads
-from lampwork.schedule.passes.padding import absorb_padding
-from lampwork.schedule.passes.simplify import remove_dead_nodes, simplify
 from lampwork.schedule.writes import Writes
-
-COMMON_PASSES = (remove_dead_nodes, simplify, fuse_attention, share_repeated_heads, absorb_padding, remove_dead_nodes)
-"""The passes that run before the target's own."""
 
 
 @dataclass(frozen=True)

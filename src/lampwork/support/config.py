@@ -242,7 +242,7 @@ def _operator(value: Any) -> str:
 
 
 def _backend(value: Any) -> Any:
-    return value if callable(value) else _one_of("auto", "native", "inductor", "eager")(value)
+    return value if callable(value) else _one_of("auto", "native", "triton", "inductor", "eager")(value)
 
 
 _PARSERS: dict[str, Callable[[Any], Any]] = {

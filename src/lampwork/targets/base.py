@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from lampwork.lowering.graphs import Abilities
 from lampwork.runtime.executable import Run
 from lampwork.schedule.costs import Costs
 from lampwork.schedule.rewriter import Pass
@@ -24,7 +25,10 @@ class Built:
 
 
 class Target(Protocol):
+    abilities: Abilities
     costs: Costs
+    first_passes: Sequence[Pass]
+    """The passes that run before any weight is quantized."""
     passes: Sequence[Pass]
     frozen_passes: Sequence[Pass]
     """The passes that run last, when it is known which values are constant."""

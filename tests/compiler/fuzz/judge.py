@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import lampwork as lw
 from lampwork.compiler import Traced
+from lampwork.dispatch.backends.choice import own_target
 from lampwork.dispatch.backends.native import NativeBackend
 from lampwork.frontend.aten.expansion import expand
 from lampwork.ir.interpreter import interpret
@@ -22,12 +23,13 @@ class Both:
     """A backend that compiles one expansion of a graph both ways."""
 
     def __init__(self):
-        self.interprets = False
+        self.interprets, self.options = False, resolve()
 
     def __call__(self, graph, example_inputs=()):
         expansion = expand(graph, TABLE, None)
-        native, _ = NativeBackend(resolve()).compile(expansion)
-        ir, constants = Traced(expansion).lower().graph, tuple(expansion.constants.values())  # before any pass
+        target = own_target([], self.options)
+        native, _ = NativeBackend(self.options, target=target).compile(expansion)
+        ir, constants = Traced(expansion).lower(target).graph, tuple(expansion.constants.values())  # before any pass
         return lambda *arguments: interpret(ir, (*arguments, *constants)) if self.interprets else native(*arguments)
 
 

@@ -6,7 +6,7 @@ import math
 import pytest
 
 from lampwork.schedule import writes
-from lampwork.targets.cpu import planning
+from lampwork.targets import planning
 from tests.compiler.fuzz.judge import check
 from tests.compiler.fuzz.sweep import BATCH, draw_programs, fault
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import fx
@@ -13,11 +14,16 @@ from lampwork.runtime.executable import Executable
 from lampwork.support.config import Options
 from lampwork.support.errors import UnsupportedError
 
+if TYPE_CHECKING:
+    from lampwork.targets.base import Target
+
 
 def compile_graph(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Executable:
     """A `Backend` that hands the graph to the one that the `backend` option and the graph's devices call for."""
-    devices = _devices(graph)
-    name = _suited_to(devices) if options.backend == "auto" else options.backend
+    from lampwork.frontend.aten.fake_run import devices_of
+
+    devices = devices_of(graph)
+    name = backend_for(devices, options)
     if options.quantize and name != "native":
         raise UnsupportedError(f"only the native backend, on the CPU, can quantize; this graph goes to {name!r}")
     if callable(name):
@@ -28,14 +34,36 @@ def compile_graph(graph: fx.GraphModule, example_inputs: Sequence[Any], options:
         from lampwork.targets.inductor.backend import compile_inductor
 
         return compile_inductor(graph, example_inputs, options)
-    if others := devices - {"cpu"}:
+    from lampwork.dispatch.backends.native import NativeBackend
+
+    if name == "triton":
+        options = dataclasses.replace(options, freeze=False)  # its kernels read weights best as they are
+    return NativeBackend(options, target=own_target(devices, options)).for_graph(graph, example_inputs)
+
+
+def backend_for(devices: Sequence[torch.device], options: Options) -> Any:
+    """The `backend` option, with "auto" settled for tensors on these devices."""
+    kinds = {device.type for device in devices}
+    if options.backend != "auto":
+        return options.backend
+    if kinds <= {"cpu"}:
+        return "native"
+    return "eager" if "meta" in kinds else "inductor"
+
+
+def own_target(devices: Sequence[torch.device], options: Options) -> Target:
+    if backend_for(devices, options) == "triton":
+        from lampwork.targets.triton.target import TritonTarget
+
+        return TritonTarget.on(devices[0] if devices else torch.device("cpu"), options)
+    if others := {device.type for device in devices} - {"cpu"}:
         raise UnsupportedError(
             f"the native backend runs on the CPU, and this graph has tensors on {', '.join(sorted(others))}; "
             'use backend="auto"'
         )
-    from lampwork.dispatch.backends.native import NativeBackend
+    from lampwork.targets.cpu.target import CpuTarget
 
-    return NativeBackend(options).for_graph(graph, example_inputs)
+    return CpuTarget(options)
 
 
 def warm_up(options: Options) -> None:
@@ -44,14 +72,3 @@ def warm_up(options: Options) -> None:
         from lampwork.targets.cpu.target import CpuTarget
 
         CpuTarget(options).warm_up()
-
-
-def _suited_to(devices: set[str]) -> str:
-    if devices <= {"cpu"}:
-        return "native"
-    return "eager" if "meta" in devices else "inductor"
-
-
-def _devices(graph: fx.GraphModule) -> set[str]:
-    examples = (node.meta.get("example_value") for node in graph.graph.nodes)
-    return {example.device.type for example in examples if isinstance(example, torch.Tensor)}

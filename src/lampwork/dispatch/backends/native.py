@@ -1,4 +1,4 @@
-"""Lampwork's own backend: takes a graph through the stages, and wraps the programs to behave as eager does."""
+"""Lampwork's own backends: takes a graph through the stages, and wraps the programs to behave as eager does."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ from lampwork.support.counters import counters
 from lampwork.support.errors import UnsupportedError, warn_of_performance
 from lampwork.support.phases import phase
 from lampwork.support.pytorch import subclasses
-from lampwork.targets.base import Built
+from lampwork.targets.base import Built, Target
 from lampwork.targets.cpu.target import CpuTarget
 
 _NOT_FROZEN = "a graph needs gradients, so its weights are neither frozen nor quantized; call it under torch.no_grad()"
@@ -38,12 +38,15 @@ _NOT_FROZEN = "a graph needs gradients, so its weights are neither frozen nor qu
 class NativeBackend:
     """Compiles a graph, and those inside it: branches, loop bodies and the backward pass."""
 
-    def __init__(self, options: Options, finish: Callable[[Lowered], Run] | None = None) -> None:
-        """`finish` takes each graph through the remaining stages. By default it builds a program for this CPU."""
-        self.options, self.finish = options, finish or self.build
+    def __init__(
+        self, options: Options, finish: Callable[[Lowered], Run] | None = None, target: Target | None = None
+    ) -> None:
+        """`finish` takes each graph through the remaining stages. By default it builds a program, for this CPU."""
+        self.options, self.finish, self.target = options, finish or self.build, target or CpuTarget(options)
         self.built: list[Built] = []
         self.fallback_ops: list[str] = []
         self.custom_ops: list[str] = []
+        self.library_ops: list[str] = []
         self.is_faithful = False
         self.weight_formats: dict[int, WeightFormat] = {}
         """Of the graph that was built last."""
@@ -68,6 +71,7 @@ class NativeBackend:
             kernels=sum(one.kernels for one in self.built),
             fallback_ops=tuple(self.fallback_ops),
             custom_ops=tuple(self.custom_ops),
+            library_ops=tuple(self.library_ops),
             source="\n".join(one.source for one in self.built if one.source),
             arena_bytes=sum(one.arena_bytes for one in self.built),
             is_faithful=self.is_faithful,
@@ -101,7 +105,7 @@ class NativeBackend:
             return run
 
         for present in traced.derivable:  # it is built when first needed, which is too late to find that it cannot be
-            self.require_native(Traced(traced.backward(present)).lower())
+            self.require_native(Traced(traced.backward(present)).lower(self.target))
         forward, written = self.compile(traced.forward)
         run = Differentiable(traced, forward, backward, written, graph.forward)
         return _from_outside(run, graph, traced.forward, written)
@@ -120,11 +124,12 @@ class NativeBackend:
             scalings = add_scalings(expansion, choices)
             made_by_tracing = expansion.all_inputs.keys() - expansion.inputs.keys()
             freezing = Freezing(frozenset({*weights, *made_by_tracing}), self.options.quantize, choices, scalings)
-        lowered = Traced(expansion).lower(freezing)
+        lowered = Traced(expansion).lower(self.target, freezing)
         self.require_native(lowered)
+        lists = {"built-in": self.fallback_ops, "custom": self.custom_ops, "library": self.library_ops}
         for one in lowered.fallbacks:
-            (self.custom_ops if one.is_custom else self.fallback_ops).append(one.operator)
-        for_overlap = wrappers.Deferred(lambda: self.finish(Traced(expansion).lower(inputs_overlap=True)))
+            lists[one.kind].append(one.operator)
+        for_overlap = wrappers.Deferred(lambda: self.finish(Traced(expansion).lower(self.target, inputs_overlap=True)))
         run = wrappers.guarded(self.finish(lowered), expansion, lowered.written, for_overlap)
         if lowered.written & expansion.aliased:  # now, since it cannot be built once it has been stored
             for_overlap.get()
@@ -132,7 +137,7 @@ class NativeBackend:
 
     def build(self, lowered: Lowered) -> Run:
         with phase("passes"):
-            scheduled = lowered.schedule(CpuTarget(self.options))
+            scheduled = lowered.schedule(self.target)
         logs.show(logs.IR, self.options.debug, scheduled.__str__)
         self.built.append(scheduled.build())
         if not lowered.graph.inputs_overlap:
@@ -140,8 +145,9 @@ class NativeBackend:
         return self.built[-1].program
 
     def require_native(self, lowered: Lowered) -> None:
-        for name, origin, is_custom in lowered.fallbacks if self.options.strict else ():
-            if not (is_custom and name.partition(".")[0] in self.options.split_ops):
+        for name, origin, kind in lowered.fallbacks if self.options.strict else ():
+            is_custom = kind == "custom"
+            if not (kind == "library" or (is_custom and name.partition(".")[0] in self.options.split_ops)):
                 where, remedy = f" ({origin})" * bool(origin), "; name it in split_ops to allow that" * is_custom
                 raise UnsupportedError(f"strict=True, but {name} would run in torch{where}{remedy}")
 

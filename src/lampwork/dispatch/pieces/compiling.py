@@ -219,6 +219,7 @@ class _Builder:
             listings=tuple(listing for one in self.builds.values() for listing in one.listings),
             weights=tuple(dict.fromkeys(weight for one in executables for weight in one.weights)),
             custom_ops=tuple(name for one in executables for name in one.custom_ops),
+            library_ops=tuple(name for one in executables for name in one.library_ops),
             obstacles=tuple(dict.fromkeys(obstacle for one in executables for obstacle in one.obstacles)),
         )
 

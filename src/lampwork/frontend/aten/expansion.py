@@ -19,7 +19,15 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from lampwork.frontend.aten import control
 from lampwork.frontend.aten.blocks import BlockWriter, can_inline
 from lampwork.frontend.aten.examples import sharing
-from lampwork.frontend.aten.fake_run import PLAIN_CONSTANTS, FakeRun, as_number, autocast_dtype, example_of, source_line
+from lampwork.frontend.aten.fake_run import (
+    PLAIN_CONSTANTS,
+    FakeRun,
+    as_number,
+    autocast_dtype,
+    autocast_dtypes,
+    example_of,
+    source_line,
+)
 from lampwork.frontend.aten.recorder import Recorder, Rules, Snapshot, snapshot
 from lampwork.frontend.aten.symbolic import SYMBOLIC
 from lampwork.frontend.aten.traced import TracedTensor
@@ -156,7 +164,7 @@ class _Expander(FakeRun):
         tensors: list[TracedTensor],
         storages: list[int],
     ) -> _Record:
-        autocast, fakes = autocast_dtype(), [tensor.fake for tensor in tensors]
+        autocast, fakes = autocast_dtype(self.device_type), [tensor.fake for tensor in tensors]
         for tensor in tensors:
             # A fake remembers its `item` and its `nonzero` until it is written, and a replayed write passes it by.
             if tensor.writes != self.writes[tensor.ref.storage]:
@@ -226,7 +234,7 @@ def _key(node: fx.Node, args: Any, keywords: Any, tensors: list[TracedTensor], s
     if any(tensor.has_known_data for tensor in tensors):
         return None
     refs = tuple(tensor.ref.on(storages.index(tensor.ref.storage)) for tensor in tensors)
-    modes = (autocast_dtype(), torch.is_grad_enabled(), torch.get_default_dtype())
+    modes = (autocast_dtypes(), torch.is_grad_enabled(), torch.get_default_dtype())
     return node.target, describe(args), tuple(keywords), describe(list(keywords.values())), refs, modes
 
 

@@ -19,7 +19,7 @@ from lampwork.frontend.aten import control
 from lampwork.frontend.aten.recorder import Recorder, Rules, Snapshot, require_plain, snapshot
 from lampwork.frontend.aten.repairs import eager_composites, typical_memory_formats
 from lampwork.frontend.aten.symbolic import SYMBOLIC, SymbolTable
-from lampwork.ir.aten_calls import Expansion, Ref, Unlowerable
+from lampwork.ir.aten_calls import CPU, Expansion, Ref, Unlowerable
 from lampwork.ir.nodes import SourceLine, SymbolSource
 from lampwork.ir.sizes import Symbol, as_atom
 from lampwork.support.pytorch.differences import backports
@@ -30,6 +30,7 @@ PLAIN_CONSTANTS = (bool, int, str, type(None), type(...), torch.dtype, torch.dev
 LEAST_SIZES = "lampwork_least_sizes"
 """A key of a graph's `meta`, under which some symbols have a least value."""
 
+_DEVICE_TYPES = ("cpu", "cuda")
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in .*\n?(?P<text>.*)')
 TRANSFORMS = re.compile(r"torch\.(_C\.)?_functorch\.(?!autograd_function)|forward_ad|torch\.autograd\.grad$")
 
@@ -48,8 +49,22 @@ def as_number(example: Tensor) -> Tensor | None:
     return cast(Tensor, fake)
 
 
-def autocast_dtype() -> torch.dtype | None:
-    return torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else None
+def autocast_dtype(device_type: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else None
+
+
+def autocast_dtypes() -> tuple[torch.dtype | None, ...]:
+    return tuple(map(autocast_dtype, _DEVICE_TYPES))
+
+
+def devices_of(graph: fx.GraphModule) -> list[torch.device]:
+    """Those of its tensors, with the CPU last."""
+    found = (
+        one.device
+        for node in graph.graph.nodes
+        if isinstance(one := node.meta.get("example_value", node.meta.get("val")), Tensor)
+    )
+    return sorted(dict.fromkeys(found), key=lambda device: device.type == "cpu")
 
 
 def first_line(error: Exception) -> str:
@@ -84,6 +99,7 @@ class FakeRun:
         self.rules, self.compile_branch = rules, compile_branch
         self.examples = [example_of(node) for node in graph.graph.find_nodes(op="placeholder")]
         self.fake_mode = fake_mode_of(graph)
+        self.device_type = next(iter(devices_of(graph)), CPU).type
         self.numbers = SymbolTable(self.fake_mode.shape_env, graph.meta.get(LEAST_SIZES))
         # Torch's Python kernels handle symbolic sizes. Without any, its C++ ones say just what eager does.
         self.is_symbolic = bool(self.fake_mode.shape_env and self.fake_mode.shape_env.var_to_range)
@@ -92,9 +108,10 @@ class FakeRun:
     @contextlib.contextmanager
     def faking(self) -> Iterator[None]:
         """A graph's nodes may switch grad mode and autocast, and this switches them back."""
-        grad_mode, autocast, dtype = torch.is_grad_enabled(), autocast_dtype(), torch.get_autocast_dtype("cpu")
+        grad_mode, autocast = torch.is_grad_enabled(), autocast_dtypes()
         with contextlib.ExitStack() as stack:
-            stack.callback(torch.set_autocast_dtype, "cpu", dtype)
+            for name in _DEVICE_TYPES:
+                stack.callback(torch.set_autocast_dtype, name, torch.get_autocast_dtype(name))
             for context in (torch._C._PreserveDispatchKeyGuard(), torch.set_grad_enabled(grad_mode), tracing(None)):
                 stack.enter_context(context)
             if shape_env := self.fake_mode.shape_env:
@@ -106,7 +123,7 @@ class FakeRun:
                 stack.enter_context(typical_memory_formats())
             stack.enter_context(self.fake_mode)
             yield
-            if autocast_dtype() != autocast:
+            if autocast_dtypes() != autocast:
                 raise Unlowerable("it leaves autocast changed")
             if torch.is_grad_enabled() != grad_mode:
                 self.expansion.grad_mode = not grad_mode
@@ -116,7 +133,7 @@ class FakeRun:
             return self.numbers.convert(leaf)
         shape, strides = (tuple(map(self.numbers.convert, sizes)) for sizes in (leaf.shape, leaf.strides))
         offset = self.numbers.convert(leaf.offset)
-        return Ref(leaf.storage, leaf.dtype, shape, strides, offset, leaf.conjugate, leaf.negative)
+        return Ref(leaf.storage, leaf.dtype, shape, strides, offset, leaf.conjugate, leaf.negative, leaf.device)
 
     def note_argument(self, position: int, example: Any, storage: int) -> None:
         sources = []

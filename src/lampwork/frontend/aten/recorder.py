@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -22,6 +23,7 @@ from lampwork.support.trees import leaves, map_leaves
 
 _aten = torch.ops.aten
 _COMPOSITE = DispatchKey.CompositeImplicitAutograd
+_AUTOCAST_KEYS = {"cpu": DispatchKey.AutocastCPU, "cuda": DispatchKey.AutocastCUDA}
 _REALLOCATING = (_aten.resize_, _aten.resize_as_, _aten.set_, _aten._resize_output_)
 _FRESH_CONSTANTS = (_aten.lift_fresh.default, _aten.lift_fresh_copy.default)
 _QUESTIONS = (
@@ -51,6 +53,7 @@ class Snapshot:
     offset: Any
     conjugate: bool
     negative: bool
+    device: torch.device
 
 
 def require_plain(tensor: Tensor) -> None:
@@ -60,13 +63,13 @@ def require_plain(tensor: Tensor) -> None:
         raise Unlowerable(f"it has a tensor of the subclass {type(tensor).__name__}")
     if torch._C._functorch.is_functorch_wrapped_tensor(tensor) or tensor._is_zerotensor():
         raise Unlowerable("it uses a transform of torch.func")
-    if tensor.device.type != "cpu":
+    if tensor.device.type not in _AUTOCAST_KEYS:
         raise Unlowerable(f"it has a tensor on {tensor.device}")
 
 
 def snapshot(tensor: Tensor, storage: int) -> Snapshot:
     geometry = (tuple(tensor.shape), tensor.stride(), tensor.storage_offset())
-    return Snapshot(storage, tensor.dtype, *geometry, tensor.is_conj(), tensor.is_neg())
+    return Snapshot(storage, tensor.dtype, *geometry, tensor.is_conj(), tensor.is_neg(), tensor.device)
 
 
 class Recorder(TorchDispatchMode):
@@ -84,7 +87,7 @@ class Recorder(TorchDispatchMode):
         self.first_tensor: dict[int, Tensor] = {}
         self._storage_of = {id(tensor): (storage, tensor) for tensor, storage in arguments}  # the tensor keeps its id
         self._by_memory = {memory_of(tensor): storage for tensor, storage in arguments}
-        self._autocast = torch.is_autocast_enabled("cpu")
+        self._autocasts = [key for name, key in _AUTOCAST_KEYS.items() if torch.is_autocast_enabled(name)]
 
     def describe(self, tree: Any) -> Any:
         return map_leaves(lambda leaf: snapshot(leaf, self.storage(leaf)) if isinstance(leaf, Tensor) else leaf, tree)
@@ -167,8 +170,10 @@ class Recorder(TorchDispatchMode):
             return self._decompose(in_aten, operator, args, keywords)
         if _is_composite(operator):
             # The operators inside meet autocast, unless it has dealt with this one as a whole.
-            casts_inside = self._autocast and not operator.has_kernel_for_dispatch_key(DispatchKey.AutocastCPU)
-            with self, torch._C._SetExcludeDispatchKeyGuard(DispatchKey.AutocastCPU, not casts_inside):
+            with self, contextlib.ExitStack() as stack:
+                for key in _AUTOCAST_KEYS.values():
+                    casts_inside = key in self._autocasts and not operator.has_kernel_for_dispatch_key(key)
+                    stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, not casts_inside))
                 is_symbolic = any(map(_is_symbolic, leaves((args, keywords))))
                 if is_symbolic or not torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE):
                     return operator.decompose(*args, **keywords)

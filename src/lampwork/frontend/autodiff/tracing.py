@@ -208,7 +208,7 @@ class _Differentiator(FakeRun):
         return result
 
     def note(self, origin: SourceLine | None) -> None:
-        self.notes += [(origin, autocast_dtype())] * (len(self.recorder.calls) - len(self.notes))
+        self.notes += [(origin, autocast_dtype(self.device_type))] * (len(self.recorder.calls) - len(self.notes))
 
     def checkpoint(self, region: fx.GraphModule, arguments: Sequence[Any]) -> Any:
         """The backward pass runs the region again, on the same random numbers."""
@@ -307,7 +307,7 @@ class _Differentiator(FakeRun):
         numbers = leaves([call.result for call in self.recorder.calls])
         for number in (number for number in numbers if isinstance(number, torch.SymFloat | torch.SymBool)):
             kept = torch.empty((), dtype=torch.float64, device="cpu")
-            self.recorder.record(aten.find("scalar_tensor"), (number,), {}, kept)
+            self.recorder.record(aten.find("scalar_tensor"), (number,), {"dtype": kept.dtype}, kept)
             self.rereadings.append(
                 AtenCall(aten.find("_local_scalar_dense"), (self.describe(kept),), {}, self.convert(number))
             )
@@ -359,7 +359,11 @@ class _Differentiator(FakeRun):
 
     def _trace_backward(self, present: tuple[int, ...]) -> _Backward:
         self.recorder.calls, self.notes = [], []
-        with self.faking(), torch.autocast("cpu", enabled=False), torch.autograd.set_multithreading_enabled(False):
+        with (
+            self.faking(),
+            torch.autocast(self.device_type, enabled=False),
+            torch.autograd.set_multithreading_enabled(False),
+        ):
             tangents = [torch.empty_like(self.roots[number]) for number in present]
             for tangent in tangents:
                 self.recorder.introduce(tangent)

@@ -11,8 +11,8 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from lampwork.ir.nodes import SymbolSource
+from lampwork.runtime.actions import symbol_reader
 from lampwork.runtime.executable import Run
-from lampwork.runtime.program import symbol_reader
 from lampwork.runtime.replay.context import get_forward_context
 from lampwork.runtime.replay.cpu_recorder import record_on_cpu
 from lampwork.runtime.replay.split_graph import SplitGraph

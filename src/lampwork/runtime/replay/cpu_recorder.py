@@ -15,8 +15,9 @@ from typing import Any
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
+from lampwork.runtime.actions import Frame
 from lampwork.runtime.executable import Run
-from lampwork.runtime.program import Frame, Program
+from lampwork.runtime.program import Program
 from lampwork.runtime.replay import binding
 from lampwork.runtime.replay.pools import Allocation, Pool, Pools, place
 from lampwork.runtime.replay.split_graph import SplitGraph

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from lampwork.runtime.executable import Run
+from lampwork.runtime.gpu import faults
 from lampwork.runtime.replay.cuda_device import Gpu
 from lampwork.runtime.replay.cuda_piece import CapturedPiece
 from lampwork.runtime.replay.layouts import Outputs
@@ -68,6 +69,7 @@ class _Recording:
         self._placements: dict[Hashable, list[Run]] = {}
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
+        faults.raise_any()  # a replay does not enter the programs, which would look
         with self._gpu.turn() as is_ours:
             if is_ours:
                 placement = self._placement(arguments)

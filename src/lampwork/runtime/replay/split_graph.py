@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from lampwork.runtime.actions import gatherer
 from lampwork.runtime.executable import Run
-from lampwork.runtime.program import gatherer
 from lampwork.support.pytorch.custom_operators import shortest_way_to
 from lampwork.support.trees import map_leaves
 

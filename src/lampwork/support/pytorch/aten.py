@@ -114,16 +114,27 @@ def torch_decomposition(operator: Operator) -> Callable[..., Any]:
 
 # ---- while a program runs
 
-_CPU = torch.device("cpu")
 
-
-def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype) -> Tensor:
-    return torch.empty_strided(shape, strides, dtype=dtype, device=_CPU)
+def allocate(shape: Sequence[int], strides: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty_strided(shape, strides, dtype=dtype, device=device)
 
 
 allocate_quickly: Callable[[tuple[int, ...], tuple[int, ...], torch.dtype], Tensor]
 allocate_quickly = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[attr-defined]
-"""Does what `allocate` does in half the time, by bypassing torch's dispatcher. It takes only tuples."""
+"""Does what `allocate` does on the CPU in half the time, by bypassing torch's dispatcher. It takes only tuples."""
+
+
+def allocate_on_gpu(
+    shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
+) -> Tensor:
+    if torch._C._cuda_getDevice() != device.index:
+        return allocate(shape, strides, dtype, device)
+    return torch._C._dynamo.guards._empty_strided_cuda(shape, strides, dtype)  # type: ignore[attr-defined, no-any-return]
+
+
+def current_stream(device: torch.device) -> int:
+    """As the driver knows it."""
+    return torch._C._cuda_getCurrentRawStream(device.index)
 
 
 def is_lazy(tensor: Tensor) -> bool:
@@ -190,7 +201,7 @@ def window(
         view = base.as_strided(shape, strides, base.storage_offset() + offset)
     else:
         start = base.storage_offset() * base.itemsize // dtype.itemsize + offset
-        view = torch.empty(0, dtype=dtype, device=_CPU).set_(base.untyped_storage(), start, shape, strides)
+        view = torch.empty(0, dtype=dtype, device=base.device).set_(base.untyped_storage(), start, shape, strides)
     if conjugate != view.is_conj():
         view = view.conj()
     return view._neg_view() if negative != view.is_neg() else view
@@ -215,9 +226,10 @@ def with_autograd() -> Iterator[None]:
 class UnderAutocast:
     function: Callable[..., Any]
     dtype: torch.dtype
+    device_type: str = "cpu"
 
     def __call__(self, *arguments: Any, **keywords: Any) -> Any:
-        with torch.autocast("cpu", self.dtype):
+        with torch.autocast(self.device_type, self.dtype):
             return self.function(*arguments, **keywords)
 
 

@@ -29,6 +29,8 @@ UNGUARDED_KEY_READERS = ("_iter_operand_keys", "_operand_keys") if _VERSION >= (
 OWN_FRAME_CACHE: dict[str, Any] = {"isolate_recompiles": True} if _VERSION >= (2, 13) else {}
 """Options that keep one function's decisions about a frame from every other. Earlier versions have none."""
 
+SKIPPED_SEQUENCE_FUNCTIONS = ("pack_padded_sequence", *["pad_packed_sequence"] * (_VERSION >= (2, 13)))
+"""Those of `torch.nn.utils.rnn` that Dynamo has a rule not to trace."""
 
 AOT_INDUCTOR_SETTINGS = {"aot_inductor.enable_line_tables": False} if _VERSION >= (2, 13) else {}
 

@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from lampwork.lowering.graphs import Abilities
 from lampwork.runtime.library import Library
 from lampwork.runtime.program import Program
-from lampwork.schedule.passes.simplify import remove_dead_nodes
+from lampwork.schedule.passes.attention import fuse_attention
+from lampwork.schedule.passes.channels import put_channels_last
+from lampwork.schedule.passes.density import copy_dense_operands
+from lampwork.schedule.passes.heads import share_repeated_heads
+from lampwork.schedule.passes.padding import absorb_padding
+from lampwork.schedule.passes.simplify import remove_dead_nodes, simplify
 from lampwork.schedule.rewriter import Pass
 from lampwork.schedule.scheduling import Schedule
 from lampwork.support import logs
@@ -19,21 +25,28 @@ from lampwork.targets.cpu import c_files
 from lampwork.targets.cpu.costs import COSTS
 from lampwork.targets.cpu.emitter.program import write_program
 from lampwork.targets.cpu.instruction_sets import InstructionSet, choose_instruction_set
-from lampwork.targets.cpu.listing import make_listing
 from lampwork.targets.cpu.passes.bytes import read_bytes_in_place
-from lampwork.targets.cpu.passes.channels import put_channels_last
-from lampwork.targets.cpu.passes.density import copy_dense_operands
 from lampwork.targets.cpu.passes.dropout import use_own_bernoulli
 from lampwork.targets.cpu.passes.orientation import orient_factors
 from lampwork.targets.cpu.passes.packing import pack_weights
 from lampwork.targets.cpu.passes.reductions import split_reductions
-from lampwork.targets.cpu.planning import make_plan
-from lampwork.targets.cpu.script_writer import write_script
 from lampwork.targets.cpu.toolchain import build_library, prepare_support
+from lampwork.targets.listing import make_listing
+from lampwork.targets.planning import make_plan
+from lampwork.targets.script_writer import write_script
 
 
 class CpuTarget:
+    abilities = Abilities()
     costs = COSTS
+    first_passes: Sequence[Pass] = (
+        remove_dead_nodes,
+        simplify,
+        fuse_attention,
+        share_repeated_heads,
+        absorb_padding,
+        remove_dead_nodes,
+    )
     passes: Sequence[Pass] = (
         read_bytes_in_place,
         remove_dead_nodes,

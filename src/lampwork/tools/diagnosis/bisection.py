@@ -14,6 +14,7 @@ import torch
 from torch import fx
 
 from lampwork.dispatch.api import compile, make_request
+from lampwork.dispatch.backends.choice import backend_for, own_target
 from lampwork.dispatch.backends.native import NativeBackend
 from lampwork.dispatch.pieces.compiling import around_obstacles
 from lampwork.frontend.aten.fake_run import source_line
@@ -150,14 +151,11 @@ class _Search:
             cutting = around_obstacles(lambda graph, inputs, _: compiler.for_graph(graph, inputs))
             return self.differs(excerpt, quantize=None, backend=lambda fx, xs: cutting(fx, xs, compiler.options).run)
 
-        backend = self.options.backend
-        if backend == "auto" and any(
-            getattr(x, "is_cuda", False) for x in (*excerpt.inputs, *excerpt.weights.values())
-        ):
-            backend = "inductor"
-        if backend not in ("auto", "native"):
+        found = (x.device for x in (*excerpt.inputs, *excerpt.weights.values()) if isinstance(x, torch.Tensor))
+        devices = sorted(set(found), key=lambda device: device.type == "cpu")
+        if (backend := backend_for(devices, self.options)) not in ("native", "triton"):
             return f"the backend {getattr(backend, '__name__', backend)}"
-        return blame(differs_under, self.options)
+        return blame(differs_under, own_target(devices, self.options), self.options)
 
 
 def _values_at(steps: Steps, cut: int) -> dict[fx.Node, Any]:

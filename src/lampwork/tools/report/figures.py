@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from lampwork.targets.cpu.listing import ListedStep, LiveRange
+from lampwork.targets.listing import ListedStep, LiveRange
 from lampwork.tools.report.ceilings import Ceilings
 
 ROW, LANE = 24, 14

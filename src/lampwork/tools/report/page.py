@@ -15,7 +15,7 @@ import jinja2
 
 from lampwork.ir.nodes import SourceLine
 from lampwork.support.errors import ToolchainError
-from lampwork.targets.cpu.listing import Listing
+from lampwork.targets.listing import Listing
 from lampwork.tools.report import figures
 from lampwork.tools.report.ceilings import ceilings_in_force
 

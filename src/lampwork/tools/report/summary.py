@@ -52,7 +52,7 @@ class Report:
     arena_bytes: int
     """Memory for intermediate values, in the graph that needs most."""
     source: str = field(repr=False)
-    """The generated C."""
+    """The generated C, or Triton."""
     compile_seconds: dict[str, float] = field(default_factory=dict)
     """The time that each phase of compiling took."""
     weights: list[Weight] = field(default_factory=list)
@@ -64,6 +64,8 @@ class Report:
     """The submodules, frames and parts of graphs that were left to torch."""
     share: float | None = None
     """The share of a call's time that Lampwork's kernels took, in the latest call that was timed."""
+    library_ops: list[str] = field(default_factory=list)
+    """On a GPU, the operators that go through torch to cuBLAS, cuDNN and the like, once for each use."""
 
     def save_html(self, path: str | os.PathLike[str], times: KernelTimes | None = None) -> None:
         """Writes all this and more as one file that needs no network. `times` is from `time_kernels`."""
@@ -76,9 +78,9 @@ class Report:
         if self.arena_bytes:
             headline += f", {self.arena_bytes / 2**20:.2f} MiB for intermediate values"
         operators = Counter(self.fallback_ops) + Counter(f"the custom operator {name}" for name in self.custom_ops)
-        uses = [f"{name} ({_counted(count, 'use')})" for name, count in operators.most_common()]
         sections: dict[str, Sequence[object]] = {
-            "Operators left to torch": uses,
+            "Operators left to torch": _uses(operators),
+            **({"In the GPU's libraries": _uses(Counter(self.library_ops))} if self.library_ops else {}),
             **({"Ran eagerly": self.ran_eagerly} if self.ran_eagerly else {}),
             "Graph breaks": self.graph_breaks,
             "Recompiles": self.recompiles,
@@ -114,6 +116,7 @@ def explain(compiled: Any) -> Report:
     ]
     return Report(
         custom_ops=[operator for one in executables for operator in one.custom_ops],
+        library_ops=[operator for one in executables for operator in one.library_ops],
         ran_eagerly=list(map(remedies.for_eager_code, dict.fromkeys(in_torch))),
         share=next((log.share for log in logs if log.share is not None), None),
         name=name,
@@ -139,6 +142,10 @@ def _dispatchers_of(compiled: Any) -> list[Dispatcher]:
         return []
     parts = (compiled.forward, *compiled.children())
     return list(dict.fromkeys(dispatcher for part in parts for dispatcher in _dispatchers_of(part)))
+
+
+def _uses(operators: Counter[str]) -> list[str]:
+    return [f"{name} ({_counted(count, 'use')})" for name, count in operators.most_common()]
 
 
 def _counted(count: int, noun: str) -> str:

@@ -15,6 +15,7 @@ from torch.nn.utils import rnn
 from lampwork.frontend.aten import recurrent
 from lampwork.frontend.aten.replacements import REPLACEMENTS
 from lampwork.frontend.dynamo.fixes.hooks import around, break_graph
+from lampwork.support.pytorch.differences import SKIPPED_SEQUENCE_FUNCTIONS
 from lampwork.support.pytorch.patches import patched_entry
 
 may_unroll = ContextVar("lampwork_may_unroll", default=False)
@@ -29,9 +30,10 @@ def any_lengths() -> Iterator[None]:
         torch._dynamo.config.patch(allow_rnn=True),
         around(utils, "run_node", _run_node),
         around(trace_rules, "check_file", _check_file),
-        patched_entry(rules := trace_rules.get_torch_obj_rule_map(), rnn.pack_padded_sequence, None),
-        patched_entry(rules, rnn.pad_packed_sequence, None),
+        contextlib.ExitStack() as stack,
     ):
+        for name in SKIPPED_SEQUENCE_FUNCTIONS:
+            stack.enter_context(patched_entry(trace_rules.get_torch_obj_rule_map(), getattr(rnn, name), None))
         yield
 
 

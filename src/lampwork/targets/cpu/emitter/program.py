@@ -12,7 +12,7 @@ from lampwork.targets.cpu import c_files
 from lampwork.targets.cpu.emitter import functions, syntax
 from lampwork.targets.cpu.emitter.syntax import Writer
 from lampwork.targets.cpu.instruction_sets import InstructionSet
-from lampwork.targets.cpu.planning import Plan, Stage
+from lampwork.targets.planning import Plan, Stage
 
 _HEADERS = "".join(
     f'#include "{name}.h"\n'
@@ -90,9 +90,10 @@ def _tables(plan: Plan, names: dict[Launch, str], symbol_slots: dict[Symbol, int
         out.line("0,")
     with out.block("static const lw_launch launches[] =", ";"):
         first_buffer = checks = 0
+        barriers = {launch for stage in plan.stages for launch in place_barriers(plan, stage.launches)}
         for launch, name in names.items():
             checks += launch.check is not None
-            barrier = str(launch in plan.barriers).lower()
+            barrier = str(launch in barriers).lower()
             out.line(f"{{{name}, {first_buffer}, {checks if launch.check else 0}, {barrier}}},")
             first_buffer += len(launch.buffers)
         out.line("{0},")
@@ -107,6 +108,19 @@ def _tables(plan: Plan, names: dict[Launch, str], symbol_slots: dict[Symbol, int
     counts = f"{int(plan.preparation is not None)}, {len(plan.stages)}"
     out.line(f"const lw_program lw_this_program = {{stages, {counts}, launches, buffers}};")
     return out.text()
+
+
+def place_barriers(plan: Plan, launches: list[Launch]) -> list[Launch]:
+    """The launches that all threads wait after: where the next touches what was written since the last, or the reverse."""
+    barriers, touched, written = [], plan.places(()), plan.places(())
+    for previous, launch in zip([None, *launches], launches, strict=False):
+        touches, writes = plan.places(launch.buffers), plan.places(launch.written)
+        if previous and (previous.check or written & touches or touched & writes):
+            barriers.append(previous)
+            touched, written = set(), set()
+        touched |= touches
+        written |= writes
+    return barriers + launches[-1:]
 
 
 def _step(out: Writer, name: str, loop: nodes.Loop | None, plan: Plan, symbol_slots: dict[Symbol, int]) -> str:

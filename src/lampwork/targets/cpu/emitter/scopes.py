@@ -6,9 +6,9 @@ from collections import defaultdict
 
 import torch
 
-from lampwork.ir.kernel import Apply, Fold, Indexed, Load, Loops, Require, Running, Store, Term, TileValue
+from lampwork.ir.kernel import Apply, Fold, Indexed, Load, Loops, Running, Store, Term
 from lampwork.ir.sizes import Axis, Size, axes_of, estimate, stride_along
-from lampwork.schedule.nests import SHORTEST_INNER_LOOP, nests
+from lampwork.schedule.nests import SHORTEST_INNER_LOOP, needed_loops
 from lampwork.targets.cpu.emitter import operations
 from lampwork.targets.cpu.emitter.syntax import VECTOR_SUFFIXES
 
@@ -16,19 +16,7 @@ from lampwork.targets.cpu.emitter.syntax import VECTOR_SUFFIXES
 class Scopes:
     def __init__(self, loops: Loops, is_epilogue: bool = False) -> None:
         self.loops, self.terms = loops, loops.terms
-        looped = frozenset(axis for nest in nests(loops) for axis in nest)
-        self.needs: list[frozenset[Axis]] = []
-        """The loops that each term's value depends on."""
-        for term in self.terms:
-            needs = frozenset[Axis]().union(*(self.needs[operand] for operand in term.operands))
-            if isinstance(term, Store | Require | Running | TileValue):
-                needs = frozenset(loops.axes)
-            elif isinstance(term, Indexed):
-                needs |= axes_of(term.at) & looped
-            elif isinstance(term, Fold):
-                needs -= set(term.axes)
-            self.needs.append(needs)
-
+        self.needs = needed_loops(loops)
         self.inside: dict[Axis | None, list[int]] = defaultdict(list)
         """The terms that belong directly inside each loop, and outside them all."""
         for place, needs in enumerate(self.needs):

@@ -9,7 +9,7 @@ that loops compute from one another must agree on a layout, so the choice is mad
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from lampwork.ir import nodes
@@ -37,6 +37,15 @@ class _Region:
 
 
 def put_channels_last(graph: Graph) -> None:
+    _choose_regions(graph, _is_depthwise)
+
+
+def put_all_channels_last(graph: Graph) -> None:
+    """For a target on which every convolution is faster so."""
+    _choose_regions(graph, lambda _: True)
+
+
+def _choose_regions(graph: Graph, gains: Callable[[nodes.Convolution], bool]) -> None:
     convolutions = [node for node in graph.nodes if isinstance(node, nodes.Convolution)]
     quantized = [node for node in graph.nodes if isinstance(node, nodes.QuantizedProduct) and node.windows]
     if not (convolutions or quantized) or graph.inputs_overlap:
@@ -54,7 +63,7 @@ def put_channels_last(graph: Graph) -> None:
     waiting = [regions[value] for value in pixels]  # a quantized convolution has no other layout
     for node in convolutions:
         before, after = regions[node.operands[0]], regions[node.result]
-        if _is_depthwise(node):
+        if gains(node):
             waiting += before, after
         elif node.groups == 1 and node.operands[1].shape[2:] == (1, 1, 1):
             across[before].append(after)

@@ -24,9 +24,9 @@ from lampwork.runtime.script import (
     TorchCall,
 )
 from lampwork.support.trees import leaves, map_leaves
-from lampwork.targets.cpu import planning
-from lampwork.targets.cpu.planning import Plan
-from lampwork.targets.cpu.workload import describe_workload
+from lampwork.targets import planning
+from lampwork.targets.planning import Plan
+from lampwork.targets.workload import describe_workload
 
 
 def write_script(plan: Plan) -> Script:

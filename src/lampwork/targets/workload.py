@@ -6,8 +6,8 @@ from lampwork.ir import kernel
 from lampwork.ir.kernel import Launch, Loops, Strided
 from lampwork.ir.sizes import Expr, Shape, Size, Symbol, as_atom, estimate, product
 from lampwork.runtime.workload import KernelCost, Workload
-from lampwork.targets.cpu.emitter.scopes import Scopes
-from lampwork.targets.cpu.planning import Plan
+from lampwork.schedule.nests import needed_loops
+from lampwork.targets.planning import Plan
 
 
 def describe_workload(plan: Plan) -> Workload:
@@ -61,7 +61,7 @@ def _measure(launch: Launch) -> tuple[Shape, Size, Size]:
 def _arithmetic(loops: Loops) -> Size:
     """A function such as `exp` counts as one operation, and a load or a store as none."""
     total: Size = 0
-    for term, needs in zip(loops.terms, Scopes(loops).needs, strict=True):
+    for term, needs in zip(loops.terms, needed_loops(loops), strict=True):
         if isinstance(term, kernel.Apply | kernel.Running | kernel.Fold):
             folded = term.axes if isinstance(term, kernel.Fold) else ()
             total = total + product(axis.extent for axis in (*needs, *folded))
@@ -79,7 +79,7 @@ def _weight_bytes(launch: Launch, weight: Strided) -> Size:
 
 def _traffic(launch: Launch, loops: Loops) -> Size:
     touched: dict[int, Size] = {}
-    for term, needs in zip(loops.terms, Scopes(loops).needs, strict=True):
+    for term, needs in zip(loops.terms, needed_loops(loops), strict=True):
         if isinstance(term, kernel.Load | kernel.Store) and term.buffer != kernel.STAGING:
             elements = min(product(axis.extent for axis in needs), launch.buffers[term.buffer].elements, key=estimate)
             touched[term.buffer] = max(touched.get(term.buffer, 0), elements * term.dtype.itemsize, key=estimate)

@@ -17,7 +17,7 @@ from lampwork.ir.nodes import SourceLine, Value
 from lampwork.ir.printer import format_node, format_type
 from lampwork.ir.sizes import estimate
 from lampwork.runtime.workload import Workload
-from lampwork.targets.cpu.planning import Plan
+from lampwork.targets.planning import Plan
 
 
 class Statement(NamedTuple):

@@ -1,4 +1,4 @@
-"""Lays a schedule out for `runtime/c/program.h`: stages of launches, a slot for each buffer and size, and barriers.
+"""Lays a schedule out for a target: stages of launches, and a slot for each buffer and size.
 
 Values that torch can see live in tensors, which the host allocates when it is asked. All others live in the arena.
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
@@ -62,8 +63,6 @@ class Plan:
     slots: dict[Value | Size | Cell, int]
     """The slot of each buffer's first version, each size that the host or a stage reads, and each cell."""
     slot_count: int
-    barriers: set[Launch]
-    """The launches that all threads wait after."""
     constants: list[Value]
     """What the preparation leaves for calls to read. The caller has their memory, and passes it after the inputs."""
     preparation: Stage | None
@@ -107,9 +106,13 @@ class Plan:
     def slot_of(self, value: Value) -> int:
         return self.slots[self.writes.owner(value)]
 
+    def places(self, buffers: Iterable[Value]) -> set[int | None]:
+        """Keys that are equal for buffers that may share memory."""
+        return {self.slots[one] if (one := self.writes.memory(buffer)) else None for buffer in buffers}
 
-def make_plan(schedule: Schedule) -> Plan:
-    planner = _Planner(schedule)
+
+def make_plan(schedule: Schedule, resting_cells: int = 0) -> Plan:
+    planner = _Planner(schedule, Arena(resting_cells))
     if schedule.preparation:
         planner.add_all(schedule.preparation)
         planner.end_preparation()
@@ -130,13 +133,13 @@ class _Scope:
 
 
 class _Planner:
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, arena: Arena) -> None:
         graph, constants = schedule.graph, schedule.constants
         self.schedule, self.graph, self.writes, self.constants = schedule, graph, schedule.writes, constants
         self.preparation: Stage | None = None
         self.stages = [Stage()]
         self.scopes = [_Scope(self.stages[0], frozenset(graph.symbols), {one.expr for one in graph.symbols})]
-        self.arena = Arena()
+        self.arena = arena
         self.cells: dict[Value, Cell] = {}
         # The arguments come in one run, which the caller fills at a stroke.
         self.slots: dict[Value | Size | Cell, int] = {}
@@ -268,24 +271,8 @@ class _Planner:
         slot_count = FIRST_ARGUMENT_SLOT + len(self.slots)
         self.slots.update((buffer, self.slots[cell]) for buffer, cell in self.cells.items())
         stages = [stage for stage in self.stages if stage != Stage()]
-        barriers = {launch for stage in stages for launch in self.place_barriers(stage.launches)}
-        planned = prologue, stages, self.slots, slot_count, barriers, self.constants, self.preparation
+        planned = prologue, stages, self.slots, slot_count, self.constants, self.preparation
         return Plan(self.graph, self.writes, *planned)
-
-    def place_barriers(self, launches: list[Launch]) -> list[Launch]:
-        """Only where a launch touches memory that one since the last barrier wrote, or the reverse."""
-
-        def places(buffers: tuple[Value, ...]) -> set[Cell | Value | None]:
-            return {self.cells.get(buffer) or self.writes.memory(buffer) for buffer in buffers}
-
-        barriers, touched, written = [], places(()), places(())
-        for previous, launch in zip([None, *launches], launches, strict=False):
-            if previous and (previous.check or written & places(launch.buffers) or touched & places(launch.written)):
-                barriers.append(previous)
-                touched, written = set(), set()
-            touched |= places(launch.buffers)
-            written |= places(launch.written)
-        return barriers + launches[-1:]
 
 
 def _sizes_in(tree: object) -> list[Size]:

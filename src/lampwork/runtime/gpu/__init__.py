@@ -1,0 +1,1 @@
+"""Running a program on a GPU. Nothing here imports Triton, but for its interpreter."""
