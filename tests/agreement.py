@@ -72,7 +72,7 @@ def twin(tensor):
     if not isinstance(tensor, Tensor):
         return tensor
     storage = tensor.untyped_storage().clone()
-    copy = torch.empty(0, dtype=tensor.dtype).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
+    copy = tensor.detach().new_empty(0).set_(storage, tensor.storage_offset(), tensor.shape, tensor.stride())
     return copy.requires_grad_(tensor.requires_grad)
 
 

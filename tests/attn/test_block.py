@@ -74,6 +74,8 @@ def check_block(backend, compiler, causal, is_packed, shape):
 @pytest.mark.parametrize("causal", [False, "top_left", "bottom_right"])
 @pytest.mark.parametrize("compiler", COMPILERS)
 def test_every_combination(backend, compiler, causal, is_packed, shape):
+    if backend == ("triton", "cpu"):
+        pytest.skip("these sizes take Triton's interpreter minutes")
     if refusal := check_block(backend, compiler, causal, is_packed, shape):
         pytest.skip(refusal)
 

@@ -27,10 +27,12 @@ class Both:
 
     def __call__(self, graph, example_inputs=()):
         expansion = expand(graph, TABLE, None)
-        target = own_target([], self.options)
+        target = own_target([device := torch.get_default_device()], self.options)
         native, _ = NativeBackend(self.options, target=target).compile(expansion)
         ir, constants = Traced(expansion).lower(target).graph, tuple(expansion.constants.values())  # before any pass
-        return lambda *arguments: interpret(ir, (*arguments, *constants)) if self.interprets else native(*arguments)
+        return lambda *arguments: (
+            interpret(ir, (*arguments, *constants), device) if self.interprets else native(*arguments)
+        )
 
 
 def with_static_sizes(function, examples, backend):

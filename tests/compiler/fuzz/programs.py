@@ -32,7 +32,7 @@ class Program:
         generator, tensors = torch.Generator().manual_seed(growth), []
         for name, shape, order in self.inputs:
             dtype, stored = getattr(torch, name), [shape[d] + growth * (shape[d] > 1) for d in order]
-            values = torch.randint(-8, 9, stored, generator=generator)
+            values = torch.randint(-8, 9, stored, generator=generator, device="cpu").to(torch.get_default_device())
             values = values / 4 if dtype.is_floating_point else values > 0 if dtype == torch.bool else values
             tensors.append(values.to(dtype).permute([order.index(d) for d in range(len(shape))]))
         return tuple(tensors)

@@ -12,6 +12,7 @@ import torch
 import typer
 from rich.progress import Progress
 
+from lampwork.support import config
 from lampwork.support.cores import usable_cores
 from tests.lowering.conformance import table, trials
 
@@ -82,7 +83,7 @@ def main(
                 failed = True
                 print(f"{verdict.operator}, {verdict.mode}: {' '.join(failure.split())[:420]}", flush=True)
             progress.update(bar, advance=1, description=verdict.operator, refresh=True)
-    if len(verdicts) == len(trials.opinfos()) * len(trials.MODES):
+    if config.resolve().backend == "auto" and len(verdicts) == len(trials.opinfos()) * len(trials.MODES):
         TABLE.write_text(table.as_markdown(list(verdicts.values())))
     raise typer.Exit(failed)
 

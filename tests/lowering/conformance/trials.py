@@ -68,10 +68,10 @@ def turned(tensor):
     return tensor.detach().permute(order).contiguous().permute(order).requires_grad_(tensor.requires_grad)
 
 
-def choose_samples(info, mode, count):
+def choose_samples(info, mode, count, device):
     """Spread over the list, and different for each mode. Some are given other layouts."""
     torch.manual_seed(0)
-    found = info.sample_inputs("cpu", getattr(torch, mode.dtype), requires_grad=mode.kind == "backward")
+    found = info.sample_inputs(device, getattr(torch, mode.dtype), requires_grad=mode.kind == "backward")
     samples = [
         sample
         for sample in itertools.islice(found, MOST_SAMPLES_READ)
@@ -97,7 +97,7 @@ def evaluate(function, calls, mode, dtype=None):
             return x
         if not (dtype and x.is_floating_point()):
             return twin(x)
-        memory = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage()).to(dtype, copy=True)  # so the strides stay
+        memory = x.detach().new_empty(0).set_(x.untyped_storage()).to(dtype, copy=True)  # so the strides stay
         return memory.as_strided(x.shape, x.stride(), x.storage_offset()).detach().requires_grad_(x.requires_grad)
 
     calls = map_leaves(own, calls)
@@ -107,7 +107,7 @@ def evaluate(function, calls, mode, dtype=None):
         return list(zip(results, calls, strict=True))
     outputs = [x for x in leaves(results) if isinstance(x, Tensor) and x.requires_grad]
     inputs = [x for x in leaves(calls) if isinstance(x, Tensor) and x.requires_grad]
-    weights = [torch.arange(x.numel()).cos().view(x.shape).to(x.dtype) for x in outputs]
+    weights = [torch.arange(x.numel()).cos().view(x.shape).to(x) for x in outputs]
     found = torch.autograd.grad(outputs, inputs, weights, allow_unused=True) if outputs else [None] * len(inputs)
     # A gradient's layout is no promise of eager's: it follows that of the gradients that come in.
     gradients = (None if x is None else x.to_dense().clone(memory_format=torch.contiguous_format) for x in found)
@@ -133,11 +133,11 @@ def is_only_rounding(actual, expected, exact):
     return True
 
 
-def run(name, mode, count):
+def run(name, mode, count, device="cpu"):
     info, verdict = opinfos()[name], Verdict(name, str(mode))
     dtype = getattr(torch, mode.dtype)
     operator = info.inplace_variant if mode.kind == "in place" else info.op
-    supported = info.supported_backward_dtypes("cpu") if mode.kind == "backward" else info.supported_dtypes("cpu")
+    supported = info.supported_backward_dtypes(device) if mode.kind == "backward" else info.supported_dtypes(device)
     if operator is None or dtype not in supported or (mode.kind == "backward" and not info.supports_autograd):
         return verdict
 
@@ -183,7 +183,7 @@ def run(name, mode, count):
 
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        if calls := list(filter(eager_accepts, choose_samples(info, mode, count))):
+        if calls := list(filter(eager_accepts, choose_samples(info, mode, count, device))):
             judge(calls)
     return verdict
 

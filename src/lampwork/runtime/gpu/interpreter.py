@@ -21,12 +21,14 @@ import numpy
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
+from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
 from lampwork.runtime.gpu.devices import Batch
 from lampwork.runtime.gpu.faults import FLAG_WORDS, Faults
 from lampwork.runtime.gpu.stages import GpuKernel, calls_in
 from lampwork.store import private_copy
+from lampwork.support.errors import ToolchainError
 
 _lock = threading.Lock()
 """The interpreter keeps its state in Triton's modules."""
@@ -62,7 +64,10 @@ def interpret(kernel: GpuKernel, programs: int, arguments: Sequence[int]) -> Non
         )
 
     with _lock, _mended():
-        _function(kernel)[(programs,)](*map(typed, arguments, kernel.parameters))
+        try:
+            _function(kernel)[(programs,)](*map(typed, arguments, kernel.parameters))
+        except InterpreterError as error:  # as one of ours, so that the call is not quietly made again in torch
+            raise ToolchainError(f"Triton's interpreter failed in {kernel.name}: {error}") from error
 
 
 @functools.cache
@@ -87,9 +92,18 @@ def _mended() -> Iterator[None]:
         mock.patch.object(builder, "create_dot", _dot),
         mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce),
         mock.patch.object(interpreter.ScanOps, "generic_scan", _scan),
+        mock.patch.object(
+            interpreter, "_patch_lang_tensor", functools.partial(_patch_tensor, interpreter._patch_lang_tensor)
+        ),
         numpy.errstate(all="ignore"),
     ):
         yield
+
+
+def _patch_tensor(original: Callable[..., None], tensor: Any, scope: Any) -> None:
+    """Triton 3.6 takes a loop's bound from an array in a way that NumPy 2.4 refuses."""
+    original(tensor, scope)
+    scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
 def _widened(handle: Any) -> Any:

@@ -124,7 +124,8 @@ def for_attention(batch: int, rows: int, keys: int, dim: int, itemsize: int, har
         height //= 2
     width = _between(_SMALLEST_DOT, keys, 64 if itemsize == 2 and dim <= 128 else 32 if width_in_bytes <= 512 else 16)
     stages = (hardware.shared_bytes - 2 * height * width_in_bytes) // (2 * width * width_in_bytes)
-    return Tile(height, width, 8 if height * dim > 8192 else 4, dim, max(1, min(3, stages)))
+    is_crowded = height * dim > 8192 or (height == 128 and hardware.capability < 90)
+    return Tile(height, width, 8 if is_crowded else 4, dim, max(1, min(3, stages)))
 
 
 def for_attention_gradients(rows: int, columns: int, dim: int, itemsize: int) -> Tile:

@@ -50,7 +50,7 @@ def describe(body: kernel.Matmul | kernel.Convolution) -> Product:
 
 def _own_axes(*extents: Size) -> tuple[tuple[Axis, ...], list[Size]]:
     axes = tuple(Axis(_FIRST_OWN_AXIS + number, extent) for number, extent in enumerate(extents))
-    return axes, [0 if axis.extent == 1 else axis.expr for axis in axes]
+    return axes, [axis.expr for axis in axes]
 
 
 def _of_matmul(body: kernel.Matmul) -> Product:

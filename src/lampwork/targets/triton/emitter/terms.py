@@ -174,7 +174,9 @@ class TermWriter:
         result = totals[-1]
         if width:
             reduced = f"({', '.join(totals)})" if finds_place else result
-            result = code.let(f"tl.reduce({reduced}, 1, {function}, keep_dims=True)" + "[1]" * finds_place)
+            column = f"tl.reduce({reduced}, 1, {function}, keep_dims=True)"
+            scalar = f"tl.reduce(tl.reduce({reduced}, 1, {function}), 0, {function})"
+            result = code.let((column if self.needs[place] else scalar) + "[1]" * finds_place)
         return result if finds_place else operations.cast(result, dtype, fold.dtype)
 
     # ---- effects
