@@ -170,7 +170,7 @@ class _Fusion:
         if isinstance(node, nodes.Elementwise) and _is_free(node):
             return True
         if len({builder for builder, _ in demands}) > 1:
-            return self.costs.spare_evaluations > 0 and isinstance(node, nodes.Elementwise) and value.elements == 1
+            return self.costs.spare_evaluations > 0 and _is_nearly_free(node)
 
         builder = next(iter(demands)).builder
         evaluations = sum(builder.evaluations(index) for _, index in demands) * self.steps_between(node, builder.node)
@@ -371,3 +371,11 @@ def _is_free(node: nodes.Elementwise) -> bool:
     if node.primitive == "cast":
         return node.operands[0].dtype.itemsize < node.result.dtype.itemsize or not node.result.rank
     return node.primitive in ("copy", "bitcast")
+
+
+def _is_nearly_free(node: Node) -> bool:
+    """Whether it is a single number, or shifts one operand by a broadcast, as subtracting a mean does."""
+    if not isinstance(node, nodes.Elementwise):
+        return False
+    is_shift = node.primitive == "sub" and nodes.source_of(node.operands[1]).elements != node.result.elements
+    return is_shift or node.result.elements == 1

@@ -194,7 +194,9 @@ def test_training(device, is_autocast):
         torch.manual_seed(1)
         with torch.autocast(device.type, torch.bfloat16, enabled=is_autocast):
             loss = function(ids)
-        return torch.cat([loss[None], *(x.flatten() for x in torch.autograd.grad(loss, list(model.parameters())))])
+        return torch.cat(
+            [loss.detach()[None], *(x.flatten() for x in torch.autograd.grad(loss, list(model.parameters())))]
+        )
 
     model, ids = Model().to(device), torch.randint(9, (3, 6), device=device)
     compiled = lw.compile(model, fullgraph=True)

@@ -5,6 +5,7 @@ Lengths and strides are its symbols, so only another dtype, head count, dim or o
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -67,7 +68,7 @@ class _Call:
 
         width = self.vary("width", indices[2].shape[1], 64) if is_paged else 0  # type: ignore[union-attr]
         all_keys = width._replace(factor=page_size) if isinstance(width, Varying) else keys[1]
-        operands.append(None if mask is None else self.mask(mask, (rows, heads, tokens, all_keys)))  # type: ignore[arg-type]
+        operands.append(None if mask is None else self.mask(mask, (rows, heads, tokens, all_keys)))
         count = rows if problem.query_offsets is None else self.vary("sequences", len(problem.query_offsets) - 1, 8)
         offsets = 0 if problem.query_offsets is None else self.vary("offsets", len(problem.query_offsets), 9)
         shapes = (offsets,), (offsets,), (count, width), (count,)
@@ -167,7 +168,7 @@ def _expansion(described: tuple[Any, ...], names: tuple[str, ...], device: torch
 class _Support(Support):
     def refusal(self, needs: Needs) -> str | None:
         if needs.device.type == "cpu" and is_interpreting():
-            return Support(**vars(self) | {"device_type": "cpu", "capabilities": None}).refusal(needs)
+            return Support.refusal(dataclasses.replace(self, device_type="cpu", capabilities=None), needs)
         return super().refusal(needs)
 
 

@@ -9,18 +9,15 @@ import weakref
 from array import array
 from collections.abc import Callable, Sequence
 from ctypes import byref, c_int, c_int64, c_size_t, c_uint64, c_void_p
-from typing import Any, Protocol, TypeAlias
+from typing import Any, Protocol
 
 import torch
 
 from lampwork.runtime.gpu.faults import FLAG_WORDS, Faults
-from lampwork.runtime.gpu.stages import GpuKernel
+from lampwork.runtime.gpu.stages import Batch, GpuKernel
 from lampwork.store import private_copy
 from lampwork.support.errors import LampworkError
 from lampwork.support.pytorch import aten
-
-Batch: TypeAlias = Callable[["array[int]"], None]
-"""Launches the kernels of a stage, given a call's slots."""
 
 _OUT_OF_MEMORY = 2
 _MOST_DYNAMIC_SHARED_BYTES, _SHARED_BYTES_WITHOUT_ASKING = 8, 48 << 10
@@ -72,7 +69,7 @@ class CudaDevice:
         self._launcher.lw_new_batch.restype = c_void_p
         self._launcher.lw_launch.argtypes = c_void_p, c_void_p, c_void_p
         names = ctypes.c_char_p.in_dll(self._launcher, "lw_driver_functions").value or b""
-        found = [ctypes.cast(getattr(driver, name, None), c_void_p) for name in names.decode().split()]
+        found = [ctypes.cast(getattr(driver, name, 0), c_void_p) for name in names.decode().split()]
         self._table = (c_void_p * len(found))(*found)
 
         handle, self._context, flag = c_int(), c_void_p(), c_void_p()

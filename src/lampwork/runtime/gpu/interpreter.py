@@ -24,9 +24,8 @@ from triton.runtime import interpreter
 from triton.runtime.errors import InterpreterError
 from triton.runtime.interpreter import InterpretedFunction, TensorHandle
 
-from lampwork.runtime.gpu.devices import Batch
 from lampwork.runtime.gpu.faults import FLAG_WORDS, Faults
-from lampwork.runtime.gpu.stages import GpuKernel, calls_in
+from lampwork.runtime.gpu.stages import Batch, GpuKernel, calls_in
 from lampwork.store import private_copy
 from lampwork.support.errors import ToolchainError
 
@@ -76,7 +75,9 @@ def _function(kernel: GpuKernel) -> Any:
     with mock.patch("triton.jit", InterpretedFunction):
         path = private_copy(f"{hashlib.sha256(kernel.image).hexdigest()}.py", kernel.image)
         function = runpy.run_path(str(path))[kernel.name]
-    function.fn.__globals__.update(libdevice=_Libdevice(), gdc_wait=_nothing, gdc_launch_dependents=_nothing)
+    function.fn.__globals__.update(
+        libdevice=_Libdevice(), prefetch=_nothing, gdc_wait=_nothing, gdc_launch_dependents=_nothing
+    )
     return function
 
 
@@ -89,6 +90,7 @@ def _mended() -> Iterator[None]:
     builder = interpreter.InterpreterBuilder
     with (
         mock.patch.object(builder, "cast_impl", functools.partialmethod(_cast, builder.cast_impl)),
+        mock.patch.object(builder, "create_splat", _splat),
         mock.patch.object(builder, "create_dot", _dot),
         mock.patch.object(interpreter.ReduceOps, "generic_reduce", _reduce),
         mock.patch.object(interpreter.ScanOps, "generic_scan", _scan),
@@ -118,6 +120,11 @@ def _cast(builder: Any, original: Callable[..., Any], source: Any, kind: Any) ->
         return original(builder, source, kind)
     rounded = torch.from_numpy(source.data.astype(numpy.float32)).bfloat16()
     return TensorHandle(rounded.view(torch.uint16).numpy(), tl.bfloat16)
+
+
+def _splat(builder: Any, kind: Any, scalar: Any) -> Any:
+    """The interpreter's own would give a comparison's result the type of its operands."""
+    return TensorHandle(numpy.full(kind.shape, scalar.data.reshape(())), scalar.dtype.scalar)
 
 
 def _dot(builder: Any, left: Any, right: Any, total: Any, *_: Any) -> Any:

@@ -81,7 +81,9 @@ class GpuProgram:
         self._batches = [self._device.batch(self.kernels, one.table) if one.table else None for one in self.stages]
         self._measures = [_Measure(stage, self.symbols, script.failures) for stage in self.stages]
         loops = {number: one.repeat.condition for number, one in enumerate(self.stages) if one.repeat}
-        self._counts = {n: evaluator([count], self.symbols) for n, count in loops.items() if type(count) is not tuple}
+        self._counts = {
+            n: evaluator([count], self.symbols) for n, count in loops.items() if not isinstance(count, tuple)
+        }
         self._prologue, *self._requests = map(actions.handlers, (script.prologue, *script.requests))
         self._outputs, self._tensors = actions.getter(list(script.outputs)), actions.gatherer(script.inputs)
         self._readers = [actions.symbol_reader(source) for source in script.symbols]

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from array import array
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -15,6 +16,8 @@ FLAG_SLOT, FIRST_FAILURE_SLOT = 1, 2
 
 Word: TypeAlias = tuple[int, int]
 """Two slots, whose sum is the value: an arena and an offset, or anything else and slot 0, which is zero."""
+Batch: TypeAlias = Callable[["array[int]"], None]
+"""Launches the kernels of a stage, given a call's slots."""
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Makes two launches of an attention that one kernel could not spread over a GPU.
 
-With few queries, programs take parts of the keys, and a second kernel merges their results. The gradients of queries and
-of keys are summed along different axes, so each has a kernel, and neither needs atomics.
+With few queries, programs take parts of the keys, and a second kernel merges their results. The gradients of queries
+and of keys are summed along different axes, so each has a kernel, and neither needs atomics.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 
@@ -16,7 +17,6 @@ from lampwork.ir import kernel
 from lampwork.ir.kernel import Launch, ScheduleItem, Strided
 from lampwork.ir.nodes import Value
 from lampwork.ir.sizes import Shape, Size, estimate, maximum, minimum
-from lampwork.targets.triton.emitter.tokens import Shapes
 from lampwork.targets.triton.hardware import Hardware
 from lampwork.targets.triton.tiles import ceiling
 
@@ -24,6 +24,26 @@ MOST_PARTS = 32
 _KEYS_WORTH_A_PART = 128
 _KEYS_WORTH_A_MERGE = 512
 _MOST_ROWS = 64
+
+
+class Shapes(NamedTuple):
+    batch: Size
+    heads: Size
+    key_heads: Size
+    queries: Size
+    keys: Size
+
+    @classmethod
+    def of(cls, body: kernel.Attention) -> Shapes:
+        named = dict(body.operands)
+        (batch, heads, queries, _), (_, key_heads, keys, _) = named["query"].shape, named["key"].shape
+        return cls(
+            batch, heads, key_heads, queries, keys * (named["block_table"].shape[1] if "block_table" in named else 1)
+        )
+
+    @property
+    def group(self) -> Size:
+        return self.heads // self.key_heads
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from lampwork.ir import nodes
-from lampwork.ir.kernel import Launch
+from lampwork.ir.kernel import Launch, Loops, ScheduleItem
 from lampwork.lowering.graphs import Abilities
 from lampwork.runtime.gpu.program import GpuProgram
 from lampwork.schedule.costs import Costs
@@ -94,7 +94,7 @@ class TritonTarget:
             return cls(options, device, Hardware.of(device))
         if device.type != "cpu" or not is_interpreting():
             raise UnsupportedError(
-                f"the triton backend takes CUDA tensors, or with TRITON_INTERPRET=1 those on the CPU; these are on {device}"
+                f"the triton backend takes CUDA tensors, or with TRITON_INTERPRET=1 the CPU's; these are on {device}"
             )
         return cls(options, device, INTERPRETED)
 
@@ -103,7 +103,8 @@ class TritonTarget:
             """Arguments that overlap cannot be copied to where they would be aligned."""
             return [schedule.graph.inputs_overlap and isinstance(one.node, nodes.Input) for one in launch.buffers]
 
-        steps = [part for step in schedule.steps for part in attention_launches.divide(step, self.hardware)]
+        needed = (step for step in schedule.steps if not _is_empty(step))
+        steps = [part for step in needed for part in attention_launches.divide(step, self.hardware)]
         plan = make_plan(dataclasses.replace(schedule, steps=steps), _RESTING_CELLS)
         writer = KernelWriter(self.hardware, self.is_deterministic, unaligned)
         written = {launch: writer.write(launch) for launch in plan.launches if staging.as_sizes(launch) is None}
@@ -144,3 +145,12 @@ class TritonTarget:
         if not self.hardware.capability:
             return b""
         return build_library([], (), self.options, support=c_files.find("launcher.c")).read_bytes()
+
+
+def _is_empty(step: ScheduleItem) -> bool:
+    """Its addresses are all 0, in buffers that may have no memory."""
+    return (
+        isinstance(step, Launch)
+        and isinstance(step.kernel, Loops)
+        and any(axis.extent == 0 for axis in step.kernel.axes)
+    )

@@ -111,7 +111,7 @@ def _tables(plan: Plan, names: dict[Launch, str], symbol_slots: dict[Symbol, int
 
 
 def place_barriers(plan: Plan, launches: list[Launch]) -> list[Launch]:
-    """The launches that all threads wait after: where the next touches what was written since the last, or the reverse."""
+    """Threads wait only where a launch touches memory that one since the last barrier wrote, or the reverse."""
     barriers, touched, written = [], plan.places(()), plan.places(())
     for previous, launch in zip([None, *launches], launches, strict=False):
         touches, writes = plan.places(launch.buffers), plan.places(launch.written)

@@ -11,12 +11,12 @@ from lampwork.ir.indexing import dense_strides
 from lampwork.ir.kernel import Strided
 from lampwork.ir.sizes import Shape, Size, estimate
 from lampwork.targets.triton import tiles
-from lampwork.targets.triton.attention_launches import MOST_PARTS, AttentionMerge, AttentionPart
+from lampwork.targets.triton.attention_launches import MOST_PARTS, AttentionMerge, AttentionPart, Shapes
 from lampwork.targets.triton.emitter import syntax
 from lampwork.targets.triton.emitter.loops import Body
 from lampwork.targets.triton.emitter.products import multiply
 from lampwork.targets.triton.emitter.syntax import ACROSS, DOWN, TYPES, Code, all_of, full
-from lampwork.targets.triton.emitter.tokens import InLine, OnGrid, Shapes, Side, Tokens, int32
+from lampwork.targets.triton.emitter.tokens import InLine, OnGrid, Side, Tokens, int32
 from lampwork.targets.triton.hardware import Hardware
 from lampwork.targets.triton.tiles import Tile
 
@@ -107,9 +107,8 @@ class _Attention:
     def dense(self, buffer: int, side: Side, dim: Size) -> Strided:
         """A result, which is (batch, token, head, dim) in memory. A part of the keys has its own after the others."""
         batch, heads, key_heads, queries, keys = self.shapes
-        shape = (batch, queries, heads, dim) if side == "q" else (batch, keys, key_heads, dim)
-        swapped = (tuple(sizes[n] for n in (0, 2, 1, 3)) for sizes in (shape, dense_strides(shape)))
-        return Strided(buffer, self.dtype, *swapped, 0)
+        shape = (batch, heads, queries, dim) if side == "q" else (batch, key_heads, keys, dim)
+        return Strided(buffer, self.dtype, shape, dense_strides(shape, (0, 2, 1, 3)), 0)
 
     def store(self, role: str, value: str, side: Side, dim: Size) -> None:
         pointer, mask = self.vectors(self.dense(self.results[role], side, dim), side, f"{side}_stored")

@@ -85,6 +85,14 @@ def shift_right(a: tl.tensor, by: tl.tensor) -> tl.tensor:
     return a >> tl.where((by >= 0) & (by < 64), by, 63)
 
 
+# ---- products
+
+
+@triton.jit
+def prefetch(pointers: tl.tensor) -> None:
+    tl.inline_asm_elementwise("prefetch.global.L2 [$1]; mov.u32 $0, 0;", "=r,l", [pointers], tl.int32, False, 1)
+
+
 # ---- attention
 
 

@@ -16,10 +16,10 @@ from lampwork.ir import kernel
 from lampwork.ir.kernel import Launch
 from lampwork.ir.sizes import Size, Symbol, estimate, maximum, minimum, product
 from lampwork.schedule.nests import nests
+from lampwork.targets.triton.attention_launches import Shapes
 from lampwork.targets.triton.emitter import attention, loops, products, syntax
 from lampwork.targets.triton.emitter.loops import Body
 from lampwork.targets.triton.emitter.syntax import Code
-from lampwork.targets.triton.emitter.tokens import Shapes
 from lampwork.targets.triton.hardware import Hardware
 
 HEADER = """import triton
@@ -120,7 +120,8 @@ class KernelWriter:
     def _source(self, kind: str, body: Body, parameters: dict[str, tuple[str, bool]], contracts: bool) -> KernelSource:
         # The next kernel may start once this one runs, and waits in the same way until this one has ended.
         ordering = ["    gdc_wait()", "    gdc_launch_dependents()"] * self.hardware.starts_kernels_early
-        text = "\n".join([f"({', '.join(parameters)}):", *ordering, *body.code.lines, ""])
+        lines, early = body.code.lines, body.code.early_lines
+        text = "\n".join([f"({', '.join(parameters)}):", *lines[:early], *ordering, *lines[early:], ""])
         types, is_aligned = (tuple(one[n] for one in parameters.values()) for n in (0, 1))
         settings = types, is_aligned, body.tile.warps, body.tile.stages, contracts
         name = f"lw_{kind}_{hashlib.sha256(repr((text, settings)).encode()).hexdigest()[:8]}"

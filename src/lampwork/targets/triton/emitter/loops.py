@@ -190,8 +190,9 @@ def _require(writer: TermWriter, place: int) -> None:
     flag = code.let(f"tl.broadcast_to(flag, {list(shape)})") if shape else "flag"
     failed = code.variable(f"{all_of(*(one.mask for one in lanes), f'({holds} == 0)')}", "failed")
     if details and lanes:
-        first = f"tl.reduce(tl.where({failed}, {lanes[-1].index}, {code.size(_extent(writer.loops.axes))}), 1, lesser, keep_dims=True)"
-        failed = code.variable(f"{failed} & ({lanes[-1].index} == {first})", "failed")
+        places = f"tl.where({failed}, {lanes[-1].name}, {code.size(_extent(writer.loops.axes))})"
+        first = f"tl.reduce({places}, 1, lesser, keep_dims=True)"
+        failed = code.variable(f"{failed} & ({lanes[-1].name} == {first})", "failed")
     failed = code.variable(f"tl.load({flag}, {failed}, other=1, volatile=True) == 0", "failed")
     barrier = ["tl.debug_barrier()"] * bool(details)
     code.line(

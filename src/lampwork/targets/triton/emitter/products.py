@@ -22,12 +22,14 @@ from lampwork.targets.triton.tiles import Tile, ceiling
 _FIRST_OWN_AXIS = 900
 """Past the numbers of any epilogue's."""
 _LARGEST_TILE_WITH_EARLY_LOADS = 2048
+_CACHE_LINE, _MOST_PREFETCHED_BYTES = 128, 16 << 20
 
 
 class Factor(NamedTuple):
     operand: Strided
-    index: Sequence[Size]
-    """Any coordinate that is out of range gives a zero."""
+    at: Sequence[Size]
+    padded: int = 0
+    """How many of its last coordinates may be out of range, which gives a zero."""
 
 
 class Product(NamedTuple):
@@ -38,6 +40,8 @@ class Product(NamedTuple):
     epilogue: Loops
     place: tuple[Size, Size, Size]
     """The epilogue's coordinates."""
+    is_depthwise: bool = False
+    """Whether the left factor differs from column to column."""
 
     @property
     def rows(self) -> Size:
@@ -70,17 +74,16 @@ def _of_convolution(body: kernel.Convolution) -> Product:
     channel, *tap = unflatten(step, tuple(window), (1, 2, 3, 0) if body.weight.strides[1] == 1 else None)
     geometry = zip(position, tap, body.stride, body.padding, body.dilation, strict=True)
     read = [at * stride - margin + place * gap for at, place, stride, margin, gap in geometry]
-    left = Factor(body.image, (image, column if is_depthwise else group * window[0] + channel, *read))
+    left = Factor(body.image, (image, column if is_depthwise else group * window[0] + channel, *read), len(read))
     column = group * each + column
     place = (0, row, column) if body.channels_last else (image, column, row - image * product(body.out_size))
-    return Product(axes, left, Factor(body.weight, (column, channel, *tap)), body.epilogue, place)
+    return Product(axes, left, Factor(body.weight, (column, channel, *tap)), body.epilogue, place, is_depthwise)
 
 
 def write_product(code: Code, problem: Product, expected_rows: int, hardware: Hardware) -> Body:
     batch, row, column, depth = problem.axes
     sizes = estimate(batch.extent), expected_rows, estimate(column.extent), tiles.expected(depth.extent)
-    is_depthwise = column in axes_of(_address(problem.left))
-    if is_depthwise:
+    if problem.is_depthwise:
         tile = tiles.for_depthwise(*sizes[1:3])
     elif row.extent == 1:
         tile = tiles.for_one_row(sizes[0], *sizes[2:], stride_along(_address(problem.right), depth) == 1, hardware)
@@ -99,19 +102,35 @@ def write_product(code: Code, problem: Product, expected_rows: int, hardware: Ha
         index = code.let(code.index("0") if at == 0 else code.size(at), "i")
         writer.bind([axis], Lanes(index, shape_of(lanes), all_of(*(one.mask for one in lanes))))
 
-    terms = problem.epilogue.terms
+    if hardware.starts_kernels_early:
+        _prefetch_weight(writer, problem, tile)
+    code.early_lines, terms = len(code.lines), problem.epilogue.terms
     if tile.rows * tile.columns <= _LARGEST_TILE_WITH_EARLY_LOADS:  # their latency then hides behind the main loop
         for place, term in enumerate(terms):
             if isinstance(term, kernel.Load) and not term.operands:
                 writer.value(place)
-    total = (_sum_of_products if is_depthwise or row.extent == 1 else _sum_of_dots)(writer, problem, tile)
+    total = (_sum_of_products if problem.is_depthwise or row.extent == 1 else _sum_of_dots)(writer, problem, tile)
     writer.given = {place: total for place, term in enumerate(terms) if isinstance(term, kernel.TileValue)}
     writer.store(len(terms) - 1)
     return Body(code, batch.extent * down * across, tile)
 
 
 def _address(factor: Factor) -> Size:
-    return factor.operand.offset + dot(factor.index, factor.operand.strides)
+    return factor.operand.offset + dot(factor.at, factor.operand.strides)
+
+
+def _prefetch_weight(writer: TermWriter, problem: Product, tile: Tile) -> None:
+    """While the kernel before this one ends, the memory would otherwise be idle."""
+    code, (batch, row, column, depth), operand = writer.code, problem.axes, problem.right.operand
+    address, in_a_line = _address(problem.right), _CACHE_LINE // operand.dtype.itemsize
+    if stride_along(address, depth) != 1 or not isinstance(depth.extent, int) or batch.extent != 1:
+        return
+    room = min(_MOST_PREFETCHED_BYTES // _CACHE_LINE // max(estimate(column.extent), 1), 1024 // tile.columns)
+    lines = tiles.power_of_two(min(depth.extent // in_a_line, room) + 1) // 2
+    if lines and estimate(row.extent) <= 8 * tile.rows:
+        start, mask = code.size(substitute(address, {depth: 0})), writer.lanes[column].mask
+        start = f"tl.where({mask}, {start}, 0)" if mask else start
+        code.line(f"prefetch(p{operand.buffer} + {start} + tl.arange(0, {lines}){DOWN} * {in_a_line})")
 
 
 def _common_dtype(problem: Product) -> torch.dtype:
@@ -120,12 +139,11 @@ def _common_dtype(problem: Product) -> torch.dtype:
 
 def _load(writer: TermWriter, factor: Factor, depth: Axis, shape: Sequence[int], dtype: torch.dtype) -> str:
     code, address = writer.code, _address(factor)
-    mentioned = sorted({depth, *(axis for at in factor.index for axis in axes_of(at))})
+    mentioned = sorted({depth, *(axis for at in factor.at for axis in axes_of(at))})
     masks = [writer.lanes[axis].mask for axis in mentioned]
-    for at, extent in zip(factor.index, factor.operand.shape, strict=True):
-        if len(factor.index) == 5 and not any(at is one for one in factor.index[:2]):
-            masks += [] if at_most(0, at) else [f"({code.size(at)} >= 0)"]
-            masks += [] if at_most(at + 1, extent) else [f"({code.size(at)} < {code.size(extent)})"]
+    for at, extent in list(zip(factor.at, factor.operand.shape, strict=True))[len(factor.at) - factor.padded :]:
+        masks += [] if at_most(0, at) else [f"({code.size(at)} >= 0)"]
+        masks += [] if at_most(at + 1, extent) else [f"({code.size(at)} < {code.size(extent)})"]
     # Apart, so that the first sum is made once, outside the loop.
     start = substitute(address, {depth: 0})
     pointer = f"p{factor.operand.buffer} + {code.size(start)} + {code.size(address - start)}"
@@ -157,7 +175,7 @@ def _sum_of_products(writer: TermWriter, problem: Product, tile: Tile) -> str:
     height = max(tile.rows, tile.depth)
     total = code.variable(full(0, torch.float32, (height, tile.columns)), "total")
     with code.block(f"for step in range(0, {code.size(depth.extent)}, {tile.depth})"):
-        is_tap = tile.depth == 1
+        is_tap = problem.is_depthwise
         writer.bind(
             [depth], Lanes(code.let(code.index("step"))) if is_tap else writer.span("step", depth.extent, height, DOWN)
         )

@@ -76,6 +76,8 @@ class Code:
         self.is_wide = is_wide
         """Whether addresses may need 64 bits."""
         self.lines: list[str] = []
+        self.early_lines = 0
+        """How many of them use no result of an earlier kernel, and so may run before it has ended."""
         self.symbols: set[Symbol] = set()
         self.axes: dict[Axis, str] = {}
         """The variable that holds each coordinate."""

@@ -25,7 +25,7 @@ _PAST_ANY_POSITION = 1 << 62
 class Lanes(NamedTuple):
     """A coordinate, on a tile."""
 
-    index: str
+    name: str
     shape: tuple[int, ...] = ()
     mask: str | None = None
     """Which of its values are in range."""
@@ -50,8 +50,9 @@ class TermWriter:
         """Gives some axes their coordinates, from one that counts through them all."""
         extents = tuple(axis.extent for axis in axes)
         flat = Axis(-1, product(extents))
-        self.code.axes[flat] = lanes.index
-        for axis, coordinate in zip(axes, unflatten(flat.expr, extents), strict=True):
+        self.code.axes[flat] = lanes.name
+        coordinates = (flat.expr,) if len(axes) == 1 else unflatten(flat.expr, extents)
+        for axis, coordinate in zip(axes, coordinates, strict=True):
             text = self.code.index("0") if coordinate == 0 else self.code.size(coordinate)
             self.code.axes[axis], self.lanes[axis] = self.code.let(text, "i"), lanes
 
@@ -167,7 +168,7 @@ class TermWriter:
             value = code.let(operations.cast(self.value(operand), source, dtype))
             value = code.let(f"{value} * {value}") if fold.reduction == "sum_of_squares" else value
             updated = [code.new_name("next") for _ in totals]
-            step = [value, f"{lanes.index}.to(tl.int64)"][: len(totals)]
+            step = [value, f"{lanes.name}.to(tl.int64)"][: len(totals)]
             code.line(f"{', '.join(updated)} = {function}({', '.join(totals + step)})")
             for total, new in zip(totals, updated, strict=True):
                 code.line(f"{total} = " + (f"tl.where({lanes.mask}, {new}, {total})" if lanes.mask else new))

@@ -1,44 +1,25 @@
 """Which tokens a program of attention has, and which it must visit.
 
 A program has a tile of queries and steps through keys, or the reverse. Each side is some variables of the kernel, whose
-names begin with `q` or `k`: the vectors `_token` and `_valid`, and for queries `_head`. The heads that share a key's head
-are neighbouring rows, so that they read each key once.
+names begin with `q` or `k`: the vectors `_token` and `_valid`, and for queries `_head`. The heads that share a key's
+head are neighbouring rows, so that they read each key once.
 """
 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple, Protocol, TypeAlias
+from typing import Literal, Protocol, TypeAlias
 
 from lampwork.ir import kernel
 from lampwork.ir.attention import UNLIMITED, Neighborhood
 from lampwork.ir.indexing import dense_strides
 from lampwork.ir.sizes import Size, estimate, product
+from lampwork.targets.triton.attention_launches import Shapes
 from lampwork.targets.triton.emitter.syntax import Code, all_of
 from lampwork.targets.triton.tiles import Tile, ceiling, expected
 
 Side: TypeAlias = Literal["q", "k"]
 _FARTHEST = 1 << 29
-
-
-class Shapes(NamedTuple):
-    batch: Size
-    heads: Size
-    key_heads: Size
-    queries: Size
-    keys: Size
-
-    @classmethod
-    def of(cls, body: kernel.Attention) -> Shapes:
-        named = dict(body.operands)
-        (batch, heads, queries, _), (_, key_heads, keys, _) = named["query"].shape, named["key"].shape
-        return cls(
-            batch, heads, key_heads, queries, keys * (named["block_table"].shape[1] if "block_table" in named else 1)
-        )
-
-    @property
-    def group(self) -> Size:
-        return self.heads // self.key_heads
 
 
 class Tokens(Protocol):
@@ -49,7 +30,7 @@ class Tokens(Protocol):
         """From the variable `tile`. It also sets `_stored`, the tokens that have results."""
 
     def write_loops(self) -> Iterator[bool]:
-        """Yields inside each loop over the other side, and says whether it may meet pairs that do not see each other."""
+        """Yields inside each loop over the other side: whether that may meet pairs that do not see each other."""
 
     def seen(self, q: str, k: str) -> str | None:
         """The mask of those that do. `q` and `k` turn each side's vectors the right way."""
@@ -69,7 +50,7 @@ class InLine:
         self.tokens = {"q": self.shapes.queries, "k": self.shapes.keys}
         self.rows_each: dict[Side, Size] = {"q": self.shapes.group, "k": 1}
         self.offsets = {"q": self.named.get("query_offsets"), "k": self.named.get("key_offsets")}
-        self.sequences = self.offsets["q"] and self.offsets["q"].shape[0] - 1
+        self.sequences = None if self.offsets["q"] is None else self.offsets["q"].shape[0] - 1
 
     def tiles(self) -> Size:
         """Packed sequence s starts at the tile `its first row // height + s`, so no length need be known here."""

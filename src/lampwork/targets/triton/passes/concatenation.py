@@ -65,6 +65,6 @@ def _stretched(piece: Value, corner: Shape, shape: Shape, rewriter: Rewriter) ->
         return at if length == whole else (at + -start % length) % length
 
     index = tuple(map(wrapped, coordinates(shape), corner, piece.shape, shape))
-    if isinstance(piece.node, nodes.View):
-        piece, index = piece.node.operands[0], compose(piece.node.index, index)
+    if isinstance(view := piece.node, nodes.View):
+        piece, index = view.operands[0], compose(view.index, index)
     return rewriter.view(piece, shape, index)
