@@ -53,3 +53,11 @@ def test_bad_input():
         lw.time_kernels(torch.ones(2))
     with pytest.raises(ValueError, match="repeats"):
         lw.time_kernels(print, repeats=0)
+
+
+def test_a_kernel_in_a_loop_counts_for_each_step():
+    compiled, x = lw.compile(torch.nn.RNN(8, 64).requires_grad_(False)), torch.randn(11, 1, 8)
+    kernels = lw.time_kernels(lambda: compiled(x), repeats=1).kernels
+    assert [(one.launches, one.operations) for one in kernels if one.shape == (1, 1, 64, 64)] == [
+        (11, 11 * 2 * 64 * 64)
+    ]

@@ -32,7 +32,14 @@ class TimedRun(NamedTuple):
     workload: Workload
     slots: array[int]
     nanoseconds: array[int]
-    """The time that each launch took."""
+    """The time that each launch took, and then how often each ran."""
+
+    @property
+    def launches(self) -> Iterator[tuple[int, int, int]]:
+        """The job, nanoseconds and repeats of each that ran. Those of a frozen program's preparation do not."""
+        jobs = self.workload.launches
+        found = zip(jobs, self.nanoseconds, self.nanoseconds[len(jobs) :], strict=False)
+        return ((job, taken, max(repeats, 1)) for job, taken, repeats in found if taken)  # older packages do not count
 
 
 _timed_runs: ContextVar[list[TimedRun] | None] = ContextVar("lampwork_timed_runs", default=None)
@@ -141,7 +148,7 @@ class Program:
         workload = self.script.workload
         if self.placed or not (self.library and workload.launches):
             return self._enter
-        timed_runs.append(TimedRun(workload, frame.slots, array("q", [0] * len(workload.launches))))
+        timed_runs.append(TimedRun(workload, frame.slots, array("q", [0, 0] * len(workload.launches))))
         return self.library.timer(timed_runs[-1].nanoseconds)
 
     def _preparation(self) -> Prepare:

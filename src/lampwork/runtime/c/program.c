@@ -120,6 +120,12 @@ static int64_t now(void) {
     return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
 }
 
+static void note_time(int64_t *nanoseconds, int64_t launch, int64_t taken) {
+    const lw_stage *last = lw_this_program.stages + lw_this_program.stage_count - 1;
+    nanoseconds[launch] += taken;
+    nanoseconds[last->first_launch + last->launches + launch]++;
+}
+
 /* Threads wait for each other's tasks, so when they stop, all of them finish the launches that any has begun. */
 static bool may_begin(region *region, int launch, int64_t *last_look) {
     if (last_look && now() - *last_look > NANOSECONDS_BETWEEN_LOOKS) {
@@ -152,7 +158,7 @@ static void walk(void *argument) {
         const int64_t start = frame->nanoseconds && index == 0 ? now() : 0;
         launch->kernel(&thread, &(lw_call){frame->slots, lw_this_program.buffers + launch->first_buffer, launch->check});
         if (launch->barrier || frame->nanoseconds) lw_barrier(&thread);
-        if (start) frame->nanoseconds[launch - lw_this_program.launches] += now() - start;
+        if (start) note_time(frame->nanoseconds, launch - lw_this_program.launches, now() - start);
         /* A late thread may see a later check's failure, but the others may be waiting for its tasks before that. */
         if (launch->check && launch->check == __atomic_load_n(&frame->slots[LW_STATUS_SLOT].size, __ATOMIC_RELAXED))
             return;

@@ -44,7 +44,8 @@ LW_EXPORT int lw_run(const lw_host *host, void *context, lw_slot *slots, int thr
 /* A frozen program takes, after its tensors, memory for its constants. This fills that in, from the weights alone. */
 LW_EXPORT int lw_prepare(const lw_host *host, void *context, lw_slot *slots, int threads);
 
-/* `lw_run` with a barrier after every launch, whose time is added to its element of `nanoseconds`. */
+/* `lw_run` with a barrier after every launch, whose time is added to its element of `nanoseconds`. As many elements
+ * follow, which count how often each ran. */
 LW_EXPORT int lw_run_timed(int64_t *nanoseconds, const lw_host *host, void *context, lw_slot *slots, int threads);
 
 /* For calls that repeat their sizes, in a program that has no loop and takes none from data.

@@ -99,13 +99,13 @@ def time_kernels(call: Callable[[], Any], *, repeats: int = 10) -> KernelTimes:
 def _tally(timed_runs: list[TimedRun]) -> dict[tuple[Any, ...], list[float]]:
     """The seconds of each launch, by its kernel, line, shape, operations and bytes."""
     seconds = defaultdict(list)
-    for workload, slots, nanoseconds in timed_runs:
+    for run in timed_runs:
+        workload, slots, _ = run
         values: Any = {symbol: slots[slot] for symbol, slot in workload.symbols}
         keys = []
         for job in workload.jobs:
             *shape, operations, size = (evaluate(one, values) for one in (*job.shape, job.operations, job.bytes))
             keys.append((job.kernel, job.line, tuple(shape), operations, size))
-        for number, taken in zip(workload.launches, nanoseconds, strict=True):
-            if taken:  # those of a frozen program's preparation do not run
-                seconds[keys[number]].append(taken / 1e9)
+        for number, taken, repeats in run.launches:
+            seconds[keys[number]] += [taken / 1e9 / repeats] * repeats
     return seconds
