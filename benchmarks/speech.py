@@ -26,7 +26,7 @@ class Transcriber(nn.Module):
         spectrum = torch.stft(waveform, len(self.window), self.hop, window=self.window, return_complex=True)
         power = torch.view_as_real(spectrum)[:, :, :-1].square().sum(-1)
         levels = (self.filters @ power).clamp(min=1e-10).log10()
-        return (torch.maximum(levels, levels.amax() - 8) + 4) / 4
+        return (torch.maximum(levels, levels.max() - 8) + 4) / 4
 
     def forward(self, waveform: Tensor) -> Tensor:
         encoded = self.whisper.get_encoder()(self.features(waveform))
