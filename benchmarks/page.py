@@ -17,6 +17,7 @@ PEERS = "onnxruntime,openvino"
 RUNS = {
     "inference": f"compare --engines inductor,{PEERS},lampwork",
     "untuned": f"compare --engines {PEERS},lampwork --skip-cold --workloads distilbert,t5,dinov2,convnext,mobilenet",
+    "libraries": f"compare --engines {PEERS},lampwork --skip-cold --rounds 2 --workloads lstm,lstm-16,experts,speech",
     "training": "compare --engines inductor,lampwork --skip-cold --workloads bert-train,resnet-train --rounds 2",
     "int8": "int8",
     "accuracy": "accuracy",
@@ -43,7 +44,8 @@ def main(
         module, *arguments = (word.format(llama_bench=llama_bench) for word in command.split())
         if not (path := folder / name / f"{module}.json").exists():
             subprocess.run(
-                [sys.executable, "-m", f"benchmarks.{module}", *arguments, "--output", path.parent], check=True
+                [sys.executable, "-m", f"benchmarks.{module}", *arguments, "--output", path.parent],
+                check=name != "libraries",
             )
         results[name] = json.loads(path.read_text())
     page = (HERE / "page.md").read_text().format(machine=heading(results["inference"]["machine"]), **results)

@@ -118,6 +118,7 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
     "esm": {"vocab_size": 300, "pad_token_id": 1},
+    "mobilevit": {"initializer_range": 0.2},  # with the default its results are subnormal, and eager's are noise
     "yolos": {"image_size": [64, 64]},
     **{name: {"embed_dim": 16, "depths": [2, 2], "num_heads": [2, 2], "window_size": 4} for name in ("swin", "swinv2")},
     **{

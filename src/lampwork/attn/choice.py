@@ -20,8 +20,6 @@ BACKENDS: dict[str, AttentionBackend] = {
     "sdpa": sdpa.BACKEND,
     "reference": reference.BACKEND,
 }
-_DENSE = {Feature[name] for name in ("CAUSAL", "TOP_LEFT", "GROUPED_HEADS", "VALUE_DIM", "MASK", "GRADIENTS")}
-"""What torch has kernels of its own for on a GPU. For anything else it is given a mask, and computes every pair."""
 
 
 def attention_backends() -> dict[str, str | None]:
@@ -60,11 +58,13 @@ def forget_verdicts() -> None:
 
 
 def _preferred(needs: Needs) -> Iterator[str]:
-    """Yields the backends in order of preference, lazily, since NATTEN must be imported to find its rank."""
+    """Yields the backends in order of preference, lazily, since NATTEN must be imported to find its rank.
+
+    `triton` must be asked for by name, until it has been tested on a real GPU.
+    """
     if needs.device.type == "cuda":
         yield "flash3"
         yield from ("natten", "flash2") if natten.has_tuned_kernel(needs) else ("flash2", "natten")
-        yield from ("sdpa", "triton") if _DENSE.issuperset(needs.features) else ("triton",)
     else:
         yield "native"
     yield from ("sdpa", "reference")

@@ -26,6 +26,16 @@ from lampwork.ir.indexing import Index, dense_strides, memory_order
 from lampwork.ir.sizes import Shape, Size, Symbol, product
 
 Reduction = Literal["sum", "sum_of_squares", "product", "maximum", "minimum", "argmax", "argmin"]
+COMBINERS: dict[Reduction, str] = {
+    "sum": "add",
+    "sum_of_squares": "add",
+    "product": "mul",
+    "maximum": "maximum",
+    "minimum": "minimum",
+    "argmax": "maximum",
+    "argmin": "minimum",
+}
+"""The primitive that takes each step of a reduction."""
 
 _WIDEST_PANEL = 32
 

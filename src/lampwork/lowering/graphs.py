@@ -28,7 +28,7 @@ _ITEM, _COPY, _TO_COPY, _VIEW_AS_REAL = map(aten.find, ("_local_scalar_dense", "
 
 
 class Fallback(NamedTuple):
-    """A call that is left to torch. Draws, collectives and transfers are not counted, since only torch can make them."""
+    """A call that is left to torch. Draws, collectives and transfers are not counted: only torch can make them."""
 
     operator: str
     origin: SourceLine | None

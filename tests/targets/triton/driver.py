@@ -1,6 +1,6 @@
 """A stand-in for CUDA's driver. It checks each launch against the cubin, and has the interpreter run the kernel.
 
-A graph's kernels run in the order that is furthest from the program's, so that a missing dependence gives a wrong answer.
+A graph's kernels run in the order furthest from the program's, so that a missing dependence gives a wrong answer.
 """
 
 import ctypes

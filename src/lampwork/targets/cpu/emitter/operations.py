@@ -103,17 +103,6 @@ def is_slow_on_scalars(primitive: str, dtype: torch.dtype) -> bool:
     return dtype == torch.float32 and primitive in _VECTOR_FUNCTIONS
 
 
-COMBINERS: dict[Reduction, str] = {
-    "sum": "add",
-    "sum_of_squares": "add",
-    "product": "mul",
-    "maximum": "maximum",
-    "minimum": "minimum",
-    "argmax": "maximum",
-    "argmin": "minimum",
-}
-
-
 def identity(primitive: str, dtype: torch.dtype) -> str:
     """The value that a combining primitive leaves its other operand alone for."""
     if primitive in ("add", "mul"):

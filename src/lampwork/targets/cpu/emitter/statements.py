@@ -13,6 +13,7 @@ import torch
 from lampwork.ir import kernel
 from lampwork.ir.indexing import flatten
 from lampwork.ir.kernel import Term
+from lampwork.ir.nodes import COMBINERS
 from lampwork.ir.primitives import FLOATS, HALVES
 from lampwork.ir.sizes import Axis, Size
 from lampwork.targets.cpu.emitter import operations, syntax
@@ -206,7 +207,7 @@ class Statements:
 
     def scalar_fold(self, place: int, term: kernel.Fold) -> None:
         total, value, dtype = f"a{place}", f"v{term.operands[0]}", self.terms[term.operands[0]].dtype
-        primitive = operations.COMBINERS[term.reduction]
+        primitive = COMBINERS[term.reduction]
         kept = torch.float64 if primitive == "add" and dtype in FLOATS else dtype
         self.out.line(f"{VALUE_TYPES[kept]} {total} = {operations.identity(primitive, kept)};")
         if term.reduction in ("argmax", "argmin"):

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 import torch
 
-from lampwork.ir.nodes import Reduction
 from lampwork.ir.primitives import FLOATS, INTEGERS
 from lampwork.targets.triton.emitter.syntax import TYPES
 
@@ -40,16 +39,6 @@ _BOOL = _COMMON | {
     **dict.fromkeys(("add", "maximum"), "{} | {}"),
     **dict.fromkeys(("mul", "minimum"), "{} & {}"),
     "not": "{} == 0",
-}
-
-COMBINERS: dict[Reduction, str] = {
-    "sum": "add",
-    "sum_of_squares": "add",
-    "product": "mul",
-    "maximum": "maximum",
-    "minimum": "minimum",
-    "argmax": "maximum",
-    "argmin": "minimum",
 }
 
 

@@ -11,6 +11,7 @@ import torch
 from lampwork.ir import kernel
 from lampwork.ir.indexing import unflatten
 from lampwork.ir.kernel import Fold, Indexed, Loops
+from lampwork.ir.nodes import COMBINERS
 from lampwork.ir.primitives import widened
 from lampwork.ir.sizes import Axis, Size, axes_of, product
 from lampwork.schedule.nests import needed_loops
@@ -150,7 +151,7 @@ class TermWriter:
 
     def _fold(self, place: int, fold: Fold) -> str:
         code, (operand,), width = self.code, fold.operands, self.tiled_folds.get(place)
-        source, primitive = self.terms[operand].dtype, operations.COMBINERS[fold.reduction]
+        source, primitive = self.terms[operand].dtype, COMBINERS[fold.reduction]
         dtype = fold.dtype if fold.is_wide else source
         if _is_empty(fold):
             return full(operations.identity(primitive, fold.dtype), fold.dtype)

@@ -9,6 +9,7 @@ import torch
 
 from lampwork.ir import nodes
 from lampwork.ir.indexing import coordinates, unflatten
+from lampwork.ir.nodes import COMBINERS
 from lampwork.ir.sizes import estimate, minimum, product
 from lampwork.ir.views import strides_in_place
 from lampwork.schedule.rewriter import Rewriter, rewrites
@@ -36,7 +37,7 @@ def split_reductions(node: nodes.Reduce, rewriter: Rewriter) -> None:
     place, is_even = part * each + step, each * parts == length
     cut = rewriter.view(operand, shape, (*outer, *unflatten(place if is_even else minimum(place, length - 1), reduced)))
     if not is_even:
-        neutral = operations.identity(operations.COMBINERS[node.reduction], operand.dtype)
+        neutral = operations.identity(COMBINERS[node.reduction], operand.dtype)
         bounds = (
             rewriter.add(nodes.Iota(place), (), torch.int64, shape),
             rewriter.add(nodes.Iota(length), (), torch.int64, ()),
