@@ -63,7 +63,7 @@ class _Call:
         self.leading, self.unit = (rows, tokens, heads), math.gcd(dim, value_dim, _VECTOR)
         is_paged = problem.block_table is not None
         keys = (self.vary("pages", pages), page_size) if is_paged else (rows, self.vary("keys", page_size))
-        operands = [self.vectors("q", query, (*self.leading, dim))]
+        operands: list[Operand | None] = [self.vectors("q", query, (*self.leading, dim))]
         operands += (self.vectors(name, x, (*keys, key_heads, x.shape[3])) for name, x in (("k", key), ("v", value)))
 
         width = self.vary("width", indices[2].shape[1], 64) if is_paged else 0  # type: ignore[union-attr]
@@ -72,7 +72,7 @@ class _Call:
         count = rows if problem.query_offsets is None else self.vary("sequences", len(problem.query_offsets) - 1, 8)
         offsets = 0 if problem.query_offsets is None else self.vary("offsets", len(problem.query_offsets), 9)
         shapes = (offsets,), (offsets,), (count, width), (count,)
-        operands += (self.dense(x, shape) for x, shape in zip(indices, shapes, strict=True))  # type: ignore[arg-type, misc]
+        operands += (self.dense(x, shape) for x, shape in zip(indices, shapes, strict=True))
 
         grid = [self.vary(f"side{n}", x, power_of_two(x)) if n % 5 == 0 else x for n, x in enumerate(problem.grid)]
         options = problem.factor, problem.softcap, problem.causal, tuple(problem.window), tuple(grid), "triton"

@@ -98,7 +98,7 @@ def time_kernels(call: Callable[[], Any], *, repeats: int = 10) -> KernelTimes:
 
 def _tally(timed_runs: list[TimedRun]) -> dict[tuple[Any, ...], list[float]]:
     """The seconds of each launch, by its kernel, line, shape, operations and bytes."""
-    seconds = defaultdict(list)
+    seconds: defaultdict[tuple[Any, ...], list[float]] = defaultdict(list)
     for run in timed_runs:
         workload, slots, _ = run
         values: Any = {symbol: slots[slot] for symbol, slot in workload.symbols}
