@@ -177,7 +177,7 @@ def test_what_inductor_cannot_do_is_refused_by_name(tmp_path):
         export(lambda x: ops.same(x) + 1, (torch.ones(3),), tmp_path)
     with pytest.raises(lw.PackageError, match="only the native backend.* quantize"):
         export(torch.sin, (torch.ones(3),), tmp_path, quantize="int8")
-    with pytest.raises(ValueError, match="built by the native backend or by inductor, not by 'eager'"):
+    with pytest.raises(ValueError, match="built by the native backend, by triton or by inductor, not by 'eager'"):
         lw.export(torch.sin, (torch.ones(3),), path=tmp_path / "model.lwp", backend="eager")
     with pytest.raises(lw.PackageError, match="on the CPU and one CUDA device, not on meta"):
         lw.export(torch.sin, (torch.ones(3, device="meta"),), path=tmp_path / "model.lwp")

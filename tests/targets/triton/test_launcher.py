@@ -78,8 +78,8 @@ def test_a_repeated_call_is_a_graph_that_follows_its_arguments(driver):
     assert driver.calls["launch"] == 2 * kernels
 
     lw.reset()
-    assert_close(lw.compile(branches, fullgraph=True)(*calls[1]), branches(*calls[1]))
-    assert lw.counters.traces == 1
+    with lw.counters.expect(traces=0):
+        assert_close(lw.compile(branches, fullgraph=True)(*calls[1]), branches(*calls[1]))
 
 
 @pytest.mark.usefixtures("steady_addresses")

@@ -11,6 +11,7 @@ import functools
 import json
 import multiprocessing
 import runpy
+import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -34,10 +35,19 @@ def compile_kernel(target: GPUTarget, path: Path) -> None:
         "sanitize_overflow": False,
     }
     compiled = triton.compile(source, target, options)
+    if "tl.dot" in path.read_text() and _spills(compiled.asm["cubin"], path.with_suffix(".cubin")):
+        # ptxas may spill so that more programs fit, but what limits a product's programs is shared memory.
+        compiled = triton.compile(source, target, options | {"maxnreg": min(255, 2048 // settings["warps"])})
     assert not (compiled.metadata.global_scratch_size or compiled.metadata.profile_scratch_size)
     path.with_suffix(".cubin").write_bytes(compiled.asm["cubin"])
     path.with_suffix(".ptx").write_text(compiled.asm["ptx"])
     path.with_suffix(".shared").write_text(str(compiled.metadata.shared))
+
+
+def _spills(cubin: bytes, path: Path) -> bool:
+    path.write_bytes(cubin)
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", str(path)]
+    return b" STACK:0 " not in subprocess.run(command, capture_output=True, check=True).stdout
 
 
 def main(capability: int, processes: int) -> None:

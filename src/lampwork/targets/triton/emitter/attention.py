@@ -33,9 +33,11 @@ def write_attention(code: Code, body: kernel.Attention, expected_rows: int, hard
     if not isinstance(body, kernel.AttentionBackward):
         batch = estimate(shapes.batch * shapes.key_heads)
         tile = tiles.for_attention(batch, expected_rows, keys, dim, itemsize, hardware)
-        return _Attention(
-            code, body, "q", tile._replace(rows=min(tile.rows, 64)) if body.pattern.grid else tile
-        ).forward()
+        if body.pattern.grid:
+            tile = tile._replace(rows=min(tile.rows, 64))
+        elif "key_offsets" in named and tile.rows * dim > 8192 and hardware.capability < 90:
+            tile = tile._replace(columns=min(tile.columns, 32))  # the bounds of a sequence take the last registers
+        return _Attention(code, body, "q", tile).forward()
     if "grad_query" in dict(body.results):
         return _Attention(
             code, body, "q", tiles.for_attention_gradients(expected_rows, keys, dim, itemsize)
