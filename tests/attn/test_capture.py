@@ -10,7 +10,7 @@ import torch
 
 import lampwork as lw
 from lampwork.attn import capture
-from lampwork.attn.backends import flash, natten
+from lampwork.attn.backends import flash, natten, triton
 from lampwork.runtime.replay import by_size, cuda_recorder
 from lampwork.runtime.replay.cuda_device import Gpu
 from tests.attn import oracle
@@ -61,6 +61,9 @@ def gpu(backend, monkeypatch):
         module = OWN_LIBRARIES[backend.name].module
         for name, function in inspect.getmembers(module, inspect.isfunction):
             monkeypatch.setattr(module, name, cuda.kernel(function))
+    if backend.name == "triton":  # the stand-in does not see what Triton's interpreter does
+        program = triton._program
+        monkeypatch.setattr(triton, "_program", lambda *described: cuda.kernel(program(*described).__call__))
     return Gpu(torch.device("cpu"), cuda)
 
 

@@ -246,7 +246,7 @@ def shapes_changed_in_place(x):
 )
 @slow_with_inductor
 def test_what_passes_between_pieces(function, engine, device):
-    left_to_torch = another_operator_inside_a_piece if engine.backend == "native" else views_and_writes
+    left_to_torch = views_and_writes if engine.backend == "inductor" else another_operator_inside_a_piece
     assert_serves(function, strict=function is not left_to_torch, device=device)
 
 
