@@ -7,22 +7,21 @@ import math
 import re
 import types
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import sympy
 import torch
 from torch import fx
 from torch._dynamo import pgo, utils
-from torch._dynamo.source import AttrSource
-from torch._dynamo.variables import builder
-from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch._dynamo.source import AttrSource, TensorProperty, TensorPropertySource
+from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from lampwork.frontend.dynamo.fixes import ones
-from lampwork.frontend.dynamo.fixes.hooks import value_at
+from lampwork.frontend.dynamo.fixes.hooks import around, current_frame, value_at
 from lampwork.frontend.dynamo.guided_trace import GuidedTrace, entry_of
 from lampwork.frontend.dynamo.size_records import Guidance, SizeKeeper
 from lampwork.support.pytorch import aten
@@ -98,38 +97,34 @@ class SizeHistory:
             return self._arguments.setdefault(source, argument)
         return pgo.FrameStateSizeEntry()
 
-    @contextlib.contextmanager
-    def _sharing_among_siblings(self) -> Iterator[None]:
+    def _sharing_among_siblings(self) -> contextlib.AbstractContextManager[None]:
         """Gives `layers[i].length` one symbol for all `i` while they vary alike, so that layers share their kernels."""
-        wrap_tensor, wrap_number = builder.wrap_to_fake_tensor_and_record, builder.VariableBuilder.wrap_symint
-        firsts: dict[tuple[Any, ...], torch.SymInt] = {}
+        firsts: dict[tuple[Any, ...], Any] = {}
 
-        def share(tx: Any, source: Any, sizes: Sequence[Any]) -> None:
-            match = _SOURCE.fullmatch(source.name) if source and source.name in self._arguments else None
-            for dim, size in enumerate(sizes):
-                if match and isinstance(size, torch.SymInt) and size.node.has_hint():
-                    family: tuple[Any, ...] = match["position"], match["name"], _INNER_INDEX.sub("[]", match["rest"])
-                    # Layers of another class, such as those with a sliding window, are alike only by chance.
-                    owner = source.base if isinstance(source, AttrSource) else None
-                    family += (owner and type(value_at(tx.output, owner)),)
-                    key = size.node.shape_env, family, dim, size.node.hint, self._arguments[source.name].history()
-                    bool(size == firsts.setdefault(key, size))  # asking adds the guard, and joins the symbols
+        def create(
+            original: Callable[..., Any], shape_env: ShapeEnv, value: Any, source: Any, *rest: Any, **options: Any
+        ) -> Any:
+            is_size = isinstance(source, TensorPropertySource) and source.prop is TensorProperty.SIZE
+            owner, dim = (source.base, source.idx) if is_size else (source, None)
+            dynamism, constraint = (
+                (*rest, None, None)[:2] if rest else map(options.get, ("dynamic_dim", "constraint_dim"))
+            )
+            is_free = dynamism in (DimDynamic.DYNAMIC, DimDynamic.DUCK) and not hasattr(constraint, "vr")
+            match = owner.name in self._arguments and _SOURCE.fullmatch(owner.name)
+            if not match or type(value) is not int or not is_free:
+                return original(shape_env, value, source, *rest, **options)
+            family = match["position"], match["name"], _INNER_INDEX.sub("[]", match["rest"])
+            # Layers of another class, such as those with a sliding window, are alike only by chance.
+            kind = type(value_at(current_frame().output, owner.base)) if isinstance(owner, AttrSource) else None
+            key = shape_env, family, kind, dim, value, self._arguments[owner.name].history()
+            if key not in firsts:
+                firsts[key] = original(shape_env, value, source, *rest, **options)
+            elif firsts[key] in shape_env.var_to_sources:  # Dynamo then guards the two to be equal
+                shape_env.var_to_sources[firsts[key]].append(source)
+                shape_env.source_to_var[source.name] = firsts[key]
+            return firsts[key]
 
-        def tensor(value: Any, tx: Any, *, source: Any, **keywords: Any) -> Any:
-            fake = wrap_tensor(value, tx, source=source, **keywords)
-            share(tx, source, fake.shape if isinstance(fake, torch.Tensor) else ())
-            return fake
-
-        def number(owner: Any, *arguments: Any, **keywords: Any) -> Any:
-            variable = wrap_number(owner, *arguments, **keywords)
-            share(owner.tx, owner.source, [getattr(variable, "sym_num", None)])
-            return variable
-
-        with (
-            patched(builder, wrap_to_fake_tensor_and_record=tensor),
-            patched(builder.VariableBuilder, wrap_symint=number),
-        ):
-            yield
+        return around(ShapeEnv, "create_symbol", create)
 
 
 class _Sources(defaultdict[str, pgo.FrameStateSizeEntry]):

@@ -16,12 +16,12 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._functorch._aot_autograd.utils import saved_tensors_hooks_are_inlineable, top_saved_tensors_hooks
 from torch._guards import Guard, Source
 
+from lampwork.frontend.dynamo.missing_guards import guarded_values
 from lampwork.frontend.dynamo.records import Assumption, Path, user_line
-from lampwork.frontend.dynamo.setup import guarded_values
 from lampwork.support.pytorch.differences import guard_subject, reads_context_variable
 from lampwork.support.pytorch.literals import Inexpressible
 
-_ASPECTS = {
+ASPECTS = {
     "TYPE_MATCH": "type",
     "ID_MATCH": "identity",
     "BUILTIN_MATCH": "identity",
@@ -126,10 +126,10 @@ class GuardReader:
             if sources.is_from_skip_guard_source(other := keywords["source_b"]):
                 return None  # a name inside the standard library, which Dynamo takes to be constant
             return Assumption("alias", self.path(source), (self.path(other),), line)
-        if kind not in _ASPECTS:
+        if kind not in ASPECTS:
             raise Inexpressible(f"it has a {kind} guard")
         details = tuple(keywords[name] for name in ("attr", "key") if name in keywords)
-        return Assumption(_ASPECTS[kind], self.path(source), details, line)
+        return Assumption(ASPECTS[kind], self.path(source), details, line)
 
     def path(self, source: Source) -> Path:
         if (path := self._paths.get(source)) is None:

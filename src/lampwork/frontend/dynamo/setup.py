@@ -7,7 +7,6 @@ import logging
 import os
 import re
 import sys
-import traceback
 import types
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
@@ -15,27 +14,15 @@ from typing import Any, TypeVar
 import torch
 from torch import fx
 from torch._dynamo import convert_frame, exc
-from torch._dynamo.guards import GuardBuilder
-from torch._dynamo.output_graph import OutputGraph
-from torch._dynamo.source import (
-    AttrSource,
-    TensorProperty,
-    TensorPropertySource,
-    TorchFunctionModeStackSource,
-    TypeSource,
-    is_from_skip_guard_source,
-)
 from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import ChainedSource, Guard, Source
 from torch.fx.experimental import _config
-from torch.utils.checkpoint import checkpoint
 
 from lampwork.frontend.aten.repairs import true_bounds
 from lampwork.frontend.dynamo.dynamic_sizes import NeedsSpecialSizes, SizeHistory, checking_sizes, guard_special_sizes
 from lampwork.frontend.dynamo.fixes import ones
 from lampwork.frontend.dynamo.fixes.autograd import eagers_autograd
 from lampwork.frontend.dynamo.fixes.effects import UNDO, Effects, noting_effects
-from lampwork.frontend.dynamo.fixes.hooks import state_of, value_at
+from lampwork.frontend.dynamo.fixes.hooks import state_of
 from lampwork.frontend.dynamo.fixes.idle_comparisons import skipping_idle_comparisons
 from lampwork.frontend.dynamo.fixes.numpy_calls import numpys_semantics
 from lampwork.frontend.dynamo.fixes.operators import guarding_operators
@@ -46,12 +33,13 @@ from lampwork.frontend.dynamo.fixes.sequences import any_lengths
 from lampwork.frontend.dynamo.fixes.sets import faithful_sets
 from lampwork.frontend.dynamo.fixes.streams import without_streams
 from lampwork.frontend.dynamo.fixes.subgraphs import one_record_of_effects
+from lampwork.frontend.dynamo.missing_guards import add_missing_guards, guard_storage_offsets
 from lampwork.frontend.dynamo.records import Cause, Untraceable, user_line
+from lampwork.frontend.dynamo.repeats.blocks import replaying_repeated_blocks
 from lampwork.frontend.dynamo.speedups import trimmed
 from lampwork.support.errors import LampworkError
 from lampwork.support.garbage import collector_paused
 from lampwork.support.pytorch.differences import backports, forget_special_methods
-from lampwork.support.trees import leaves
 
 GraphCompiler = Callable[[fx.GraphModule, Sequence[Any]], Callable[..., Any]]
 _Result = TypeVar("_Result")
@@ -68,11 +56,6 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 # Dynamo reports many of a program's own errors as graph breaks, with such words in their titles.
 _FAULT_OF_THE_PROGRAM = re.compile(
     "exception|error|assert|invalid|undefined|failed to (bind|find)|missing", re.IGNORECASE
-)
-
-_DESCRIPTORS = (
-    *(types.MethodDescriptorType, types.WrapperDescriptorType, types.ClassMethodDescriptorType),
-    *(types.GetSetDescriptorType, types.MemberDescriptorType),
 )
 
 _SETTINGS = {
@@ -136,7 +119,14 @@ def settings(*, is_restartable: bool) -> Iterator[None]:
 
 def attempt(trace: Callable[[], _Result], sizes: SizeHistory, frame: types.CodeType | None = None) -> _Result:
     """Runs a trace of a frame, or of a whole call. It raises `Untraceable`, or whatever the backend raised."""
-    with lock, collector_paused(), settings(is_restartable=frame is None), trimmed(), sizes.in_force(frame):
+    with (
+        lock,
+        collector_paused(),
+        settings(is_restartable=frame is None),
+        trimmed(),
+        sizes.in_force(frame),
+        replaying_repeated_blocks(),
+    ):
         if sizes.was_asked:
             # First with sizes of 1 symbolic like any other. Valid programs can fail to trace that way.
             try:
@@ -158,7 +148,7 @@ def compile_graph(compiler: GraphCompiler, graph: fx.GraphModule, example_inputs
     """What Dynamo's backend does: adds the guards that Dynamo leaves out, and compiles."""
     output = InstructionTranslator.current_tx().output
     add_missing_guards(output)
-    _guard_storage_offsets(output, graph)
+    guard_storage_offsets(output, graph)
     graph.meta[UNDO] = state_of(output, Effects).undo(graph)
     if shape_config.backed_size_oblivious:
         guard_special_sizes(graph, output.shape_env, state_of(output, Effects).written)
@@ -167,83 +157,6 @@ def compile_graph(compiler: GraphCompiler, graph: fx.GraphModule, example_inputs
             return compiler(graph, example_inputs)
     except IndexError as error:  # the one error that Dynamo passes on as if it were the traced program's
         raise exc.BackendCompilerFailed(compiler, error, None) from None
-
-
-def add_missing_guards(output: OutputGraph) -> None:
-    """Dynamo guards an object's type and takes its methods for granted, and does not notice a first global hook."""
-    instances: dict[type, Source] = {}
-    for source, value in guarded_values(output, GuardBuilder.TYPE_MATCH):
-        instances.setdefault(type(value), source)
-        if isinstance(value, dict) and getattr(source, "member", "").endswith("_hooks"):
-            output.guards.add(source.make_guard(GuardBuilder.SEQUENCE_LENGTH), collect_debug_stack=False)
-
-    traced = {id(code) for code in output.tracing_context.traced_code}
-    for kind, source in instances.items():
-        attributes = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
-        for name, method in attributes.items():
-            assumed = name == "__call__" and issubclass(kind, torch.nn.Module)  # Dynamo skips to `forward`
-            if isinstance(method, types.FunctionType) and (assumed or id(method.__code__) in traced):
-                guard_function(output, AttrSource(TypeSource(source), name), method)
-    _guard_functions_taken_on_trust(output)
-    for source, value in guarded_values(output, GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH):
-        if any(type(number) is float and not number for number in leaves(value)):
-            output.guards.add(source.make_guard(SIGN_OF_ZERO), collect_debug_stack=False)
-
-
-def SIGN_OF_ZERO(builder: Any, guard: Guard) -> None:
-    """Builds a guard. Dynamo's own takes -0.0 for 0.0."""
-    manager, text = builder.get_guard_manager(guard), repr(builder.get(guard))
-    manager.add_lambda_guard(lambda value: repr(value) == text, [f"{guard.name} is {text}"], None)
-
-
-def _guard_functions_taken_on_trust(output: OutputGraph) -> None:
-    """Dynamo has no guard on a variable that holds such a thing as `Tensor.sin`, `(2).__mul__` or `checkpoint`."""
-    guarded = {guard.originating_source for guard in output.guards}
-    known: dict[Source, Any] = {}
-    for source, variable in list(output.variable_tracker_cache.items()):
-        if source in guarded or not variable.is_realized() or is_from_skip_guard_source(source):
-            continue
-        try:
-            value = value_at(output, source, known)
-        except Exception:  # the trace itself made it
-            continue
-        if isinstance(value, types.MethodWrapperType):  # it is new at each access, and its object is guarded
-            for part, check in ((source, "TYPE_MATCH"), (AttrSource(source, "__name__"), "EQUALS_MATCH")):
-                output.guards.add(part.make_guard(getattr(GuardBuilder, check)), collect_debug_stack=False)
-        elif isinstance(value, _DESCRIPTORS) or value is checkpoint:
-            output.guards.add(source.make_guard(GuardBuilder.ID_MATCH), collect_debug_stack=False)
-
-
-def _guard_storage_offsets(output: OutputGraph, graph: fx.GraphModule) -> None:
-    """An offset that is given to `as_strided` counts from the start of a storage, wherever an argument lies in it."""
-    if not any(
-        "as_strided" in str(node.target) and (len(node.args) > 3 or "storage_offset" in node.kwargs)
-        for node in graph.graph.nodes
-    ):
-        return
-    for argument in output.graphargs:
-        if argument.source and argument.is_tensor and not argument.pass_arg_as_tensor:
-            offset = TensorPropertySource(argument.source, TensorProperty.STORAGE_OFFSET)
-            output.guards.add(offset.make_guard(GuardBuilder.EQUALS_MATCH), collect_debug_stack=False)
-
-
-def guarded_values(output: OutputGraph, *kinds: Callable[..., Any]) -> list[tuple[Source, Any]]:
-    known: dict[Source, Any] = {}
-    guarded = [guard.originating_source for guard in output.guards if guard.create_fn in kinds]
-    return [(source, value_at(output, source, known)) for source in guarded if not _is_in_a_mode(source)]
-
-
-def _is_in_a_mode(source: Source) -> bool:
-    """Dynamo takes the active modes off their stack while it traces, so nothing is found at such a source."""
-    return isinstance(source.get_base() if isinstance(source, ChainedSource) else source, TorchFunctionModeStackSource)
-
-
-def guard_function(output: OutputGraph, source: Source, function: types.FunctionType) -> None:
-    code = function.__code__
-    for check in (GuardBuilder.ID_MATCH, GuardBuilder.CLOSURE_MATCH):
-        guard = source.make_guard(check)
-        guard.user_stack = _stack_at(code)
-        output.guards.add(guard, collect_debug_stack=False)
 
 
 def guard_failure(guards: Any, variables: dict[str, Any]) -> Cause | None:
@@ -282,7 +195,3 @@ def _with_plain_errors(trace: Callable[[], _Result]) -> _Result:
         cause = Cause(summarise(str(failure)) or repr(failure), user_line(getattr(failure, "real_stack", None)))
         raise Untraceable(cause, raised=raised) from failure
     raise error  # outside the handler, so that the wrapper is not shown as its context
-
-
-def _stack_at(code: types.CodeType) -> traceback.StackSummary:
-    return traceback.StackSummary.from_list([(code.co_filename, code.co_firstlineno, code.co_name, "")])

@@ -13,6 +13,7 @@ from typing import Any
 from torch._dynamo import output_graph
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 
+from lampwork.frontend.aten.size_arithmetic import remembering_arithmetic
 from lampwork.support.pytorch.patches import patched
 
 
@@ -28,6 +29,7 @@ def trimmed() -> Iterator[None]:
             # The original imports all of torch's backends. Under a transform we do not trace at all.
             patched(InstructionTranslator, _throw_if_in_functorch=lambda self: None),
             patched(output_graph, traceback=_traceback),
+            remembering_arithmetic(),
         ):
             yield
     finally:

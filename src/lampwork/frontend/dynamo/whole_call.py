@@ -27,6 +27,7 @@ from lampwork.frontend.dynamo.fixes.hooks import state_of
 from lampwork.frontend.dynamo.fixes.reads import Reads
 from lampwork.frontend.dynamo.fixes.sequences import may_unroll
 from lampwork.frontend.dynamo.guard_reader import GuardReader
+from lampwork.frontend.dynamo.missing_guards import add_missing_guards, guard_function, guarded_values
 from lampwork.frontend.dynamo.object_ids import Addresses
 from lampwork.frontend.dynamo.records import Assumption, Call, Cause, Path, is_fixed, is_part_of_dynamo
 from lampwork.support.garbage import collector_paused
@@ -118,7 +119,7 @@ class TracedCall:
     def untraced(self) -> list[str]:
         """The user's functions that were run or put in the graph whole, so that nothing guards what they read."""
         with self._session():
-            guarded = setup.guarded_values(self._output, GuardBuilder.CLOSURE_MATCH, GuardBuilder.ID_MATCH)
+            guarded = guarded_values(self._output, GuardBuilder.CLOSURE_MATCH, GuardBuilder.ID_MATCH)
         functions = [one for _, one in guarded if type(one) is types.FunctionType]
         whole = [one for one in functions if hasattr(one, "_dynamo_marked_constant") or is_callable_allowed(one)]
         return sorted({one.__qualname__ for one in whole if not is_fixed(one.__code__)})
@@ -170,8 +171,8 @@ class TracedCall:
         source = LocalSource("target")
         self._output.guards.add(source.make_guard(GuardBuilder.TYPE_MATCH))
         if isinstance(function := getattr(self.call.target, "__func__", None), types.FunctionType):
-            setup.guard_function(self._output, AttrSource(source, "__func__"), function)
-        setup.add_missing_guards(self._output)  # again, since the backend is not called for an empty graph
+            guard_function(self._output, AttrSource(source, "__func__"), function)
+        add_missing_guards(self._output)  # again, since the backend is not called for an empty graph
 
 
 class HeldCall:

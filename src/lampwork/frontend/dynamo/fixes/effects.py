@@ -41,6 +41,12 @@ from lampwork.support.trees import leaves
 UNDO = "lampwork_undo"
 """The key of a graph's `meta` under which its `Undo` is kept."""
 
+HAS_EFFECTS = "lampwork_has_effects"
+"""The key of a node's `meta` that says whether it writes or may fail. Only a node that was run has it."""
+
+READS = "lampwork_reads"
+"""The same for whether it reads the values of a tensor."""
+
 _TAKE_INDICES = re.compile("index|gather|scatter|take|put|embedding|one_hot|loss|bincount|interleave|unpool|attention")
 _DIVIDE = re.compile("div|remainder|fmod|pow")
 _CHECK_VALUES = re.compile("linalg|cholesky|inverse|solve|assert|multinomial|binary_cross_entropy$|histc|quantile")
@@ -84,6 +90,7 @@ class Effects(TorchDispatchMode):
         self.may_fail = self.is_observed = self.communicates = False
         self.may_raise = False
         """Whether eager itself may raise at the node in hand."""
+        self.accesses = self.writes = 0
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -113,11 +120,13 @@ class Effects(TorchDispatchMode):
         self.access(read, written, is_whole=torch.Tag.pointwise in function.tags or name == "copy_")
 
     def access(self, read: Sequence[Tensor], written: Sequence[Tensor], *, is_whole: bool = False) -> None:
+        self.accesses += 1
         for tensor in filter(aten.has_memory, read):
             self.reads[aten.memory_of(tensor)].add(_Span.of(tensor))
         for tensor in filter(aten.has_memory, written):
             memory, span = aten.memory_of(tensor), _Span.of(tensor)
             self.written.add(memory)
+            self.writes += 1
             if any(map(span.meets, self.reads[memory])):
                 covers = is_whole and (tensor._base is None or _is_as_large(tensor, tensor._base))
                 self.overwritten[memory] = self.overwritten.get(memory, False) or covers
@@ -155,7 +164,8 @@ def noting_effects(*, is_restartable: bool) -> Iterator[None]:
 def _run_node(is_restartable: bool, original: Callable[..., Any], tracer: Any, node: fx.Node, *rest: Any) -> Any:
     tx = current_frame()
     effects, shape_env = state_of(tx.output, Effects), tx.output.shape_env
-    effects.may_raise, assertions = False, shape_env.num_deferred_runtime_asserts
+    effects.may_raise, assertions, writes = False, shape_env.num_deferred_runtime_asserts, effects.writes
+    node.meta[HAS_EFFECTS] = True
     if isinstance(node.target, HigherOrderOperator):  # the nodes of its graphs have been here already
         result = original(tracer, node, *rest)
         if node.target.name() == "triton_kernel_wrapper_mutation":
@@ -164,8 +174,10 @@ def _run_node(is_restartable: bool, original: Callable[..., Any], tracer: Any, n
         return result
     args = rest[0]
     takes_size_from_data = any(isinstance(x, (Tensor, *SYMBOLIC)) and free_unbacked_symbols(x) for x in leaves(args))
+    accesses = effects.accesses
     with effects:
         result = original(tracer, node, *rest)
+    node.meta[READS] = effects.accesses > accesses
 
     assumes_a_size = takes_size_from_data and shape_env.num_deferred_runtime_asserts > assertions
     may_raise = effects.may_raise or assumes_a_size or node.target is torch._check
@@ -175,6 +187,8 @@ def _run_node(is_restartable: bool, original: Callable[..., Any], tracer: Any, n
     if may_raise or takes_size_from_data or python_numbers.range_condition(node.target, args, result) is not True:
         effects.may_fail = True
         effects.is_observed = effects.is_observed or _has_handler(tx) or bool(changed_objects(tx.output))
+    elif effects.writes == writes:
+        node.meta[HAS_EFFECTS] = False
     if not is_restartable and not tx.output.root_tx.one_graph:
         if may_raise and _has_handler(tx):
             break_graph("An operator that may fail runs in Python, since it is inside a try or with block")
