@@ -17,6 +17,8 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
+from lampwork.support import progress
+
 FAILED_CHECK, BAD_INPUT = 1, 2
 
 Announce = Callable[[str], None]
@@ -85,7 +87,8 @@ def working() -> Iterator[Announce]:
 
     with warnings.catch_warnings(), contextlib.redirect_stdout(sys.stderr):
         warnings.showwarning = show_warning
-        with console.status("Starting", refresh_per_second=2) as status:  # seldom, since calls are being timed
+        # It is drawn seldom, since calls are being timed.
+        with console.status("Starting", refresh_per_second=2) as status, progress.hidden():
             yield lambda step: status.update(_harmless(console, Text(step)))
 
 

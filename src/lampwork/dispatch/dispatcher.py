@@ -272,7 +272,7 @@ class Dispatcher:
 
     def _trace(self, state: DispatchState, call: Call, options: Options, archive: Archive | None) -> None:
         with phase("imports"):
-            warm_up(options)
+            warm_up(getattr(call.target, "__self__", call.target), options)
             from lampwork.frontend.dynamo import dynamic_sizes, setup, whole_call
 
         log, whole = state.log, self.request.fullgraph or options.strict

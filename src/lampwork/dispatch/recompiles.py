@@ -12,7 +12,7 @@ from lampwork.dispatch.backends.choice import compile_graph
 from lampwork.dispatch.backends.eager import run_in_torch
 from lampwork.frontend.dynamo.records import Cause, Undo
 from lampwork.runtime.restart import Undoing, falling_back
-from lampwork.support import logs
+from lampwork.support import logs, progress
 from lampwork.support.counters import counters
 from lampwork.support.errors import RecompileError, UnsupportedError, warn_of_performance
 from lampwork.support.phases import format_phases, phase
@@ -72,7 +72,7 @@ class CompileLog:
         """Times the compiling or loading of a graph."""
         seconds: dict[str, float] = {}
         try:
-            with phase(first_phase, seconds), operator_log.paused():
+            with progress.showing(self.name), phase(first_phase, seconds), operator_log.paused():
                 yield
         finally:
             self.seconds |= {name: self.seconds.get(name, 0.0) + taken for name, taken in seconds.items()}

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
+
 import torch
 
 from lampwork.ir import nodes
@@ -49,12 +52,17 @@ def _dataflow_fault(node: Node, usable: set[Value], symbols: set[Symbol]) -> str
         usable.discard(old)
     usable.update(node.results)
 
-    mentioned = symbols_of(*(size for result in node.results for size in result.shape), *getattr(node, "index", ()))
+    mentioned = _symbols_in(*(result.shape for result in node.results), getattr(node, "index", ()))
     if isinstance(node, nodes.HostCall):
         symbols.update(node.learns)
     elif isinstance(node, nodes.ReadSize):
         symbols.add(node.symbol)
     return None if mentioned <= symbols else f"nothing defines {mentioned - symbols}"
+
+
+@functools.lru_cache(4096)
+def _symbols_in(*shapes: Shape) -> set[Symbol]:
+    return symbols_of(*itertools.chain(*shapes))
 
 
 def _type_fault(node: Node) -> str | None:

@@ -18,10 +18,11 @@ from lampwork.packaging.inductor_payload import inductor_payload
 from lampwork.packaging.interface import describe_call, describe_port
 from lampwork.packaging.native_payload import native_payload, triton_payload
 from lampwork.quantization.recipe import with_recipe
-from lampwork.support import config
+from lampwork.support import config, progress
 from lampwork.support.calls import Arguments
 from lampwork.support.config import Options
 from lampwork.support.errors import PackageError
+from lampwork.support.phases import phase
 from lampwork.support.version import VERSION
 from lampwork.targets.cpu.instruction_sets import (
     InstructionSet,
@@ -59,20 +60,22 @@ def export(
     libraries = _operator_libraries(op_libraries)
     if resolved.backend in ("auto", "native"):
         for target in chosen:
-            CpuTarget(resolved, target).warm_up()
+            CpuTarget(resolved, target).warm_up(model)
 
     needs_module = isinstance(model, ExportedProgram) and (calibration is not None or keep_float)
     resolved = with_recipe(resolved, model.module() if needs_module else model, calibration, keep_float)
-    traced = tracing.trace(model, args, kwargs or {}, dynamic_shapes)
-    flat = flattening.flatten(traced.program)
-    call = describe_call(traced, flat)
-    if (backend := _backend(flat, resolved)) == "triton":
-        payload = triton_payload(flat, call, resolved)
-    elif backend == "inductor":
-        chosen = [choose_instruction_set(resolved.cpu_target) if targets is None else _only(chosen)]
-        payload = inductor_payload(flat, call, chosen[0], resolved)
-    else:
-        payload = native_payload(flat, call, chosen, resolved)
+    with progress.showing(destination.name), phase("building"):
+        with phase("tracing"):
+            traced = tracing.trace(model, args, kwargs or {}, dynamic_shapes)
+            flat = flattening.flatten(traced.program)
+        call = describe_call(traced, flat)
+        if (backend := _backend(flat, resolved)) == "triton":
+            payload = triton_payload(flat, call, resolved)
+        elif backend == "inductor":
+            chosen = [choose_instruction_set(resolved.cpu_target) if targets is None else _only(chosen)]
+            payload = inductor_payload(flat, call, chosen[0], resolved)
+        else:
+            payload = native_payload(flat, call, chosen, resolved)
 
     tables, needs = payload.tables, payload.needs
     manifest = call | {

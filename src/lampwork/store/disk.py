@@ -1,6 +1,6 @@
 """The disk cache.
 
-    <root>/v1/<key>/<checksum>.so     an entry (also .o, .entry); its name is a hash of its key and its content
+    <root>/v1/<key>/<checksum>.so     an entry (also .o, .ref, .entry); its name is a hash of its key and its content
     <root>/v1/locks/<key>             there while that key is being built
     <root>/v1/locks/write             held for each write and eviction
 
@@ -15,7 +15,7 @@ import os
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -66,6 +66,19 @@ class DiskStore:
             except OSError as error:
                 return self._fall_back(error).get_or_build(key, lambda _: product)
             return self._hand_out(path, content) if path else _temporary_store().get_or_build(key, lambda _: product)
+
+    def refer(self, keys: Iterable[str], target: str) -> None:
+        """Has each of `keys` lead to what is kept under `target`."""
+        with contextlib.suppress(OSError):  # whoever wrote the target has warned
+            for key in keys:
+                self.write(key, target.encode(), ".ref", keep=1)
+
+    def follow(self, key: str) -> Path | None:
+        """What `key` leads to, if both are still there."""
+        for path, target in self.read(key, ".ref"):
+            mark_used(path)
+            return self._find(target.decode())
+        return None
 
     def read(self, key: str, *suffixes: str) -> Iterator[tuple[Path, bytes]]:
         """The intact files under `key`, the most recently used first. Those that are damaged are removed."""

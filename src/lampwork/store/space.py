@@ -16,7 +16,7 @@ from pathlib import Path
 from lampwork.store.keys import KEY
 
 ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.(so|o|entry)")
-KINDS = {".o": "objects", ".so": "libraries", ".entry": "buckets"}
+KINDS = {".o": "objects", ".ref": "objects", ".so": "libraries", ".entry": "buckets"}
 FILL_AFTER_EVICTION = 0.9
 """The rest is room for the next writes, which then need no walk."""
 

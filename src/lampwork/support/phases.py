@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
 
+from lampwork.support import progress
+
 
 class _Running(NamedTuple):
     name: str
@@ -24,9 +26,11 @@ def phase(name: str, totals: dict[str, float] | None = None) -> Iterator[None]:
     if totals is None:
         totals = outer.totals if outer else {}
     totals.setdefault(name, 0.0)
+    line = progress.current.get()
     token, start = _running.set(_Running(name, totals)), time.perf_counter()
     try:
-        yield
+        with line.naming(name) if line else contextlib.nullcontext():
+            yield
     finally:
         seconds = time.perf_counter() - start
         _running.reset(token)

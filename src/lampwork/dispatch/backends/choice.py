@@ -66,9 +66,9 @@ def own_target(devices: Sequence[torch.device], options: Options) -> Target:
     return CpuTarget(options)
 
 
-def warm_up(options: Options) -> None:
+def warm_up(model: object, options: Options) -> None:
     """Lets the backend start, in the background, on what it can do before it has a graph."""
     if options.backend == "native" or (options.backend == "auto" and not torch.cuda.is_initialized()):
         from lampwork.targets.cpu.target import CpuTarget
 
-        CpuTarget(options).warm_up()
+        CpuTarget(options).warm_up(model)

@@ -8,12 +8,16 @@ import linecache
 import traceback
 import types
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
-from torch._dynamo import output_graph
+import torch
+from torch._dynamo import graph_region_tracker, output_graph
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch.fx.experimental import symbolic_shapes
 
 from lampwork.frontend.aten.size_arithmetic import remembering_arithmetic
+from lampwork.support.pytorch.differences import without_report_of_side_effects
 from lampwork.support.pytorch.patches import patched
 
 
@@ -29,6 +33,12 @@ def trimmed() -> Iterator[None]:
             # The original imports all of torch's backends. Under a transform we do not trace at all.
             patched(InstructionTranslator, _throw_if_in_functorch=lambda self: None),
             patched(output_graph, traceback=_traceback),
+            # The originals import torch.export and Inductor, to list their files and to hash nodes.
+            patched(output_graph, uninteresting_files=_TorchsFiles),
+            patched(symbolic_shapes, uninteresting_files=_TorchsFiles),
+            patched(graph_region_tracker, InputPickler=lambda: None),
+            torch._dynamo.config.patch(use_graph_deduplication=False, track_nodes_for_deduplication=False),
+            without_report_of_side_effects(),
             remembering_arithmetic(),
         ):
             yield
@@ -42,6 +52,15 @@ def _log_header(translator: InstructionTranslatorBase, lineno: int | None = None
 
 def _is_in_torch_nn(translator: InstructionTranslatorBase) -> bool:
     return "torch/nn/modules" in translator.f_code.co_filename
+
+
+class _TorchsFiles:
+    """The files that are left out where a trace says which line did something."""
+
+    _FOLDERS = ("<string>", *(str(Path(torch.__file__).parent / name) for name in ("_", "fx", "utils")))
+
+    def __contains__(self, file: str) -> bool:
+        return file.startswith(self._FOLDERS)
 
 
 class _Stack(traceback.StackSummary):

@@ -94,6 +94,14 @@ def inductor_march(march: str) -> contextlib.AbstractContextManager[Any]:
     return patched(builder, _get_optimization_cflags=flags)
 
 
+def without_report_of_side_effects() -> contextlib.AbstractContextManager[Any]:
+    """Since 2.12 Dynamo lists them after every trace, for export, and imports all of export to do so."""
+    if _VERSION < (2, 12):
+        return contextlib.nullcontext()
+    graph = import_module("torch._dynamo.output_graph").OutputGraph
+    return patched(graph, get_replayed_side_effect_source_refs=lambda *_, **__: [])
+
+
 def forget_special_methods() -> None:
     """Dynamo remembers which a class has, though a program may add one."""
     if _VERSION >= (2, 12):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from torch import nn
+
 from lampwork.lowering.graphs import Abilities
 from lampwork.runtime.library import Library
 from lampwork.runtime.program import Program
@@ -17,7 +19,6 @@ from lampwork.schedule.rewriter import Pass
 from lampwork.schedule.scheduling import Schedule
 from lampwork.support import logs
 from lampwork.support.config import Options
-from lampwork.support.cores import usable_cores
 from lampwork.support.phases import phase
 from lampwork.support.pytorch import aten
 from lampwork.targets.base import Built
@@ -30,10 +31,13 @@ from lampwork.targets.cpu.passes.dropout import use_own_bernoulli
 from lampwork.targets.cpu.passes.orientation import orient_factors
 from lampwork.targets.cpu.passes.packing import pack_weights
 from lampwork.targets.cpu.passes.reductions import split_reductions
-from lampwork.targets.cpu.toolchain import build_library, prepare_support
+from lampwork.targets.cpu.toolchain import build_program, prepare_support
 from lampwork.targets.listing import make_listing
 from lampwork.targets.planning import make_plan
 from lampwork.targets.script_writer import write_script
+
+_FILES_FOR_MODULES = {"Linear": c_files.MATMUL, "Conv": c_files.CONVOLUTION, "Attention": c_files.ATTENTION}
+"""By a word in the name of a module's class. A wrong guess only costs time."""
 
 
 class CpuTarget:
@@ -60,13 +64,13 @@ class CpuTarget:
     def __init__(self, options: Options, instruction_set: InstructionSet | None = None) -> None:
         self.options, self.instruction_set = options, instruction_set or choose_instruction_set(options.cpu_target)
 
-    def warm_up(self) -> None:
-        """Starts to compile, in the background, the hand-written C that most programs need."""
-        quantized = c_files.QUANTIZED if self.options.quantize else ()
-        usual = dict.fromkeys(
-            (*c_files.RUNTIME, *quantized, *c_files.MATMUL, *c_files.ATTENTION, *c_files.CONVOLUTION, *c_files.SORT)
-        )
-        prepare_support(tuple(usual), self.instruction_set.flags, self.options)
+    def warm_up(self, model: object) -> None:
+        """Starts to compile, in the background, the hand-written C that a model is likely to need."""
+        names = {type(one).__name__ for one in model.modules()} if isinstance(model, nn.Module) else {"Linear"}
+        likely = [*c_files.RUNTIME, *(c_files.QUANTIZED if self.options.quantize else ())]
+        for word, files in _FILES_FOR_MODULES.items():
+            likely += files if any(word in name for name in names) else ()
+        prepare_support(tuple(dict.fromkeys(likely)), self.instruction_set.flags, self.options)
 
     def build(self, schedule: Schedule) -> Built:
         use_own_bernoulli(schedule.graph, self.instruction_set, self.options)
@@ -78,7 +82,6 @@ class CpuTarget:
             return Built(Program(script, None), "", 0, 0, listing)
         logs.show(logs.C, self.options.debug, lambda: source.text)
         with phase("the C compiler"):
-            units = source.units(usable_cores())
-            path = build_library(units, self.instruction_set.flags, self.options, support=source.support)
+            path = build_program(source, self.instruction_set.flags, self.options)
             program = Program(script, Library(path, aten.parallel_entry()))
         return Built(program, source.text, len(plan.launches), plan.arena_bytes, listing)

@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
@@ -24,6 +24,7 @@ from lampwork.support.cores import usable_cores
 from lampwork.support.counters import counters
 from lampwork.support.errors import ToolchainError
 from lampwork.targets.cpu import c_files
+from lampwork.targets.cpu.source import HEADERS, CSource, in_batches
 
 COMMON_FLAGS = (
     "-O2",
@@ -34,8 +35,10 @@ COMMON_FLAGS = (
     "-fno-math-errno",
     "-fwrapv",  # integers wrap, as they do in torch
     "-fno-strict-aliasing",
+    "-ffunction-sections",  # so that the linker can drop the kernels of a batch that a program does not use
 )
 LINK_FLAGS = ("-shared", "-pthread", "-lm", *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()))
+_DROP_UNUSED = "-Wl,-dead_strip" if sys.platform == "darwin" else "-Wl,--gc-sections"
 DEFAULT_COMPILERS = ("cc", "gcc", "clang")
 MESSAGE_LINES = 30
 
@@ -55,17 +58,23 @@ def build_library(
     return _Build(flags, options, counted).library(units, support)
 
 
+def build_program(source: CSource, flags: Sequence[str], options: Options) -> Path:
+    """As `build_library`, but a kernel that any earlier program had is not compiled again."""
+    return _Build(flags, options, counted=True).program(source)
+
+
 def prepare_support(support: Sequence[Path], flags: Sequence[str], options: Options) -> None:
     """Starts compiling `support` in the background. `build_library` waits for it, and reports any failure."""
 
-    def prepare(source: Path) -> None:
-        with contextlib.suppress(Exception):
-            build.support_object(source)
+    def prepare() -> None:
+        for source in waiting:
+            with contextlib.suppress(Exception):
+                build.support_object(source)
 
     with contextlib.suppress(ToolchainError):
-        build = _Build(flags, options, counted=True)
-        for source in support:
-            threading.Thread(target=prepare, args=(source,), name="lampwork-cc", daemon=True).start()
+        build, waiting = _Build(flags, options, counted=True), iter(tuple(support))
+        for _ in range(min(len(support), max(usable_cores() - 1, 1))):  # one core is left for tracing
+            threading.Thread(target=prepare, name="lampwork-cc", daemon=True).start()
 
 
 @dataclass(frozen=True)
@@ -111,20 +120,51 @@ class _Build:
         key = make_key(self.key, LINK_FLAGS, list(units), [self._support_key(source) for source in support])
         return self.store.get_or_build(key, functools.partial(self._compile_and_link, units, support))
 
+    def program(self, source: CSource) -> Path:
+        key = make_key(self.key, LINK_FLAGS, source.anonymous_tables, list(map(self._support_key, source.support)))
+        return self.store.get_or_build(key, functools.partial(self._link_program, source))
+
+    def _link_program(self, source: CSource, folder: Path) -> Path:
+        """Kernels are compiled in batches, since the compiler is slow to start. The cache says which batch has each."""
+        keys = {name: make_key(self.key, name) for name in source.anonymous_kernels}
+        found = {name: self.store.follow(key) for name, key in keys.items()}
+        batches = in_batches(
+            {name: text for name, text in source.anonymous_kernels.items() if not found[name]}, usable_cores()
+        )
+        jobs = [functools.partial(self._batch, batch, [keys[name] for name in batch]) for batch in batches]
+        known = dict.fromkeys(filter(None, found.values()))
+        return self._compile_and_link([source.anonymous_tables], source.support, folder, jobs, [*known, _DROP_UNUSED])
+
+    def _batch(self, kernels: dict[str, str], keys: Sequence[str]) -> Path:
+        def compile_batch(folder: Path) -> Path:
+            (folder / "kernels.c").write_text("\n".join((HEADERS, *kernels.values())), "utf-8")
+            return self._compile(folder / "kernels.c", folder)
+
+        path = self.store.get_or_build(key := make_key(self.key, list(kernels)), compile_batch)
+        self.store.refer(keys, key)
+        return path
+
     def support_object(self, source: Path) -> Path:
         return self.store.get_or_build(self._support_key(source), functools.partial(self._compile, source))
 
     def _support_key(self, source: Path) -> str:
         return make_key(self.key, source.read_text("utf-8"), _headers(source.parent))
 
-    def _compile_and_link(self, units: Sequence[str], support: Sequence[Path], folder: Path) -> Path:
+    def _compile_and_link(
+        self,
+        units: Sequence[str],
+        support: Sequence[Path],
+        folder: Path,
+        objects: Sequence[Callable[[], Path]] = (),
+        more: Sequence[str | Path] = (),
+    ) -> Path:
         sources = [folder / f"unit{number}.c" for number in range(len(units))]
         for source, text in zip(sources, units, strict=True):
             source.write_text(text, "utf-8")
 
         pool = ThreadPoolExecutor(usable_cores(), "lampwork-cc")
         try:
-            jobs = [pool.submit(self._compile, source, folder) for source in sources]
+            jobs = [*map(pool.submit, objects), *(pool.submit(self._compile, source, folder) for source in sources)]
             jobs += [pool.submit(self.support_object, source) for source in support]
             for job in as_completed(jobs):
                 job.result()
@@ -133,7 +173,7 @@ class _Build:
             raise
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
-        return self._run([*(job.result() for job in jobs), *LINK_FLAGS], folder / "library.so", sources)
+        return self._run([*(job.result() for job in jobs), *more, *LINK_FLAGS], folder / "library.so", sources)
 
     def _compile(self, source: Path, folder: Path) -> Path:
         return self._run(

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NoReturn, TypeVar
 
+from torch._dynamo import source as sources
 from torch._dynamo import symbolic_convert
 from torch._dynamo.exc import Unsupported
 from torch._dynamo.guards import _get_closure_vars
@@ -24,6 +25,7 @@ _TRANSLATORS: tuple[Any, ...] = (
     symbolic_convert.InliningGeneratorInstructionTranslator,
 )
 _EXISTING = ValueMutationExisting, AttributeMutationExisting
+_ATTRIBUTES = sources.AttrSource, sources.UnspecializedParamBufferSource
 _State = TypeVar("_State")
 
 
@@ -131,7 +133,18 @@ def object_of(variable: Any) -> Any:
     return next(held, getattr(type(variable), "_fn", None))
 
 
-def value_at(output: Any, source: Source, known: dict[Source, Any] | None = None) -> Any:
+def value_at(output: Any, source: Any, known: dict[Source, Any] | None = None) -> Any:
     """The real object at a source. `known` keeps those on the way to it, for the next call."""
-    scopes = {"L": output.local_scope, "G": output.global_scope}
-    return source.get_value(scopes, _get_closure_vars(), {} if known is None else known)
+    known = {} if known is None else known
+    if source not in known:
+        if type(source) in _ATTRIBUTES:  # the commonest kinds, for which Dynamo would compile an expression
+            known[source] = getattr(value_at(output, source.base, known), source.member)
+        elif type(source) is sources.DictGetItemSource and type(source.index) is str:
+            known[source] = value_at(output, source.base, known)[source.index]
+        elif isinstance(source, sources.NNModuleSource):
+            known[source] = value_at(output, source.base, known)
+        else:
+            known[source] = source.get_value(
+                {"L": output.local_scope, "G": output.global_scope}, _get_closure_vars(), known
+            )
+    return known[source]

@@ -10,7 +10,8 @@ from typing import Any
 
 from torch._dynamo import exc, variables
 
-from lampwork.frontend.dynamo.fixes.hooks import around, state_of
+from lampwork.frontend.dynamo.fixes.hooks import around, frames, state_of
+from lampwork.frontend.dynamo.records import is_fixed
 from lampwork.frontend.dynamo.fixes.sources import is_guardable
 from lampwork.frontend.dynamo.repeats.arguments import Arguments
 from lampwork.frontend.dynamo.repeats.journal import Journal
@@ -48,9 +49,13 @@ class _Blocks:
         if kind in self._irregular or not is_guardable(block.source) or not _is_in_plain_code(tx):
             return original(block, tx, args, keywords)
 
+        # An operator is blamed on the innermost line that is not torch's own.
+        caller = next((one for one in frames(tx) if not is_fixed(one.f_code)), tx)
+        line = (caller.f_code, caller.lineno) if kind.__module__.startswith("torch.") else None
+
         def describe() -> tuple[Hashable, Arguments]:
             arguments = Arguments([*args, *keywords.values()], output.side_effects.has_pending_mutation)
-            return (kind, tuple(keywords), arguments.key, settings()), arguments
+            return (kind, line, tuple(keywords), arguments.key, settings()), arguments
 
         templates, (key, arguments) = state_of(output, _Templates), describe()
         if replay := self._find(tx, templates[key], block, arguments):
@@ -63,9 +68,7 @@ class _Blocks:
                 raise exc.RestartAnalysis from None
 
         (start, before), known = journal.mark(output), len(journal.receivers)
-        journal.receivers += (
-            one for one in arguments.opaque if one.is_realized() and not callable(vars(one).get("value"))
-        )
+        journal.receivers += arguments.opaque
         try:
             result = original(block, tx, args, keywords)
         finally:

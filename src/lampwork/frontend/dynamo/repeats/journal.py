@@ -276,7 +276,9 @@ class Journal:
         if object_of(callee) is id:
             self.events += map(Identified, args)
         method = callee.realize()
-        if not (type(method) is variables.UserMethodVariable and any(method.obj is one for one in self.receivers)):
+        if type(method) is not variables.UserMethodVariable or callable(object_of(method.obj)):
+            return NotImplemented
+        if not any(method.obj.unwrap() is one.unwrap() for one in self.receivers):
             return NotImplemented
         self.events.append(call := MethodCall(method, list(args), dict(keywords), settings()))
         original(tx, callee, args, keywords)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import types
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -57,14 +58,12 @@ class _Index:
 
     def __init__(self) -> None:
         self.guards: defaultdict[str, list[Guard]] = defaultdict(list)
-        self.known: set[int] = set()
+        self.count = 0
         self.values: dict[Source, Any] = {}
 
     def under(self, output: Any, root: Source) -> list[Guard]:
-        for guard in reversed(output.guards.inner):
-            if id(guard) in self.known:
-                break
-            self.known.add(id(guard))
+        for guard in itertools.islice(output.guards, self.count, None):
+            self.count += 1
             for name in {source.name for source in path_to(guard.originating_source)}:
                 self.guards[name].append(guard)
         return self.guards[root.name]
@@ -79,8 +78,8 @@ class Original:
         trusted = [(one, variable) for one, variable in output.variable_tracker_cache.items() if self.owns(one)]
         for guard in guards_on_trusted_functions(output, trusted):
             output.guards.add(guard, collect_debug_stack=False)
-        guards = (guard for guard in self._index.under(output, root) if guard.originating_source not in ignored)
-        self.guards = sorted(guards, key=lambda guard: len(guard.name))
+        self.guards = [guard for guard in self._index.under(output, root) if guard.originating_source not in ignored]
+        self.typed = {guard.name for guard in self.guards if guard.create_fn_name() == "TYPE_MATCH"}
         self.ordered = [source for source in output.guard_on_key_order if self.owns(source)]
         self.numbers = [
             source for source, variable in trusted if source not in ignored and type(self.value(source)) in (int, float)
@@ -179,9 +178,6 @@ class Sibling:
                 raise Unlike(f"{self.source(source).name} is shared, and the original's is not")
             if ours is theirs and not is_shared and hasattr(theirs, "__dict__") and not callable(theirs):
                 is_shared, self._shared[source.name] = True, source
-        is_shared = is_shared or (type(source) is TypeSource and ours is theirs and self._is_typed(source.base))
+        is_shared = is_shared or (type(source) is TypeSource and ours is theirs and source.base.name in self.original.typed)
         self._followed[source] = is_shared
         return is_shared
-
-    def _is_typed(self, source: Source) -> bool:
-        return any(guard.create_fn_name() == "TYPE_MATCH" and guard.name == source.name for guard in self._guards)

@@ -75,7 +75,7 @@ class Template:
                 case Read(source, variable) if not (owns(source) and owns(variable.unwrap().source)):
                     self.reads.append(event)
                 case Inspected(variable) if journal.is_older(variable, self.start) and not owns(variable.source):
-                    if id(variable) not in self._given or not is_tensor(variable):
+                    if variable.mutation_type and not (id(variable) in self._given and is_tensor(variable)):
                         self.reads.append(event)
                 case Node(node) if not node._erased:
                     self.steps.append(event)
@@ -140,7 +140,7 @@ class Template:
             event, time = self.journal.events[time], time + 1
             if not isinstance(event, MethodCall):
                 yield event
-            elif event.end and any(event.callee.obj is one for one in opaque):
+            elif event.end and any(event.callee.obj.unwrap() is one for one in opaque):
                 time = event.end
                 yield event
 

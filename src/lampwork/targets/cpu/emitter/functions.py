@@ -16,15 +16,12 @@ from lampwork.targets.cpu.emitter import problems, syntax
 from lampwork.targets.cpu.emitter.scopes import Scopes
 from lampwork.targets.cpu.emitter.statements import Statements
 from lampwork.targets.cpu.emitter.syntax import MEMORY_TYPES, Writer
+from lampwork.targets.cpu.source import signature
 
 _ENOUGH_ROWS = 64
 _CHUNK = 256
 """The innermost loop is shared out in pieces of this many steps, so that threads keep off each other's cache lines."""
 _COSTLY_TERM = 8
-
-
-def signature(name: str) -> str:
-    return f"void {name}(lw_thread *thread, const lw_call *call)"
 
 
 def write_kernel(name: str, body: Kernel, symbol_slots: Mapping[Symbol, int], lanes: int) -> str:

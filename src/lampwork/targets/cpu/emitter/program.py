@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from pathlib import Path
-
 from lampwork.ir import kernel, nodes
 from lampwork.ir.kernel import Launch
 from lampwork.ir.sizes import Expr, Size, Symbol, as_atom, symbols_of
@@ -12,12 +9,9 @@ from lampwork.targets.cpu import c_files
 from lampwork.targets.cpu.emitter import functions, syntax
 from lampwork.targets.cpu.emitter.syntax import Writer
 from lampwork.targets.cpu.instruction_sets import InstructionSet
+from lampwork.targets.cpu.source import CSource, Function
 from lampwork.targets.planning import Plan, Stage
 
-_HEADERS = "".join(
-    f'#include "{name}.h"\n'
-    for name in ("fourier", "kernels", "plain_matmul", "program", "quantized", "scalar", "sort", "vector_math")
-)
 _LINKED_FOR = {
     kernel.Matmul: c_files.MATMUL,
     kernel.Convolution: c_files.CONVOLUTION,
@@ -34,28 +28,6 @@ _LINKED_FOR_BFLOAT16 = {
     kernel.Convolution: c_files.CONVOLUTION_BFLOAT16,
     kernel.Attention: c_files.ATTENTION_BFLOAT16,
 }
-_CHARACTERS_WORTH_A_PROCESS = 6000
-
-
-@dataclass(frozen=True)
-class CSource:
-    kernels: tuple[str, ...]
-    tables: str
-    prototypes: str
-    support: tuple[Path, ...]
-
-    @property
-    def text(self) -> str:
-        return "\n".join((_HEADERS, *self.kernels, self.tables))
-
-    def units(self, most: int) -> list[str]:
-        """The same program, in parts that can be compiled at once."""
-        count = min(most, 1 + sum(map(len, self.kernels)) // _CHARACTERS_WORTH_A_PROCESS)
-        parts = [[_HEADERS] for _ in range(count)]
-        for function in sorted(self.kernels, key=len, reverse=True):
-            min(parts, key=lambda part: sum(map(len, part))).append(function)
-        parts[-1] += (self.prototypes, self.tables)
-        return ["\n".join(part) for part in parts]
 
 
 def write_program(plan: Plan, target: InstructionSet) -> CSource:
@@ -64,20 +36,21 @@ def write_program(plan: Plan, target: InstructionSet) -> CSource:
     firsts: dict[str, Launch] = {}
     for launch, name in plan.kernel_names.items():
         firsts.setdefault(name, launch)
-    texts = [
-        "\n".join(
-            [*syntax.comment(first.origin), functions.write_kernel(name, first.kernel, symbol_slots, target.lanes)]
+    written = tuple(
+        Function(
+            name,
+            "".join(f"{line}\n" for line in syntax.comment(first.origin)),
+            functions.write_kernel(name, first.kernel, symbol_slots, target.lanes),
         )
         for name, first in firsts.items()
-    ]
-    prototypes = "".join(f"{functions.signature(name)};\n" for name in firsts)
+    )
     linked = {*c_files.RUNTIME}
     for first in firsts.values():
         linked.update(_LINKED_FOR.get(type(first.kernel), ()))
         linked.update(
             _LINKED_FOR_BFLOAT16[type(first.kernel)] if getattr(first.kernel, "form", None) == "bfloat16" else ()
         )
-    return CSource(tuple(texts), _tables(plan, plan.kernel_names, symbol_slots), prototypes, tuple(sorted(linked)))
+    return CSource(written, _tables(plan, plan.kernel_names, symbol_slots), tuple(sorted(linked)))
 
 
 def _tables(plan: Plan, names: dict[Launch, str], symbol_slots: dict[Symbol, int]) -> str:
