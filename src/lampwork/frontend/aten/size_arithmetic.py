@@ -1,40 +1,93 @@
-"""Remembers the results of arithmetic on symbolic sizes.
+"""Makes torch's arithmetic on symbolic sizes quick, and bounds the work that a trace may spend on it.
 
 Each fake tensor multiplies, adds and compares its sizes dozens of times, and torch takes every one of those through
-sympy. A trace has only a few hundred different ones. A remembered result is never wrong: it may only be less
-simplified than a new one, and torch simplifies a size again whenever it is read.
+sympy. A trace has only a few hundred different ones, so they are remembered. A remembered result is never wrong: it may
+only be less simplified than a new one, and torch simplifies a size again whenever it is read.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
+import math
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import sympy
 import torch
 from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+from torch.utils._sympy.functions import IntTrueDiv, Mod, PythonMod
 
+from lampwork.frontend.aten import size_forms as forms
 from lampwork.support.pytorch.patches import patched
 
 _BINARY = (
     *("add", "sub", "mul", "mod", "int_floordiv", "sym_min", "sym_max"),
     *("eq", "ne", "lt", "le", "gt", "ge", "and_", "or_"),
 )
+_ON_HINTS: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "sub": operator.sub,
+    "sym_min": min,
+    "sym_max": max,
+    "mod": operator.mod,
+    "int_floordiv": operator.floordiv,
+}
+_COSTS = {
+    "decide": 8,
+    **dict.fromkeys(("mod", "int_floordiv", "sym_min", "sym_max", "lt", "le", "gt", "ge", "eq", "ne"), 4),
+}
+"""Beside that of a sum or product."""
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
 
 
+class Budget:
+    """Work is counted in the lengths of the expressions, and not in seconds, so that every run decides alike."""
+
+    def __init__(self, limit: float = math.inf) -> None:
+        self.limit, self.spent = limit, 0
+        self._charged: set[Any] = set()
+
+    @property
+    def is_spent(self) -> bool:
+        return self.spent > self.limit
+
+    def charge(self, operation: str, *operands: Any) -> None:
+        """Raises once it is spent. Whatever torch makes of the error, `is_spent` tells the cause."""
+        if (operation, operands) not in self._charged:
+            self._charged.add((operation, operands))
+            self.spent += sum(map(_length, operands)) * _COSTS.get(operation, 1)
+        if self.is_spent:
+            raise RuntimeError("the sizes of this trace are too intricate to be symbolic")
+
+
+@functools.lru_cache(4096)
+def _length(expression: Any) -> int:
+    return 1 + sum(map(_length, getattr(expression, "args", ())))
+
+
 @contextlib.contextmanager
-def remembering_arithmetic() -> Iterator[None]:
+def quick_arithmetic(budget: Budget) -> Iterator[None]:
     """Call this under Dynamo's lock."""
-    methods = vars(SymNode)
-    operators = {name: _binary(methods[name]) for name in _BINARY}
+    methods, decide = vars(SymNode), ShapeEnv._maybe_evaluate_static
+
+    def decide_within_budget(shape_env: ShapeEnv, question: Any, **options: Any) -> Any:
+        budget.charge("decide", question)
+        return decide(shape_env, question, **options)
+
     resolve = _resolver(methods["expr"].fget)
-    with patched(
-        SymNode,
-        **operators,
-        wrap_int=_constant(methods["wrap_int"]),
-        expr=property(lambda node: resolve(node)[1]),
-        maybe_as_int=lambda node: resolve(node)[2],
+    with (
+        patched(ShapeEnv, _maybe_evaluate_static=functools.wraps(decide)(decide_within_budget)),
+        patched(
+            SymNode,
+            **{name: _binary(name, methods[name], budget) for name in _BINARY},
+            **{name: _rounding(name, methods[name]) for name in ("floor", "ceil")},
+            wrap_int=_constant(methods["wrap_int"]),
+            expr=property(lambda node: resolve(node)[1]),
+            maybe_as_int=lambda node: resolve(node)[2],
+        ),
     ):
         yield
 
@@ -43,16 +96,62 @@ def _results(node: Any) -> dict[Any, Any]:
     return vars(node.shape_env).setdefault("_lampwork_arithmetic", {})  # type: ignore[no-any-return]
 
 
-def _binary(original: Callable[[Any, Any], Any]) -> Callable[[Any, Any], Any]:
-    def operator(node: Any, other: Any) -> Any:
-        if node.shape_env is None or type(other) is not SymNode or torch._C._get_dispatch_mode(_PROXY):
-            return original(node, other)  # `make_fx` must see each operation
-        results, key = _results(node), (original, id(node._expr), id(other._expr), node.pytype, other.pytype)
+def _is_ours(node: Any) -> bool:
+    """`make_fx`, which Inductor uses, must see each operation."""
+    return node.shape_env is not None and not torch._C._get_dispatch_mode(_PROXY)
+
+
+def _binary(name: str, original: Callable[[Any, Any], Any], budget: Budget) -> Callable[[Any, Any], Any]:
+    def compute(node: Any, other: Any) -> Any:
+        if type(other) is not SymNode or not _is_ours(node):
+            return original(node, other)
+        results, key = _results(node), (name, id(node._expr), id(other._expr), node.pytype, other.pytype)
         if (known := results.get(key)) is None:
-            known = results[key] = original(node, other), node._expr, other._expr  # they keep their ids
+            budget.charge(name, node.expr, other.expr)
+            result = _in_normal_form(name, node, other) or original(node, other)
+            known = results[key] = result, node._expr, other._expr  # they keep their ids
         return known[0]
 
-    return operator
+    return compute
+
+
+def _in_normal_form(name: str, node: Any, other: Any) -> SymNode | None:
+    """None leaves it to torch."""
+    if name not in _ON_HINTS or not all(one.pytype is int and type(one.hint) is int for one in (node, other)):
+        return None
+    left, right = node.expr, other.expr
+    if any(not number.is_Integer for one in (left, right) for number in one.atoms(sympy.Number)):
+        return None
+    result = None
+    if name in ("add", "sub"):
+        if left.has(Mod, PythonMod) or right.has(Mod, PythonMod):
+            result = forms.without_remainders(left + right if name == "add" else left - right)
+    elif name in ("sym_max", "sym_min"):
+        least, most = forms.bounds(left - right) or (-1, 1)
+        if least >= 0 or most <= 0:
+            result = left if (least >= 0) == (name == "sym_max") else right
+    elif forms.is_positive_constant(right):
+        whole = forms.quotient(left, right.p)
+        if name == "int_floordiv":
+            result = whole
+        elif not (remainder := left - right * whole).free_symbols:
+            result = remainder
+    elif other.hint > 0 and (whole := forms.exact_quotient(left, right)) is not None:
+        result = whole if name == "int_floordiv" else sympy.S.Zero
+    return None if result is None else SymNode(result, node.shape_env, int, _ON_HINTS[name](node.hint, other.hint))
+
+
+def _rounding(name: str, original: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    def compute(node: Any) -> Any:
+        """`math.ceil(size / 2)` is a quotient like any other."""
+        if _is_ours(node) and node.hint is not None and isinstance(ratio := node.expr, IntTrueDiv):
+            size, divisor = ratio.args
+            if forms.is_positive_constant(divisor):
+                whole = forms.quotient(size + (divisor - 1) * int(name == "ceil"), divisor.p)
+                return SymNode(whole, node.shape_env, int, getattr(math, name)(node.hint))
+        return original(node)
+
+    return compute
 
 
 def _constant(original: Callable[[Any, int], Any]) -> Callable[[Any, int], Any]:

@@ -27,6 +27,10 @@ from lampwork.frontend.dynamo.size_records import Guidance, SizeKeeper
 from lampwork.support.pytorch import aten
 from lampwork.support.pytorch.patches import patched
 
+BUDGET = 10**9
+"""The work that a trace may spend on symbolic sizes. It is about three seconds' worth."""
+_PATIENCE_WHEN_ASKED = 10
+
 # Dynamo's name for an argument of a whole call, or for a variable of a frame; then what is reached from it.
 _SOURCE = re.compile(r"L\[(?:'args'\]\[(?P<position>\d+)|(?:'kwargs'\]\[)?'(?P<name>\w+)')\](?P<rest>.*)")
 _ARGUMENTS = ("L['args']", "L['kwargs']")
@@ -50,6 +54,13 @@ class SizeHistory:
         self._arguments: dict[str, _Argument] = {}
         self._arguments_by_users_name: dict[str, _Argument] = {}
         self._earlier_arguments: list[_Argument] = []
+        self.too_intricate: set[types.CodeType | None] = set()
+        """The frames whose symbolic sizes outran their budget, and that are static from then on. None is the call."""
+
+    @property
+    def budget(self) -> int:
+        """Whoever has asked for one graph will wait longer for it."""
+        return BUDGET * (_PATIENCE_WHEN_ASKED if self.was_asked else 1)
 
     @property
     def was_asked(self) -> bool:
@@ -76,6 +87,16 @@ class SizeHistory:
         ):
             yield
         self._keeper.record(frame, trace.seen())
+
+    @contextlib.contextmanager
+    def all_static(self) -> Iterator[None]:
+        """Has a trace use no history at all."""
+        with (
+            patched(pgo, _CODE_STATE=defaultdict(pgo.CodeState)),
+            torch.compiler.config.patch(job_id=None),  # type: ignore[attr-defined]
+            torch._dynamo.config.patch(automatic_dynamic_shapes=False),
+        ):
+            yield
 
     def _recall_arguments(self, guidance: Guidance) -> None:
         """New arguments take after those of a graph that was loaded, as after those of one that was traced."""

@@ -18,6 +18,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.experimental import _config
 
 from lampwork.frontend.aten.repairs import true_bounds
+from lampwork.frontend.aten.size_arithmetic import Budget, quick_arithmetic
 from lampwork.frontend.dynamo.dynamic_sizes import NeedsSpecialSizes, SizeHistory, checking_sizes, guard_special_sizes
 from lampwork.frontend.dynamo.fixes import ones
 from lampwork.frontend.dynamo.fixes.autograd import eagers_autograd
@@ -119,29 +120,45 @@ def settings(*, is_restartable: bool) -> Iterator[None]:
 
 def attempt(trace: Callable[[], _Result], sizes: SizeHistory, frame: types.CodeType | None = None) -> _Result:
     """Runs a trace of a frame, or of a whole call. It raises `Untraceable`, or whatever the backend raised."""
-    with (
-        lock,
-        collector_paused(),
-        settings(is_restartable=frame is None),
-        trimmed(),
-        sizes.in_force(frame),
-        replaying_repeated_blocks(),
-    ):
-        if sizes.was_asked:
-            # First with sizes of 1 symbolic like any other. Valid programs can fail to trace that way.
+    with lock, collector_paused(), settings(is_restartable=frame is None), trimmed():
+        if frame not in sizes.too_intricate:
+            budget = Budget()
             try:
-                with shape_config.patch(backed_size_oblivious=True), contextlib.ExitStack() as stack:
-                    if sizes.expects_ones:
-                        stack.enter_context(ones.in_every_operator())
-                    return _with_plain_errors(trace)
-            except Untraceable as failure:
-                if not failure.raised:
+                with sizes.in_force(frame), quick_arithmetic(budget), replaying_repeated_blocks():
+                    budget.limit = sizes.budget
+                    result = _with_or_without_ones(trace, sizes)
+                _log.debug("the sizes took %d units of work", budget.spent)
+                if not budget.is_spent:
+                    return result
+            except Exception:
+                if not budget.is_spent:
                     raise
-                _log.debug("tracing again with sizes of 1 told apart, because %s", failure)
-            except (NeedsSpecialSizes, RuntimeError) as failure:
-                _log.debug("tracing again with sizes of 1 told apart, because of %r", failure, exc_info=True)
-        with shape_config.patch(backed_size_oblivious=False):
+            sizes.too_intricate.add(frame)
+        with (
+            sizes.all_static(),
+            shape_config.patch(backed_size_oblivious=False),
+            quick_arithmetic(Budget()),
+            replaying_repeated_blocks(),
+        ):
             return _with_plain_errors(trace)
+
+
+def _with_or_without_ones(trace: Callable[[], _Result], sizes: SizeHistory) -> _Result:
+    if sizes.was_asked:
+        # First with sizes of 1 symbolic like any other. Valid programs can fail to trace that way.
+        try:
+            with shape_config.patch(backed_size_oblivious=True), contextlib.ExitStack() as stack:
+                if sizes.expects_ones:
+                    stack.enter_context(ones.in_every_operator())
+                return _with_plain_errors(trace)
+        except Untraceable as failure:
+            if not failure.raised:
+                raise
+            _log.debug("tracing again with sizes of 1 told apart, because %s", failure)
+        except (NeedsSpecialSizes, RuntimeError) as failure:
+            _log.debug("tracing again with sizes of 1 told apart, because of %r", failure, exc_info=True)
+    with shape_config.patch(backed_size_oblivious=False):
+        return _with_plain_errors(trace)
 
 
 def compile_graph(compiler: GraphCompiler, graph: fx.GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:

@@ -16,7 +16,6 @@ from torch._dynamo import graph_region_tracker, output_graph
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch.fx.experimental import symbolic_shapes
 
-from lampwork.frontend.aten.size_arithmetic import remembering_arithmetic
 from lampwork.support.pytorch.differences import without_report_of_side_effects
 from lampwork.support.pytorch.patches import patched
 
@@ -39,7 +38,6 @@ def trimmed() -> Iterator[None]:
             patched(graph_region_tracker, InputPickler=lambda: None),
             torch._dynamo.config.patch(use_graph_deduplication=False, track_nodes_for_deduplication=False),
             without_report_of_side_effects(),
-            remembering_arithmetic(),
         ):
             yield
     finally:

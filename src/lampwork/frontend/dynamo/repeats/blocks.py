@@ -11,8 +11,8 @@ from typing import Any
 from torch._dynamo import exc, variables
 
 from lampwork.frontend.dynamo.fixes.hooks import around, frames, state_of
-from lampwork.frontend.dynamo.records import is_fixed
 from lampwork.frontend.dynamo.fixes.sources import is_guardable
+from lampwork.frontend.dynamo.records import is_fixed
 from lampwork.frontend.dynamo.repeats.arguments import Arguments
 from lampwork.frontend.dynamo.repeats.journal import Journal
 from lampwork.frontend.dynamo.repeats.replay import Replay

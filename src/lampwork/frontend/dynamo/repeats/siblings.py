@@ -178,6 +178,8 @@ class Sibling:
                 raise Unlike(f"{self.source(source).name} is shared, and the original's is not")
             if ours is theirs and not is_shared and hasattr(theirs, "__dict__") and not callable(theirs):
                 is_shared, self._shared[source.name] = True, source
-        is_shared = is_shared or (type(source) is TypeSource and ours is theirs and source.base.name in self.original.typed)
+        is_shared = is_shared or (
+            type(source) is TypeSource and ours is theirs and source.base.name in self.original.typed
+        )
         self._followed[source] = is_shared
         return is_shared
