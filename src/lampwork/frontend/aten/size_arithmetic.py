@@ -127,7 +127,8 @@ def _in_normal_form(name: str, node: Any, other: Any) -> SymNode | None:
         if left.has(Mod, PythonMod) or right.has(Mod, PythonMod):
             result = forms.without_remainders(left + right if name == "add" else left - right)
     elif name in ("sym_max", "sym_min"):
-        least, most = forms.bounds(left - right) or (-1, 1)
+        known = node.shape_env.bound_sympy(left - right)
+        least, most = forms.bounds(left - right) or (known.lower, known.upper)
         if least >= 0 or most <= 0:
             result = left if (least >= 0) == (name == "sym_max") else right
     elif forms.is_positive_constant(right):

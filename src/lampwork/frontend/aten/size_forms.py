@@ -76,16 +76,13 @@ def _factors(product: Any) -> tuple[int, dict[Any, int]]:
     return int(coefficient), {} if rest is sympy.S.One else dict(rest.as_powers_dict())
 
 
-def bounds(expression: Any) -> tuple[Any, Any] | None:
+def bounds(expression: Any) -> tuple[int, int] | None:
     """The least and the most that a sum can be, if it depends on nothing but remainders."""
     rest, least, most = without_remainders(expression), 0, 0
-    while quotients := [one for one in _terms(rest) if _is_by_constant(one, FloorDiv)]:
-        if any(not term.as_coeff_Mul()[0].is_Integer for term in sympy.Add.make_args(rest)):
-            return None
+    while quotients := [one for one in rest.as_coefficients_dict() if _is_by_constant(one, FloorDiv)]:
         # With `r` the remainder, `a // k` is `(a - r) / k`.
-        last = max(quotients, key=lambda one: one.args[1].p)
-        weight, (dividend, divisor) = _terms(rest)[last], last.args
-        rest += weight * (dividend / divisor - last)
+        weight, (dividend, divisor) = rest.as_coefficients_dict()[quotients[0]], quotients[0].args
+        rest += weight * (dividend / divisor - quotients[0])
         spread = -weight * (divisor - 1) / divisor
         least, most = least + min(spread, 0), most + max(spread, 0)
-    return (rest + least, rest + most) if rest.is_Number else None
+    return (math.ceil(rest + least), math.floor(rest + most)) if rest.is_Number else None

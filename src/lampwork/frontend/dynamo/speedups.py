@@ -7,17 +7,24 @@ import functools
 import linecache
 import traceback
 import types
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch._dynamo import graph_region_tracker, output_graph
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
+from torch._subclasses import fake_tensor
 from torch.fx.experimental import symbolic_shapes
 
+from lampwork.frontend.dynamo.fixes.hooks import around
+from lampwork.frontend.dynamo.repeats.tensors import expression
 from lampwork.support.pytorch.differences import without_report_of_side_effects
 from lampwork.support.pytorch.patches import patched
+from lampwork.support.trees import leaves
+
+_CALLS_BEFORE_CACHING = 8
 
 
 @contextlib.contextmanager
@@ -37,11 +44,27 @@ def trimmed() -> Iterator[None]:
             patched(symbolic_shapes, uninteresting_files=_TorchsFiles),
             patched(graph_region_tracker, InputPickler=lambda: None),
             torch._dynamo.config.patch(use_graph_deduplication=False, track_nodes_for_deduplication=False),
+            _caching_only_what_repeats(),
             without_report_of_side_effects(),
         ):
             yield
     finally:
         _format_frame.cache_clear()
+
+
+def _caching_only_what_repeats() -> contextlib.AbstractContextManager[None]:
+    """With symbolic sizes, to cache a fake operator's result costs more than to compute it. Most are needed twice."""
+    seen: Counter[Any] = Counter()
+
+    def key(original: Callable[..., Any], mode: Any, state: Any, operator: Any, args: Any, keywords: Any) -> Any:
+        symbolic = [x for x in leaves(args) if isinstance(x, torch.Tensor) and x._has_symbolic_sizes_strides]
+        if symbolic and not symbolic[0].is_nested:
+            seen[call := (operator, *map(expression, symbolic[0].shape))] += 1
+            if seen[call] <= _CALLS_BEFORE_CACHING:
+                raise fake_tensor._BypassDispatchCache("it has not yet repeated")
+        return original(mode, state, operator, args, keywords)
+
+    return around(fake_tensor.FakeTensorMode, "_cache_key", key)
 
 
 def _log_header(translator: InstructionTranslatorBase, lineno: int | None = None) -> str:
