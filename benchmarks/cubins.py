@@ -49,7 +49,7 @@ class Resources(NamedTuple):
 
 def kernels_of(example: Example, targets: Sequence[Hardware]) -> dict[Hardware, list[KernelSource]]:
     """Traces on the CPU, and runs nothing. If the result has gradients, their kernels are included."""
-    options, found = config.resolve(), {hardware: list[KernelSource]() for hardware in targets}
+    options, found = config.resolve(cache=True), {hardware: list[KernelSource]() for hardware in targets}
 
     class GeneratedError(Exception):
         pass
@@ -61,9 +61,7 @@ def kernels_of(example: Example, targets: Sequence[Hardware]) -> dict[Hardware, 
             def generate(lowered: Lowered, target: TritonTarget = target) -> Any:
                 found[target.hardware] += target.generate(lowered.schedule(target).schedule).stager.kernels
 
-            run = NativeBackend(options, generate, target).for_graph(graph, inputs).run
-            for present in run.traced.derivable if hasattr(run, "traced") else ():
-                run.backward(present)
+            NativeBackend(options, generate, target).for_graph(graph, inputs)
         raise GeneratedError
 
     with contextlib.suppress(GeneratedError):

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import linecache
 import shutil
 import subprocess
 import sys
@@ -191,10 +192,123 @@ def test_an_item_of_another_format_is_passed_over(content, monkeypatch):
 
 
 def test_what_cannot_be_stored_is_traced_again_and_reported():
-    fast = lw.compile(Net())
+    fast, x = lw.compile(lambda x: torch.var_mean(x.sin(), 0)), X.clone().requires_grad_()
     with torch.enable_grad(), lw.counters.expect(traces=2):
-        fast(X), lw.reset(), fast(X)
-    assert "was not stored" in str(lw.explain(fast))
+        fast(x), lw.reset(), fast(x)
+    assert "was not stored, because its backward pass depends on which results" in str(lw.explain(fast))
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.second, self.norm = nn.Linear(8, 8), nn.Linear(8, 8), nn.BatchNorm1d(8)
+
+    def forward(self, x):
+        shallow = self.norm(self.first(x))
+        deep = F.dropout(self.second(shallow), 0.5)
+        return deep.sum(), (shallow * 0).sqrt(), deep * shallow  # the second has no finite gradient
+
+
+@pytest.mark.parametrize("used", [(0,), (2,), (0, 2), (1,)])
+def test_a_loaded_graph_has_the_gradients_of_results_that_were_not_used_before(used):
+    def gradients(runner, rows, used):
+        torch.manual_seed(0)
+        results = runner(torch.randn(rows, 8))
+        return torch.autograd.grad(sum(results[n].sum() for n in used), list(model.parameters()), allow_unused=True)
+
+    fast = lw.compile(model := TwoHeads(), dynamic={"x": 0})
+    with torch.enable_grad():
+        gradients(fast, 4, (0,))
+        lw.reset()
+        with lw.counters.expect(traces=0, cc_runs=0):
+            assert_close(gradients(fast, 5, used), gradients(model, 5, used), equal_nan=True)
+
+
+def interrupts(x):
+    torch._dynamo.graph_break()
+    return x.to(torch.float64).cos()
+
+
+def breaks_in_a_callee(x):
+    return interrupts(x + 1) * 2, [len(x)]
+
+
+def breaks_on_data(x):
+    y = x.sin()
+    return y * 2 if y.sum() > 0 else y - 1
+
+
+def breaks_in_a_loop(x):
+    for step in range(3):
+        x = interrupts(x) + step
+    return x
+
+
+def breaks_with_a_closure(x):
+    scale = x.mean()
+
+    def inner(y):
+        return interrupts(y) * scale
+
+    with torch.autocast("cpu"):
+        return inner(x @ x.t()) + inner(x).sum()
+
+
+@pytest.fixture
+def dynamo_traces(monkeypatch):
+    from torch._dynamo import convert_frame
+
+    calls, trace = [], convert_frame.trace_frame
+    monkeypatch.setattr(convert_frame, "trace_frame", lambda *args, **kw: calls.append(args[0]) or trace(*args, **kw))
+    return calls
+
+
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize("function", [breaks_in_a_callee, breaks_on_data, breaks_in_a_loop, breaks_with_a_closure])
+def test_the_frames_around_a_break_are_loaded(function, learns, dynamo_traces):
+    def outcomes(runner):
+        inputs = [(X.abs() / 4 * sign).requires_grad_(learns) for sign in (1, -1)]
+        with torch.set_grad_enabled(learns):
+            results = [runner(x) for x in inputs]
+            return results, [torch.autograd.grad(y[0].sum(), x) for x, y in zip(inputs, results, strict=True) if learns]
+
+    fast = lw.compile(function)
+    assert_close(outcomes(fast), outcomes(function))
+    before = lw.explain(fast)
+    assert not any("not stored" in cause.reason for cause in before.cache_misses), before.cache_misses
+    lw.reset(), dynamo_traces.clear()
+    with lw.counters.expect(traces=0, cc_runs=0, graphs=before.graphs):
+        assert_close(outcomes(fast), outcomes(function))
+    assert dynamo_traces == []
+    assert lw.explain(fast).graph_breaks == before.graph_breaks
+
+
+def breaks_twice(x):
+    y = x.sin()
+    if y.sum() > 0:
+        y = y * SCALE
+        if y.max() > 100:
+            return interrupts(y) + 1
+    return y - 1
+
+
+def test_a_loaded_frame_keeps_its_guards_and_can_break_anew(monkeypatch):
+    fast, x = lw.compile(breaks_twice), X.abs() / 4
+    fast(x), lw.reset(), fast(x)
+    monkeypatch.setitem(globals(), "SCALE", 1000.0)
+    for other in (x, -x, x[:3]):
+        assert_close(fast(other), breaks_twice(other))
+
+
+def test_a_loaded_frame_whose_graph_fails_runs_it_in_torch():
+    def function(x, y):
+        torch._dynamo.graph_break()
+        return x.add_(y) * 2
+
+    fast, shared = lw.compile(function), torch.arange(5.0)
+    fast(torch.ones(4), torch.ones(4)), lw.reset()
+    with lw.counters.expect(traces=0), pytest.raises(RuntimeError, match="single memory location"):
+        fast(shared[1:], shared[:4])
 
 
 def test_without_a_cache_nothing_is_loaded():
@@ -287,3 +401,18 @@ def test_an_edited_file(project, monkeypatch, old, new, traces):
     (project / "warm_model.py").write_text(textwrap.dedent(MODEL).replace(old, new))
     with lw.counters.expect(traces=traces):
         run()
+
+
+def test_a_break_that_was_mended_is_forgotten(project, monkeypatch):
+    def breaks(text):
+        (project / "warm_model.py").write_text(text)
+        sys.modules.pop("warm_model", None), linecache.clearcache()
+        fast = lw.compile(model := importlib.import_module("warm_model").Net())
+        assert_close(fast(X), model(X))
+        return len(lw.explain(fast).graph_breaks), lw.explain(fast).graphs
+
+    monkeypatch.syspath_prepend(project)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    broken = textwrap.dedent(MODEL).replace("x.relu()", "x.relu() if x.sum() < 1e9 else x")
+    assert breaks(broken) == breaks(broken) != (0, 1)
+    assert breaks(textwrap.dedent(MODEL)) == (0, 1)

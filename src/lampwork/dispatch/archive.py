@@ -5,7 +5,7 @@ An item is four lines of JSON, which are read only as far as needed, and then it
     what it was compiled with and for, and the sizes of the blobs
     the entry
     the executable
-    the sizes that its trace saw
+    notes: the sizes that its trace saw, and for a frame its bytecode
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import itertools
 import json
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any, NamedTuple
@@ -56,7 +56,7 @@ _OPTIONS = (
 class Loaded:
     linked: LinkedEntry
     executable: Executable | None
-    sizes: Any
+    notes: Any
 
 
 class Definition(NamedTuple):
@@ -108,13 +108,19 @@ class Archive:
         """Of the processes that miss at once, one traces and the others load what it stores."""
         return self._bucket.locked()
 
-    def load(self, call: Call, scope: dict[str, Any], parameters: Sequence[str]) -> Loaded | None:
+    def load(
+        self,
+        call: Call,
+        scope: dict[str, Any],
+        parameters: Sequence[str],
+        is_current: Callable[[Any], bool] = lambda notes: True,
+    ) -> Loaded | None:
         for item in self._bucket.items():
             if (mark := hash(item.content)) in self._tried:
                 continue
             self._tried.add(mark)
             try:
-                loaded = self._open(item.content, call, scope, parameters)
+                loaded = self._open(item.content, call, scope, parameters, is_current)
             except (serialization.Unencodable, LampworkError, ImportError, OSError) as obstacle:
                 loaded = self._reject(1, Cause(str(obstacle)))
             except (ValueError, LookupError, TypeError, AttributeError):
@@ -124,14 +130,23 @@ class Archive:
                 return loaded
         return None
 
-    def _open(self, content: bytes, call: Call, scope: dict[str, Any], parameters: Sequence[str]) -> Loaded | None:
+    def _open(
+        self,
+        content: bytes,
+        call: Call,
+        scope: dict[str, Any],
+        parameters: Sequence[str],
+        is_current: Callable[[Any], bool],
+    ) -> Loaded | None:
         head, _, rest = content.partition(b"\n")
         header = json.loads(head)
         if changes := [name for name, value in self._conditions.items() if header["conditions"].get(name) != value]:
             name, old, new = changes[0], header["conditions"].get(changes[0]), self._conditions[changes[0]]
             change = f"{name} changed" + ("" if name.startswith("the code") else f" from {old} to {new}")
             return self._reject(0.5 / len(changes), Cause(change))
-        entry_text, executable_text, sizes_text, rest = rest.split(b"\n", 3)
+        entry_text, executable_text, notes_text, rest = rest.split(b"\n", 3)
+        if not is_current(notes := json.loads(notes_text)):
+            return self._reject(0.5, Cause("the code that broke its graph changed"))
         ends = list(itertools.accumulate(header["blobs"], initial=0))
         blobs = [rest[start:end] for start, end in itertools.pairwise(ends)]
 
@@ -148,14 +163,14 @@ class Archive:
         except Mismatch as mismatch:
             progress = mismatch.number / len(entry.guards)
             return self._reject(0.6 + 0.4 * progress, mismatch_cause(entry, mismatch, call, parameters))
-        return Loaded(linked, executable(), json.loads(sizes_text))
+        return Loaded(linked, executable(), notes)
 
     def _reject(self, nearness: float, cause: Cause) -> Loaded | None:
         if nearness > self._nearest[0]:
             self._nearest = nearness, cause
         return None
 
-    def store(self, entry: Entry, executable: Executable | None, sizes: Any) -> str | None:
+    def store(self, entry: Entry, executable: Executable | None, notes: Any) -> str | None:
         """Returns why it could not, if so."""
         if entry.tie:
             return entry.tie
@@ -172,7 +187,7 @@ class Archive:
         except serialization.Unencodable as obstacle:
             return str(obstacle)
         header = {"conditions": self._conditions, "blobs": list(map(len, blobs))}
-        lines = (json.dumps(part, separators=(",", ":")).encode() for part in (header, entry.to_json(), encoded, sizes))
+        lines = (json.dumps(part, separators=(",", ":")).encode() for part in (header, entry.to_json(), encoded, notes))
         self._bucket.put(b"\n".join((*lines, b"".join(blobs))))
         return None
 

@@ -23,6 +23,7 @@ from lampwork.dispatch.entries.guard_failures import nearest_failure
 from lampwork.dispatch.entries.interpreter import MISS, extension
 from lampwork.dispatch.entries.linker import LinkedEntry, Mismatch, link
 from lampwork.dispatch.entries.writing import write_entry
+from lampwork.dispatch.frames import FrameEntries, KnownBreak
 from lampwork.dispatch.profiles.keeper import ProfileKeeper, forget_profiles
 from lampwork.dispatch.recompiles import CompileLog
 from lampwork.dispatch.signature import Signature
@@ -232,6 +233,7 @@ class Dispatcher:
         if self.request.fullgraph:
             raise UnsupportedError(f"{self.name} cannot be compiled with fullgraph=True. {cause}")
         self._give_up_on_one_graph(state, cause)
+        self._known_break(call).store(cause)
         state.surveys = 2
         return self._run(*call) if result is MISS else result
 
@@ -249,41 +251,50 @@ class Dispatcher:
                 return self._load_or_trace(state, call, self.options.read_again())
 
     def _load_or_trace(self, state: DispatchState, call: Call, options: Options) -> bool:
-        if not (options.cache and state.may_load and options.backend in ("auto", "native", "triton", "inductor")):
+        if not (archive := _open_archive(self._arguments, options, self.definition) if state.may_load else None):
             self._trace(state, call, options, None)
             return True
-        arguments = {"fullgraph": self.request.fullgraph, "dynamic": self.dynamic, "varying": self.varying}
-        archive = Archive(self.definition, arguments, options)
-        if not self._load(state, call, archive):
-            # A graph with gradients is not stored, so ranks that waited would only trace one after another.
-            with contextlib.nullcontext() if _needs_gradients(call) else archive.locked():
-                if not self._load(state, call, archive):
-                    self._trace(state, call, options, archive)
-                    return True
-        return False
+        if self._load(state, call, archive):
+            return False
+        with archive.locked():
+            if self._load(state, call, archive):
+                return False
+            if cause := self._known_break(call).load():
+                self._give_up_on_one_graph(state, cause)
+                return False
+            self._trace(state, call, options, archive)
+        return True
+
+    def _known_break(self, call: Call) -> KnownBreak:
+        return KnownBreak(self.definition, functools.partial(_open_archive, self._arguments, self.options), call)
+
+    @property
+    def _arguments(self) -> dict[str, Any]:
+        return {"fullgraph": self.request.fullgraph, "dynamic": self.dynamic, "varying": self.varying}
 
     def _load(self, state: DispatchState, call: Call, archive: Archive) -> bool:
         if loaded := archive.load(call, self.scope, self.signature.positional):
             state.entries = (loaded.linked, *state.entries)
             if loaded.executable:
                 state.log.adopt(loaded.executable)
-            state.profile.record_loaded(loaded.sizes)
+            state.profile.record_loaded(loaded.notes)
         return loaded is not None
 
     def _trace(self, state: DispatchState, call: Call, options: Options, archive: Archive | None) -> None:
         with phase("imports"):
             warm_up(getattr(call.target, "__self__", call.target), options)
-            from lampwork.frontend.dynamo import dynamic_sizes, setup, whole_call
+            from lampwork.frontend.dynamo import setup, whole_call
 
         log, whole = state.log, self.request.fullgraph or options.strict
         is_step = self.steps and generation.cache_of(call.kwargs) is not None
         state.profile.asked = generation.VARYING_IN_A_STEP if is_step else self.asked
         with setup.lock, phase("tracing"):
-            sizes = state.sizes or dynamic_sizes.SizeHistory(self.dynamic, self.signature.positional, state.profile)
-            state.sizes = sizes
+            sizes = self._sizes(state)
             with whole_call.trace_call(call, self.scope, log.compile_graph, sizes, fullgraph=whole) as traced:
                 executable, entry, seen = log.compiled, self._keep(state, traced), state.profile.for_archive()
         log.traced()
+        if None in sizes.too_intricate:
+            log.compiled_statically(self.name)
         if archive:
             log.cache_misses.append(archive.why_missed)
             if obstacle := archive.store(entry, executable, seen) if entry else "Dynamo dispatches it":
@@ -301,14 +312,20 @@ class Dispatcher:
         return linked.entry
 
     def _give_up_on_one_graph(self, state: DispatchState, cause: Cause) -> None:
-        from lampwork.frontend.dynamo import frames, setup
+        with phase("imports"):
+            from lampwork.frontend.dynamo import frames, setup
 
         with setup.lock:
-            assert state.sizes is not None
             state.log.broke(cause)
-            if self.options.cache and not state.pieces:
-                state.log.cache_misses.append(Cause("a call that breaks the graph is not stored", cause.line))
-            state.pieces = state.pieces or frames.FrameCompiler(state.log, state.sizes)
+            open_archive = functools.partial(_open_archive, self._arguments, self.options)
+            entries = FrameEntries(self.definition, open_archive, state.log, state.profile)
+            state.pieces = state.pieces or frames.FrameCompiler(state.log, self._sizes(state), entries)
+
+    def _sizes(self, state: DispatchState) -> SizeHistory:
+        from lampwork.frontend.dynamo.dynamic_sizes import SizeHistory
+
+        state.sizes = state.sizes or SizeHistory(self.dynamic, self.signature.positional, state.profile)
+        return state.sizes
 
     def _failure(self, state: DispatchState, call: Call) -> Cause | None:
         if state.entries or not state.held:
@@ -324,6 +341,12 @@ class Dispatcher:
             warn_of_performance(message)
 
 
+def _open_archive(arguments: dict[str, Any], options: Options, definition: Definition) -> Archive | None:
+    options = options.read_again()
+    is_stored = options.cache and options.backend in ("auto", "native", "triton", "inductor")
+    return Archive(definition, arguments, options) if is_stored else None
+
+
 def _applies(state: DispatchState, call: Call) -> bool:
     return (
         state.exhausted
@@ -331,13 +354,6 @@ def _applies(state: DispatchState, call: Call) -> bool:
         or any(linked.interpreter.check(*call)[1] is None for linked in state.entries)
         or any(held.accepts(call) for held in state.held)
     )
-
-
-def _needs_gradients(call: Call) -> bool:
-    module = getattr(call.target, "__self__", call.target)
-    weights = module.parameters() if isinstance(module, torch.nn.Module) else ()
-    given = (*call.args, *call.kwargs.values(), *weights)
-    return torch.is_grad_enabled() and any(isinstance(x, torch.Tensor) and x.requires_grad for x in given)
 
 
 def _globals_of(function: Callable[..., Any]) -> dict[str, Any]:

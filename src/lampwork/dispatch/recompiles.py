@@ -66,6 +66,8 @@ class CompileLog:
         self._subject: tuple[str, Cause | None] = "", None
         self.compiled: Executable | None = None
         """The graph of the trace in hand. Dynamo may yet start over, or give up."""
+        self.frame_graph: fx.GraphModule | None = None
+        """The same as FX, if the trace is of a frame."""
 
     @contextlib.contextmanager
     def timing(self, first_phase: str) -> Iterator[None]:
@@ -118,13 +120,14 @@ class CompileLog:
         """Compiles a graph that Dynamo dispatches. It runs in torch if it fails, or gets other tensors than traced."""
         from lampwork.frontend.dynamo.argument_check import ArgumentCheck
 
+        self.frame_graph = graph
         check, in_torch = ArgumentCheck(graph), run_in_torch(graph)
         run = falling_back(self.compile_graph(graph, example_inputs), in_torch)
         return lambda *arguments: (run if check.passes(arguments) else in_torch)(*arguments)
 
     def traced(self) -> None:
         """Takes into use the graph of the admitted trace, if it has one."""
-        executable, self.compiled = self.compiled, None
+        executable, self.compiled, self.frame_graph = self.compiled, None, None
         if executable is not None:
             counters.add("traces")
             self.adopt(executable)
@@ -142,6 +145,9 @@ class CompileLog:
         # A break is met again in each frame between it and the top, and the first report says the most.
         if all((known.line or known.reason) != (cause.line or cause.reason) for known in self.graph_breaks):
             self.graph_breaks.append(cause)
+
+    def compiled_statically(self, function: str) -> None:
+        self.note(f"{function} has a static graph for each size, since its symbolic sizes grew too intricate to trace")
 
     def ran_eagerly(self, cause: Cause, lasts: bool = True) -> None:
         """`lasts` says that every later call would do the same."""

@@ -82,7 +82,7 @@ def falling_back(run: Run, in_torch: Run) -> Run:
     """Runs a failed graph again in torch. Under Dynamo's dispatch, the whole call cannot be made again."""
 
     def run_or_fall_back(*arguments: Any) -> Sequence[Any]:
-        with contextlib.suppress(GraphFailed):
+        with contextlib.suppress(GraphFailed, NeedsTracing):
             return run(*arguments)
         return in_torch(*arguments)
 

@@ -13,8 +13,9 @@ from torch import Tensor
 from lampwork.ir import sizes
 from lampwork.ir.aten_calls import Ref
 from lampwork.ir.nodes import SymbolSource
-from lampwork.runtime import script, workload, wrappers
+from lampwork.runtime import gradients, script, workload, wrappers
 from lampwork.runtime.control_flow import Cond, WhileLoop
+from lampwork.runtime.dropout import Bernoulli
 from lampwork.runtime.executable import Executable
 from lampwork.runtime.gpu import stages
 from lampwork.runtime.gpu.program import GpuProgram
@@ -36,10 +37,12 @@ RECORDS: dict[str, Any] = {
     "Argument": script.Argument, "Held": script.SlotTensor, "View": script.TensorView, "Item": script.TensorItem,
     "Workload": workload.Workload, "Job": workload.KernelCost,
     **{kind.__name__: kind for kind in (GpuProgram, stages.GpuKernel, stages.GpuStage, stages.Repeat)},
+    **{kind.__name__: kind for kind in (gradients.Differentiable, gradients.Backward, gradients.Junction)},
+    "Bernoulli": Bernoulli, "Route": gradients.Route, "Endpoint": gradients.Endpoint,
 }  # fmt: skip
 """The classes that can be stored, by tag. The tags, and the keys of fields, are part of the package format."""
 
-_SHARED = ("Program", "GpuProgram", "Artifact")
+_SHARED = ("Program", "GpuProgram", "Artifact", "Bernoulli")
 """The tags of the records that equal pieces of a graph share. Each is stored once."""
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "list": list, "frozenset": frozenset}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
@@ -10,7 +9,6 @@ from typing import Any
 from torch import fx
 
 from lampwork.compiler import Lowered, Traced, trace
-from lampwork.dispatch.backends.gradients import Differentiable
 from lampwork.dispatch.backends.weights import add_scalings, describe_weights
 from lampwork.frontend.aten import examples
 from lampwork.frontend.aten.fake_run import lift_held_tensors
@@ -21,6 +19,7 @@ from lampwork.ir.nodes import WeightFormat
 from lampwork.lowering.table import TABLE
 from lampwork.runtime import wrappers
 from lampwork.runtime.executable import UNGUARDED, Executable, Run
+from lampwork.runtime.gradients import Backward, Differentiable, Junction
 from lampwork.schedule.passes.freezing import Freezing
 from lampwork.schedule.weight_formats import Choice
 from lampwork.support import logs
@@ -33,6 +32,7 @@ from lampwork.targets.base import Built, Target
 from lampwork.targets.cpu.target import CpuTarget
 
 _NOT_FROZEN = "a graph needs gradients, so its weights are neither frozen nor quantized; call it under torch.no_grad()"
+_BACKWARD_VARIES = "its backward pass depends on which results of one operator get gradients"
 
 
 class NativeBackend:
@@ -97,17 +97,34 @@ class NativeBackend:
             warn_of_performance(_NOT_FROZEN)
         traced = differentiate(graph, example_inputs, TABLE, self.for_branch)
 
-        @functools.cache
-        def backward(present: tuple[int, ...]) -> Run:
+        def build_later(present: tuple[int, ...]) -> Run:
             known = len(self.fallback_ops)
             run = self.compile_unguarded(traced.backward(present))
             counters.add("fallback_ops", len(self.fallback_ops) - known)
             return run
 
-        for present in traced.derivable:  # it is built when first needed, which is too late to find that it cannot be
-            self.require_native(Traced(traced.backward(present)).lower(self.target))
         forward, written = self.compile(traced.forward)
-        run = Differentiable(traced, forward, backward, written, graph.forward)
+        backward, inputs = Backward(build=build_later), traced.forward.inputs
+        is_complete = all(len(part.roots) == 1 and tuple(part.roots) in traced.derivable for part in traced.parts)
+        for present in traced.derivable:
+            if is_complete and self.options.cache:
+                backward.built[present] = self.compile_unguarded(traced.backward(present))
+            else:  # when it is first needed is too late to find that it cannot be built
+                self.require_native(Traced(traced.backward(present)).lower(self.target))
+        rewritten = {inputs[position].storage for position in traced.rewritten}
+        run: Run = Differentiable(
+            forward,
+            backward,
+            traced.routes,
+            traced.roots,
+            [Junction(part.roots, part.inputs, part.saved) for part in traced.parts],
+            traced.rewritten,
+            [ref.storage in rewritten for ref in traced.saved],
+            list(inputs),
+            frozenset(written),
+            graph.forward,
+        )
+        run = run if is_complete else wrappers.Unstorable(run, _BACKWARD_VARIES)
         return _from_outside(run, graph, traced.forward, written)
 
     def compile_unguarded(self, expansion: Expansion) -> Run:

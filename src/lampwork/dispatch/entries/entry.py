@@ -73,3 +73,7 @@ class Entry:
             raise ValueError(f"this entry has format {data.get('format')!r}, and only {FORMAT} can be read")
         guards, recipe = (tuple(Step(*from_json(step)) for step in data[part]) for part in ("guards", "recipe"))
         return cls(guards, recipe, data["result"])
+
+
+ALWAYS = Entry((Step("target"), Step("args"), Step("kwargs")), (), 0)
+"""It applies to every call."""

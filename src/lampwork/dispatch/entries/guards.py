@@ -21,13 +21,13 @@ from lampwork.support.pytorch.literals import Inexpressible, Literal, is_literal
 from lampwork.support.pytorch.state import MODULE_MEMBERS, THREADS, TensorFacts, global_settings
 
 if TYPE_CHECKING:
-    from lampwork.frontend.dynamo.whole_call import TracedCall
+    from lampwork.frontend.dynamo.traces import Trace
 
 _LOWEST_ADDRESS = 1 << 16
 _DEEPEST_CONSTANT = 4
 
 
-def write_guards(builder: EntryBuilder, traced: TracedCall) -> None:
+def write_guards(builder: EntryBuilder, traced: Trace) -> None:
     fixed_threads = any("get_num_threads" in code.co_names for code in traced.code)
     settings = {name: value for name, value in global_settings().items() if fixed_threads or name != THREADS}
     builder.check("settings", (), json.dumps(settings, sort_keys=True))

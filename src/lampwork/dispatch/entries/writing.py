@@ -10,6 +10,7 @@ from lampwork.dispatch.entries.recipe import write_recipe
 
 if TYPE_CHECKING:
     from lampwork.dispatch.entries.entry import Entry
+    from lampwork.frontend.dynamo.traces import Trace
     from lampwork.frontend.dynamo.whole_call import TracedCall
 
 
@@ -18,3 +19,10 @@ def write_entry(traced: TracedCall) -> Entry:
     builder = EntryBuilder(traced.call, traced.scope, traced.code)
     write_guards(builder, traced)
     return builder.finish(write_recipe(builder, traced))
+
+
+def write_guards_alone(traced: Trace) -> Entry:
+    """For a frame, whose result Dynamo's bytecode builds."""
+    builder = EntryBuilder(traced.call, traced.scope, traced.code)
+    write_guards(builder, traced)
+    return builder.finish(builder.write("literal", (), None))

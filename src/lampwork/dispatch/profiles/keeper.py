@@ -110,8 +110,7 @@ class ProfileKeeper:
         )
 
     def record(self, frame: types.CodeType | None, seen: Mapping[str, Sizes]) -> None:
-        if frame is None:
-            self._latest = seen
+        self._latest = seen
         if not seen:
             return
         place, replacing = self._place(frame), self._static
@@ -123,11 +122,11 @@ class ProfileKeeper:
         _process[place] = combined(_process.get(place, {}), known, replacing=replacing)
 
     def for_archive(self) -> Any:
-        """What the last trace of a whole call saw, as JSON."""
+        """What the last trace saw, as JSON."""
         return encode_seen(self._latest)
 
-    def record_loaded(self, archived: Any) -> None:
-        self.record(None, decode_seen(archived))
+    def record_loaded(self, archived: Any, frame: types.CodeType | None = None) -> None:
+        self.record(frame, decode_seen(archived))
 
     def _place(self, frame: types.CodeType | None) -> _Place:
         code = frame or self._names.code

@@ -2,7 +2,8 @@
 
 A user can hook a result, ask for its gradient, or run backward from it alone. So every result that feeds another must
 be an edge between nodes, and history that two results share must be a node of its own, which frees only what it saved.
-Both follow from one rule: nodes are in the same part if the nearest results that lead back to them are the same.
+Both follow from one rule: a part starts at each result, and at each node that gets gradients from more than one part.
+So gradients enter a part at one node, and it needs only one backward program, whichever results are used.
 
     loss ─▶ head ─▶ hidden ─▶ trunk ─▶ weights         a ─▶ sin ─┐
     └─── part ───┘  └────── part ─────┘                b ─▶ cos ─┴▶ trunk      three parts
@@ -33,10 +34,10 @@ def edge_of(tensor: Tensor) -> Edge:
     return tensor.grad_fn, tensor.output_nr
 
 
-def placeholder_for(edge: Edge) -> Tensor:
+def placeholder_for(edge: Edge, device: torch.device) -> Tensor:
     """It has the shape and dtype of the edge's gradient, and one element of memory."""
     metadata = edge[0]._input_metadata[edge[1]]
-    return torch.empty((), dtype=metadata.dtype, device="cpu").expand(metadata.shape)
+    return torch.empty((), dtype=metadata.dtype, device=device).expand(metadata.shape)
 
 
 @dataclass(eq=False)
@@ -62,11 +63,11 @@ def partition(results: Sequence[Edge], ends: Collection[Edge]) -> list[Subgraph]
                 waiting.append(earlier)
             users.setdefault(earlier, []).append(node)
 
-    nearest: dict[Node, frozenset[Node]] = {}
-    parts: defaultdict[frozenset[Node], Subgraph] = defaultdict(Subgraph)
+    nearest: dict[Node, Node] = {}
+    parts: defaultdict[Node, Subgraph] = defaultdict(Subgraph)
     for node in graphlib.TopologicalSorter(users).static_order():
-        leading = [frozenset({node})] if node in visible else [nearest[user] for user in users[node]]
-        nearest[node] = functools.reduce(frozenset.union, leading)
+        leading = {nearest[user] for user in users[node]}
+        nearest[node] = node if node in visible or len(leading) > 1 else leading.pop()
         parts[nearest[node]].nodes.append(node)
 
     for edge in results:

@@ -13,7 +13,7 @@ import graphlib
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, fx
@@ -30,6 +30,7 @@ from lampwork.frontend.dynamo.setup import lock
 from lampwork.ir.aten_calls import AtenCall, Expansion, Formula, Ref, Unlowerable
 from lampwork.ir.nodes import SourceLine, SymbolSource
 from lampwork.ir.sizes import Symbol, symbols_of
+from lampwork.runtime.gradients import Alias, Endpoint, Route
 from lampwork.support.pytorch import aten
 from lampwork.support.trees import leaves, map_leaves
 
@@ -45,24 +46,9 @@ def needs_gradients(graph: fx.GraphModule, example_inputs: Sequence[Any]) -> boo
     return any(isinstance(x, Tensor) and x.requires_grad for x in (*example_inputs, *computed))
 
 
-class Route(NamedTuple):
-    """Says which tensor an output takes its autograd history from."""
-
-    source: Literal["argument", "root"]
-    number: int
-    is_view: bool = False
-
-
-class Endpoint(NamedTuple):
-    """Where a part's gradients go: to an argument with the history that it came with, an output or a root."""
-
-    source: Literal["argument", "output", "root"]
-    number: int
-
-
 @dataclass
 class Part:
-    """One node of autograd's graph. `autograd_parts.py` says how they are chosen."""
+    """One node of autograd's graph. `partition.py` says how they are chosen."""
 
     roots: list[int]
     inputs: list[Endpoint]
@@ -94,19 +80,6 @@ def differentiate(
     graph: fx.GraphModule, example_inputs: Sequence[Any], rules: Rules, compile_branch: control.Compile
 ) -> Differentiated:
     return _Differentiator(graph, rules, compile_branch).trace(graph, example_inputs)
-
-
-class Alias(torch.autograd.Function):
-    """The same memory, as a tensor that is no leaf and no view, so that either may be written and keep its history."""
-
-    @staticmethod
-    def forward(context: Any, leaf: Tensor) -> Tensor:
-        context.set_materialize_grads(False)
-        return leaf.detach()
-
-    @staticmethod
-    def backward(context: Any, grad: Tensor) -> Tensor:
-        return grad
 
 
 class _Differentiator(FakeRun):
@@ -279,7 +252,7 @@ class _Differentiator(FakeRun):
         subgraphs = partition(self.edges, ends)
         between = [edge for subgraph in subgraphs for edge in subgraph.entries if edge not in self.edges]
         with self.recorder:
-            self.roots += map(placeholder_for, between)
+            self.roots += [placeholder_for(edge, self.roots[0].device) for edge in between]
         self.edges += between
 
         numbers = {edge: number for number, edge in enumerate(self.edges)}

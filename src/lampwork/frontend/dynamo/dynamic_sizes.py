@@ -27,8 +27,8 @@ from lampwork.frontend.dynamo.size_records import Guidance, SizeKeeper
 from lampwork.support.pytorch import aten
 from lampwork.support.pytorch.patches import patched
 
-BUDGET = 10**9
-"""The work that a trace may spend on symbolic sizes. It is about three seconds' worth."""
+BUDGET = 150_000
+"""The work that a trace may spend on symbolic sizes. A Swin transformer takes 100,000, and about two seconds."""
 _PATIENCE_WHEN_ASKED = 10
 
 # Dynamo's name for an argument of a whole call, or for a variable of a frame; then what is reached from it.
@@ -89,7 +89,7 @@ class SizeHistory:
         self._keeper.record(frame, trace.seen())
 
     @contextlib.contextmanager
-    def all_static(self) -> Iterator[None]:
+    def all_static(self, frame: types.CodeType | None) -> Iterator[None]:
         """Has a trace use no history at all."""
         with (
             patched(pgo, _CODE_STATE=defaultdict(pgo.CodeState)),
@@ -97,6 +97,7 @@ class SizeHistory:
             torch._dynamo.config.patch(automatic_dynamic_shapes=False),
         ):
             yield
+        self._keeper.record(frame, {})
 
     def _recall_arguments(self, guidance: Guidance) -> None:
         """New arguments take after those of a graph that was loaded, as after those of one that was traced."""

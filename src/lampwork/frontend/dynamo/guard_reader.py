@@ -6,7 +6,7 @@ import ast
 import builtins
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -93,8 +93,8 @@ _FUNCTIONS = {
 
 
 class GuardReader:
-    def __init__(self, output: OutputGraph) -> None:
-        self._output = output
+    def __init__(self, output: OutputGraph, local: Callable[[str], Path]) -> None:
+        self._output, self._local = output, local
         self._paths: dict[Source, Path] = {}
 
     def assumptions(self) -> Iterator[Assumption]:
@@ -160,7 +160,7 @@ class GuardReader:
     def _parse(self, source: Any) -> Path:
         kind = type(source)
         if kind is sources.LocalSource:
-            return Path(source.local_name)
+            return self._local(source.local_name)
         if kind is sources.GlobalSource:
             return self.global_path(source.global_name)
         if kind is sources.ImportSource:

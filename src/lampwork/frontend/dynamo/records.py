@@ -7,9 +7,9 @@ import os
 import sysconfig
 import traceback
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 
@@ -70,6 +70,21 @@ class Cause:
 
     def __str__(self) -> str:
         return f"{self.line}: {self.reason}" if self.line else self.reason
+
+
+class Guards(Protocol):
+    """Those of one trace of a frame. Each method takes the frame's variables."""
+
+    def accepts(self, variables: dict[str, Any]) -> bool: ...
+    def failure(self, variables: dict[str, Any]) -> Cause | None: ...
+
+
+class StoredFrame(NamedTuple):
+    guards: Guards
+    bytecode: dict[str, Any] | None
+    """None if the frame runs in Python."""
+    graph: Callable[..., Any] | None
+    breaks: list[Cause]
 
 
 class Undo(NamedTuple):

@@ -135,7 +135,7 @@ def attempt(trace: Callable[[], _Result], sizes: SizeHistory, frame: types.CodeT
                     raise
             sizes.too_intricate.add(frame)
         with (
-            sizes.all_static(),
+            sizes.all_static(frame),
             shape_config.patch(backed_size_oblivious=False),
             quick_arithmetic(Budget()),
             replaying_repeated_blocks(),

@@ -13,9 +13,7 @@ from typing import Any
 import torch
 from torch._dynamo import convert_frame
 from torch._dynamo.guards import CheckFunctionManager, GuardBuilder
-from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource, LocalSource
-from torch._dynamo.trace_rules import is_callable_allowed
 from torch._dynamo.utils import dynamo_timed, get_metrics_context
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr as function_modes
 from torch._guards import CompileContext, GuardsSet, compile_context
@@ -23,15 +21,13 @@ from torch.fx._lazy_graph_module import _use_lazy_graph_module
 
 from lampwork.frontend.dynamo import setup
 from lampwork.frontend.dynamo.dynamic_sizes import SizeHistory
-from lampwork.frontend.dynamo.fixes.hooks import state_of
-from lampwork.frontend.dynamo.fixes.reads import Reads
 from lampwork.frontend.dynamo.fixes.sequences import may_unroll
-from lampwork.frontend.dynamo.guard_reader import GuardReader
-from lampwork.frontend.dynamo.missing_guards import add_missing_guards, guard_function, guarded_values
+from lampwork.frontend.dynamo.missing_guards import add_missing_guards, guard_function
 from lampwork.frontend.dynamo.object_ids import Addresses
-from lampwork.frontend.dynamo.records import Assumption, Call, Cause, Path, is_fixed, is_part_of_dynamo
+from lampwork.frontend.dynamo.records import Assumption, Call, Cause, Path, is_part_of_dynamo
+from lampwork.frontend.dynamo.traces import Trace
 from lampwork.support.garbage import collector_paused
-from lampwork.support.pytorch.differences import TRACING_CLEARS_FUNCTION_MODES, inlined_torch_function
+from lampwork.support.pytorch.differences import TRACING_CLEARS_FUNCTION_MODES
 from lampwork.support.pytorch.literals import Inexpressible
 from lampwork.support.pytorch.patches import patched
 
@@ -75,11 +71,10 @@ def trace_call(
             traced.release()
 
 
-class TracedCall:
+class TracedCall(Trace):
     """Dynamo's result: guards, and bytecode that gathers the graph's arguments, calls it and builds the result."""
 
     def __init__(self, call: Call, scope: dict[str, Any], backend: setup.GraphCompiler) -> None:
-        self.call, self.scope = call, scope
         self._id = convert_frame.get_compile_id({})
         self._addresses = Addresses()
         with self._session(clears_modes=not TRACING_CLEARS_FUNCTION_MODES), self._addresses.watched():
@@ -93,13 +88,9 @@ class TracedCall:
                     setup.uninstall(failed.output_graph_for_cleanup.cleanups)
                 raise
             assert self._result.tracer_output.output_graph is not None
-            self._output: OutputGraph = self._result.tracer_output.output_graph
+            super().__init__(self._result.tracer_output.output_graph, call, scope, Path)
             self._guard_target()
-            self._reader = GuardReader(self._output)
         self.bytecode: types.CodeType = self._result.bytecode
-        self.code: list[types.CodeType] = list(self._output.tracing_context.traced_code)
-        """Every function that was traced."""
-        self.observations = state_of(self._output, Reads).observations
 
     @property
     def graph_outputs(self) -> int:
@@ -107,22 +98,11 @@ class TracedCall:
         return len(outputs)
 
     def assumptions(self) -> list[Assumption]:
-        output = self._output
-        if inlined_torch_function(output) or output.shape_env.specializations or output.aotautograd_guards:
-            raise Inexpressible("Dynamo wraps this graph in code of its own")
-        with self._session():
-            assumptions = list(self._reader.assumptions())
-        for source, number in self._addresses.taken.items():
-            assumptions.append(Assumption("address", self._reader.path(source), (number in self._addresses.read,)))
-        return assumptions
-
-    def untraced(self) -> list[str]:
-        """The user's functions that were run or put in the graph whole, so that nothing guards what they read."""
-        with self._session():
-            guarded = guarded_values(self._output, GuardBuilder.CLOSURE_MATCH, GuardBuilder.ID_MATCH)
-        functions = [one for _, one in guarded if type(one) is types.FunctionType]
-        whole = [one for one in functions if hasattr(one, "_dynamo_marked_constant") or is_callable_allowed(one)]
-        return sorted({one.__qualname__ for one in whole if not is_fixed(one.__code__)})
+        taken, read = self._addresses.taken.items(), self._addresses.read
+        return [
+            *super().assumptions(),
+            *(Assumption("address", self._reader.path(at), (n in read,)) for at, n in taken),
+        ]
 
     def global_path(self, name: str) -> Path:
         """What a global name in the bytecode stands for."""

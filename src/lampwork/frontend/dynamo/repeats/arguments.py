@@ -66,11 +66,11 @@ class Arguments:
         self._tensors: list[Any] = []
         self.key: Hashable = tuple(map(self._describe, given)), describe_tensors(self._tensors)
 
-    def _describe(self, variable: Any) -> Hashable:
+    def _describe(self, variable: Any) -> Any:
         self.variables.append(variable := variable.unwrap())
         if is_tensor(variable) and not self._assigned(variable):
             self._tensors.append(example(variable))
-            return variable.class_type  # type: ignore[no-any-return]
+            return variable.class_type
         if is_constant(variable):
             return ConstantVariable, encode(variable.value)
         if type(variable) is SymNodeVariable:
@@ -81,7 +81,7 @@ class Arguments:
             self._containers[id(variable)] = len(self._containers)
             return type(variable), tuple((encode(key), self._describe(item)) for key, item in items.items())
         self.opaque.append(variable)
-        return variable.source or id(variable)  # type: ignore[no-any-return]
+        return variable.source or id(variable)
 
 
 def within(roots: Iterable[Any]) -> Iterator[Any]:

@@ -53,7 +53,7 @@ class _Blocks:
         caller = next((one for one in frames(tx) if not is_fixed(one.f_code)), tx)
         line = (caller.f_code, caller.lineno) if kind.__module__.startswith("torch.") else None
 
-        def describe() -> tuple[Hashable, Arguments]:
+        def describe() -> tuple[Any, Arguments]:
             arguments = Arguments([*args, *keywords.values()], output.side_effects.has_pending_mutation)
             return (kind, line, tuple(keywords), arguments.key, settings()), arguments
 

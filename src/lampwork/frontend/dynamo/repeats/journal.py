@@ -127,7 +127,7 @@ class Journal:
             own = getattr(vars(variable).get("value"), "__dict__", {}) if variable.source else {}
             return (encode(own[key]),) if key in own and is_literal(own[key]) else None
 
-        histories = self._assigned.get(variable.mutation_type, {})
+        histories: dict[str, list[tuple[int, Any]]] = self._assigned.get(variable.mutation_type, {})
         return any(value(key, one) != value(key, other) for key in histories if name in (key, None))
 
     def forbid_replays(self) -> None:
@@ -196,8 +196,8 @@ class Journal:
             self.events.append(Used(source))
 
     def _push(self, original: Callable[..., None], tx: Any, variable: Any) -> None:
-        if hasattr(source := getattr(variable, "source", None), "member") and is_integer(variable):
-            self.events.append(Used(source))
+        if hasattr(getattr(variable, "source", None), "member") and is_integer(variable):
+            self.events.append(Used(variable.source))
         original(tx, variable)
 
     def _look_at_attribute(

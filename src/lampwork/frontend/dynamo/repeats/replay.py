@@ -52,7 +52,7 @@ class Replay:
         for pair in pairs:
             self._bind(*pair)
 
-    def run(self) -> VariableTracker:
+    def run(self) -> Any:
         """Raises `Unlike` if a method answers otherwise than it did. The trace must then start over."""
         template = self._template
         template.journal.events += (*template.reads, *(Changed(*one) for one in template.restored))

@@ -119,7 +119,7 @@ class Template:
             if isinstance(read, Inspected):
                 if journal.differs(read.variable, read.name, self.start, journal.now):
                     raise Unlike("an attribute that it reads has been assigned")
-                assigned = dict.get(effects.store_attr_mutations, read.variable, {})
+                assigned: dict[str, Any] = dict.get(effects.store_attr_mutations, read.variable, {})
                 roots += (value for name, value in assigned.items() if read.name in (name, None))
         outside = list(within(roots))
         for one in (*outside, *self.arguments.variables):

@@ -75,7 +75,7 @@ def imitate(result: Any, operands: Mapping[Tensor, Tensor]) -> Any:
                 return base.as_strided(result.shape, result.stride(), result.storage_offset())
         if result._is_view():  # of a tensor that the operator made, and that a later view could reach
             whole = imitate(result._base, {})
-            return None if whole is None else imitate(result, {result._base: whole})  # type: ignore[dict-item]
+            return None if whole is None else imitate(result, {result._base: whole})
         if expression(result.storage_offset()) != 0:
             return None
         with in_kernel_invocation_manager(mode):
