@@ -297,7 +297,7 @@ def test_a_loaded_frame_keeps_its_guards_and_can_break_anew(monkeypatch):
     fast(x), lw.reset(), fast(x)
     monkeypatch.setitem(globals(), "SCALE", 1000.0)
     for other in (x, -x, x[:3]):
-        assert_close(fast(other), breaks_twice(other))
+        assert_close(fast(other), breaks_twice(other), atol=1e-3, rtol=0)  # it takes the cosine of 1000 x
 
 
 def test_a_loaded_frame_whose_graph_fails_runs_it_in_torch():

@@ -99,11 +99,11 @@ def test_data_loader_workers_use_the_parents_graph():
 
 
 @pytest.mark.parametrize("breaks", [False, True])
-@pytest.mark.parametrize("moment", ["call_function", "run_node", "compile_eager", "write_recipe|build_guards"])
+@pytest.mark.parametrize("moment", ["call_function", "run_node", "compile_eager", "write_guards"])
 @torch.no_grad()
 def test_ctrl_c_during_a_compile_leaves_a_usable_process(moment, breaks):
     def interrupt(frame, event, argument):
-        if event == "call" and frame.f_code.co_name in moment.split("|"):
+        if event == "call" and frame.f_code.co_name == moment:
             sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)
 

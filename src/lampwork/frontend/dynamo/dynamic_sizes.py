@@ -124,7 +124,7 @@ class SizeHistory:
         firsts: dict[tuple[Any, ...], Any] = {}
 
         def create(
-            original: Callable[..., Any], shape_env: ShapeEnv, value: Any, source: Any, *rest: Any, **options: Any
+            original: Callable[..., Any], shape_env: ShapeEnv, val: Any, source: Any, *rest: Any, **options: Any
         ) -> Any:
             is_size = isinstance(source, TensorPropertySource) and source.prop is TensorProperty.SIZE
             owner, dim = (source.base, source.idx) if is_size else (source, None)
@@ -133,14 +133,14 @@ class SizeHistory:
             )
             is_free = dynamism in (DimDynamic.DYNAMIC, DimDynamic.DUCK) and not hasattr(constraint, "vr")
             match = owner.name in self._arguments and _SOURCE.fullmatch(owner.name)
-            if not match or type(value) is not int or not is_free:
-                return original(shape_env, value, source, *rest, **options)
+            if not match or type(val) is not int or not is_free:
+                return original(shape_env, val, source, *rest, **options)
             family = match["position"], match["name"], _INNER_INDEX.sub("[]", match["rest"])
             # Layers of another class, such as those with a sliding window, are alike only by chance.
             kind = type(value_at(current_frame().output, owner.base)) if isinstance(owner, AttrSource) else None
-            key = shape_env, family, kind, dim, value, self._arguments[owner.name].history()
+            key = shape_env, family, kind, dim, val, self._arguments[owner.name].history()
             if key not in firsts:
-                firsts[key] = original(shape_env, value, source, *rest, **options)
+                firsts[key] = original(shape_env, val, source, *rest, **options)
             elif firsts[key] in shape_env.var_to_sources:  # Dynamo then guards the two to be equal
                 shape_env.var_to_sources[firsts[key]].append(source)
                 shape_env.source_to_var[source.name] = firsts[key]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import base64
 import builtins
+import functools
 import importlib
 import itertools
 import marshal
@@ -72,7 +73,7 @@ def _make(kind: str, part: Any, scope: dict[str, Any], graph: Callable[..., Any]
             return importable.find(part)
         case "factory":
             code = _load(part)
-            return lambda closure: types.FunctionType(code, scope, None, None, closure)
+            return functools.partial(types.FunctionType, code, scope, None, None)
     return _load(part) if kind == "code" else types.FunctionType(_load(part), scope)
 
 
