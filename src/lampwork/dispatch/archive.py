@@ -16,6 +16,7 @@ import hashlib
 import inspect
 import itertools
 import json
+import os
 import platform
 import sys
 from collections.abc import Callable, Sequence
@@ -196,6 +197,8 @@ class Archive:
 def _own_version() -> str:
     """Lampwork's version with a hash of its source, since a checkout changes while its version stays the same."""
     digest = hashlib.sha256()
-    for path in sorted(path for path in PACKAGE.rglob("*.*") if path.suffix in (".py", ".c", ".h")):
-        digest.update(path.read_bytes())
+    files = (f"{folder}/{name}" for folder, _, names in os.walk(PACKAGE) for name in names)
+    for path in sorted(path for path in files if path.endswith((".py", ".c", ".h"))):
+        with open(path, "rb", buffering=0) as file:  # noqa: PTH123, since pathlib would take twice as long
+            digest.update(file.read())
     return f"{VERSION} ({digest.hexdigest()[:8]})"

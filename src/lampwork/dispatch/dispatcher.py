@@ -33,6 +33,7 @@ from lampwork.runtime.executable import NeedsTracing
 from lampwork.runtime.restart import GraphFailed
 from lampwork.support.config import PRIVATE, Options, resolve
 from lampwork.support.errors import FakeKernelError, UnsupportedError, warn_of_performance
+from lampwork.support.garbage import collector_paused
 from lampwork.support.phases import phase
 from lampwork.support.pytorch import operator_log
 from lampwork.support.pytorch.literals import Inexpressible
@@ -273,7 +274,9 @@ class Dispatcher:
         return {"fullgraph": self.request.fullgraph, "dynamic": self.dynamic, "varying": self.varying}
 
     def _load(self, state: DispatchState, call: Call, archive: Archive) -> bool:
-        if loaded := archive.load(call, self.scope, self.signature.positional):
+        with collector_paused():
+            loaded = archive.load(call, self.scope, self.signature.positional)
+        if loaded:
             state.entries = (loaded.linked, *state.entries)
             if loaded.executable:
                 state.log.adopt(loaded.executable)

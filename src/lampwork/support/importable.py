@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import pkgutil
-import sys
 import types
 from typing import Any
 
@@ -16,8 +15,8 @@ def describe(value: Any) -> list[Any]:
     """JSON for a literal, or for an object that can be imported."""
     if literals.is_literal(value):
         return ["literal", literals.encode(value)]
-    if type(value) is dict and getattr(sys.modules.get(str(value.get("__name__"))), "__dict__", None) is value:
-        name = f"{value['__name__']}:__dict__"  # a function's globals
+    if type(value) is dict:  # it may be a function's globals
+        name = f"{value.get('__name__')}:__dict__"
     elif isinstance(value, types.ModuleType):
         name = f"{value.__name__}:"
     else:

@@ -71,7 +71,10 @@ class Entry:
     def from_json(cls, data: dict[str, Any]) -> Entry:
         if data.get("format") != FORMAT:
             raise ValueError(f"this entry has format {data.get('format')!r}, and only {FORMAT} can be read")
-        guards, recipe = (tuple(Step(*from_json(step)) for step in data[part]) for part in ("guards", "recipe"))
+        guards, recipe = (
+            tuple([Step(name, tuple(inputs), from_json(literals), line) for name, inputs, literals, line in data[part]])
+            for part in ("guards", "recipe")
+        )
         return cls(guards, recipe, data["result"])
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import sys
 import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -16,7 +17,7 @@ from lampwork.dispatch.entries.interpreter import CHECK, Instruction, Interprete
 from lampwork.dispatch.entries.observed import watch_again
 from lampwork.frontend.dynamo.observations import Watch
 from lampwork.frontend.dynamo.records import Call
-from lampwork.support.pytorch.literals import decode, is_immutable
+from lampwork.support.pytorch.literals import Literal, decode, is_immutable
 from lampwork.support.pytorch.state import SettingsCheck, TensorFacts, tensors_check
 
 
@@ -69,7 +70,7 @@ class _Linker:
         guards = []
         for number in range(first, middle):
             try:
-                if instruction := self._guard(number):
+                if instruction := self._usual_guard(number) or self._guard(number):
                     guards.append(instruction)
             except Mismatch as mismatch:
                 mismatch.number, mismatch.values = number, self._values
@@ -78,11 +79,28 @@ class _Linker:
         walk = Interpreter(guards, recipe, self._constants, self._registers[self._entry.result])
         return LinkedEntry(self._entry, walk, self._registers, self._origins, self._watch)
 
+    def _usual_guard(self, number: int) -> Instruction | None:
+        """Two in three guards of a model look into a dict. This links them as `_guard` would, but sooner."""
+        operation, inputs, literals, _ = self._steps[number]
+        if operation not in ("dict_item", "length") or len(literals) != 1 or len(inputs) != 1:
+            return None
+        owner, literal = self._values[inputs[0]], literals[0]
+        if operation == "length" and type(owner) in (dict, OrderedDict) and len(owner) == literal:
+            result = CHECK
+        elif operation == "dict_item" and type(owner) is dict and type(literal) is str and literal in owner:
+            literal, result = sys.intern(literal), self._free
+            self._values[number], self._registers[number], self._free = owner[literal], result, result + 1
+        else:
+            return None
+        self._origins.append(number)
+        operands = self._registers[inputs[0]], self._constant(literal)
+        return Instruction(operation, self._constant(operations.FUNCTIONS[operation]), operands, result)
+
     def _guard(self, number: int) -> Instruction | None:
         """Links a guard and tries it on the call."""
         step = self._steps[number]
         inputs = [self._values[one] for one in step.inputs]
-        literals = [_interned(decode(one)) for one in step.literals]
+        literals = list(map(_decoded, step.literals))
         operation, function = step.operation, operations.FUNCTIONS.get(step.operation)
         try:
             match operation:
@@ -135,7 +153,7 @@ class _Linker:
 
     def _recipe_step(self, number: int) -> Instruction | None:
         step = self._steps[number]
-        literals = [_interned(decode(one)) for one in step.literals]
+        literals = list(map(_decoded, step.literals))
         if step.operation in operations.CONSTANTS:
             return self._define(number, literals)
         function = self._graph() if step.operation == "graph" else operations.FUNCTIONS[step.operation]
@@ -169,9 +187,9 @@ def _require(condition: object, step: Step) -> None:
         raise Mismatch(f"{step} does not hold")
 
 
-def _interned(value: Any) -> Any:
+def _decoded(literal: Literal) -> Any:
     """Python finds an attribute or a key sooner by the very string that it was stored under."""
-    return sys.intern(value) if type(value) is str else value
+    return sys.intern(literal) if type(literal) is str else decode(literal)
 
 
 def _resolve_lazy_name(names: Any, name: Any) -> None:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import math
 import operator
 from collections.abc import Callable, Iterator
@@ -40,6 +41,10 @@ _COSTS = {
     **dict.fromkeys(("mod", "int_floordiv", "sym_min", "sym_max", "lt", "le", "gt", "ge", "eq", "ne"), 4),
 }
 """Beside that of a sum or product."""
+_LOGGERS = (
+    *(f"torch.fx.experimental.{name}" for name in ("symbolic_shapes", "sym_node", "recording")),
+    *("torch._subclasses.fake_tensor", "torch.utils._sympy.interp"),
+)
 _PROXY = torch._C._TorchDispatchModeKey.PROXY
 
 
@@ -79,6 +84,7 @@ def quick_arithmetic(budget: Budget) -> Iterator[None]:
 
     resolve = _resolver(methods["expr"].fget)
     with (
+        _quiet_once_spent(budget),
         patched(ShapeEnv, _maybe_evaluate_static=functools.wraps(decide)(decide_within_budget)),
         patched(
             SymNode,
@@ -89,6 +95,20 @@ def quick_arithmetic(budget: Budget) -> Iterator[None]:
             maybe_as_int=lambda node: resolve(node)[2],
         ),
     ):
+        yield
+
+
+@contextlib.contextmanager
+def _quiet_once_spent(budget: Budget) -> Iterator[None]:
+    """Torch logs every error that passes through its shape code, but this one is no fault."""
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return not budget.is_spent
+
+    with contextlib.ExitStack() as stack:
+        for logger in map(logging.getLogger, _LOGGERS):
+            logger.addFilter(is_shown)
+            stack.callback(logger.removeFilter, is_shown)
         yield
 
 

@@ -77,7 +77,7 @@ def decode(literal: Literal) -> Any:
 def from_json(value: Any) -> Literal:
     """JSON gives lists back for tuples."""
     if type(value) is list or type(value) is tuple:
-        return tuple([from_json(item) for item in value])
+        return tuple([item if type(item) in _PLAIN else from_json(item) for item in value])
     return value
 
 
