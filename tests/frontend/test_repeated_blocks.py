@@ -336,3 +336,17 @@ def test_a_decoder_has_the_same_kernels_and_guards_as_without_replays(replayed, 
     traced_source, traced_guards = compile_once()
     assert source == traced_source
     assert guards == pytest.approx(traced_guards, rel=0.02)
+
+
+def test_a_loop_over_a_slice_of_the_blocks():
+    class Sliced(Stack):
+        def forward(self, x):
+            for block in self.blocks[1:]:
+                x = block(x)
+            for n, block in enumerate(self.blocks[::-2]):
+                x = block(x) * n + x
+            return x * len(self.blocks[:3])
+
+    compiled, x = agrees(model := Sliced()), torch.randn(3, 4)
+    model.blocks.append(Block())
+    assert_close(compiled(x), model(x))

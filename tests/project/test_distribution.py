@@ -30,8 +30,8 @@ def test_the_declared_versions_of_torch_are_the_tested_ones():
 
 @pytest.fixture
 def wheel():
-    shutil.copytree(ROOT / "src/lampwork", "copy/src/lampwork", ignore=shutil.ignore_patterns("__pycache__"))
-    for name in ("pyproject.toml", "README.md", "LICENSE"):
+    shutil.copytree(ROOT / "src/lampwork", "copy/src/lampwork", ignore=shutil.ignore_patterns("__pycache__", "objects"))
+    for name in ("pyproject.toml", "setup.py", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, "copy")
     subprocess.run([sys.executable, *PIP, "wheel", "--no-deps", "--no-build-isolation", "./copy"], check=True)
     return next(Path().glob("*.whl")).absolute()
@@ -40,7 +40,8 @@ def wheel():
 def test_the_wheel_has_every_file(wheel):
     files = {str(path.relative_to("copy/src")) for path in Path("copy/src/lampwork").rglob("*") if path.is_file()}
     assert {"lampwork/py.typed", "lampwork/targets/cpu/kernels/matmul/matmul.c"} <= files
-    assert files - set(zipfile.ZipFile(wheel).namelist()) == set()
+    assert files - set(names := zipfile.ZipFile(wheel).namelist()) == set()
+    assert any(name.startswith("lampwork/targets/cpu/objects/matmul-") for name in names)
 
 
 @pytest.mark.slow

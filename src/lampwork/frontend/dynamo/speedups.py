@@ -1,4 +1,4 @@
-"""Quicker stand-ins for the parts of Dynamo that only describe what it does. They change no graph and no guard."""
+"""Quicker stand-ins for the parts of Dynamo that are slow for no gain. They change no graph."""
 
 from __future__ import annotations
 
@@ -13,12 +13,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._dynamo import graph_region_tracker, output_graph
+from torch._dynamo import graph_region_tracker, output_graph, variables
+from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.symbolic_convert import InstructionTranslator, InstructionTranslatorBase
 from torch._subclasses import fake_tensor
 from torch.fx.experimental import symbolic_shapes
 
-from lampwork.frontend.dynamo.fixes.hooks import around
+from lampwork.frontend.dynamo.fixes.hooks import around, around_instructions, object_of
 from lampwork.frontend.dynamo.repeats.tensors import expression
 from lampwork.support.pytorch.differences import without_report_of_side_effects
 from lampwork.support.pytorch.patches import patched
@@ -44,6 +45,8 @@ def trimmed() -> Iterator[None]:
             patched(symbolic_shapes, uninteresting_files=_TorchsFiles),
             patched(graph_region_tracker, InputPickler=lambda: None),
             torch._dynamo.config.patch(use_graph_deduplication=False, track_nodes_for_deduplication=False),
+            patched(SideEffects, _format_side_effect_message=lambda *_: ""),
+            around_instructions(("BINARY_SUBSCR", "BINARY_OP"), _slice_for_a_loop),
             _caching_only_what_repeats(),
             without_report_of_side_effects(),
         ):
@@ -65,6 +68,22 @@ def _caching_only_what_repeats() -> contextlib.AbstractContextManager[None]:
         return original(mode, state, operator, args, keywords)
 
     return around(fake_tensor.FakeTensorMode, "_cache_key", key)
+
+
+def _slice_for_a_loop(original: Callable[..., None], tx: Any, instruction: Any) -> None:
+    """A slice of a `ModuleList` is a new one, which takes as long to trace as a layer. A loop needs only its items."""
+    if type(tx.stack[-1]) is variables.SliceVariable and type(object_of(tx.stack[-2])) is torch.nn.ModuleList:
+        following = next(one for one in tx.instructions[tx.instruction_pointer :] if one.opname != "PRECALL")
+        callee = [one for one in tx.stack[-4:-2] if type(one) is not variables.misc.NullVariable][-1:]
+        is_argument = following.opname in ("CALL", "CALL_FUNCTION") and following.arg == 1
+        if following.opname == "GET_ITER" or (is_argument and object_of(callee[0]) is enumerate):
+            tx.call_function(variables.VariableTracker.build(tx, _items_of_slice), tx.popn(2), {})
+            return
+    original(tx, instruction)
+
+
+def _items_of_slice(modules: Any, part: slice) -> list[Any]:
+    return list(modules._modules.values())[part]
 
 
 def _log_header(translator: InstructionTranslatorBase, lineno: int | None = None) -> str:

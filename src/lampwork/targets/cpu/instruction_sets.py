@@ -8,6 +8,18 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+COMMON_FLAGS = (
+    "-O2",
+    "-std=gnu11",
+    "-fPIC",
+    "-fvisibility=hidden",
+    "-ffp-contract=off",  # a multiply and an add fuse only where the source says so
+    "-fno-math-errno",
+    "-fwrapv",  # integers wrap, as they do in torch
+    "-fno-strict-aliasing",
+    "-ffunction-sections",  # so that the linker can drop the kernels of a batch that a program does not use
+)
+
 
 @dataclass(frozen=True)
 class InstructionSet:

@@ -23,20 +23,10 @@ from lampwork.support.config import Options
 from lampwork.support.cores import usable_cores
 from lampwork.support.counters import counters
 from lampwork.support.errors import ToolchainError
-from lampwork.targets.cpu import c_files
+from lampwork.targets.cpu import c_files, prebuilt
+from lampwork.targets.cpu.instruction_sets import COMMON_FLAGS
 from lampwork.targets.cpu.source import HEADERS, CSource, in_batches
 
-COMMON_FLAGS = (
-    "-O2",
-    "-std=gnu11",
-    "-fPIC",
-    "-fvisibility=hidden",
-    "-ffp-contract=off",  # a multiply and an add fuse only where the source says so
-    "-fno-math-errno",
-    "-fwrapv",  # integers wrap, as they do in torch
-    "-fno-strict-aliasing",
-    "-ffunction-sections",  # so that the linker can drop the kernels of a batch that a program does not use
-)
 LINK_FLAGS = ("-shared", "-pthread", "-lm", *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()))
 _DROP_UNUSED = "-Wl,-dead_strip" if sys.platform == "darwin" else "-Wl,--gc-sections"
 DEFAULT_COMPILERS = ("cc", "gcc", "clang")
@@ -112,7 +102,7 @@ class _Build:
         self.compiler = find_compiler(options)
         self.flags = (*COMMON_FLAGS, *flags)
         self.store = open_store(options)
-        self.counted = counted
+        self.counted, self.compiler_was_named = counted, bool(options.cc)
         self.key = make_key(self.compiler.identity, self.flags, _headers(*c_files.FOLDERS), options.cache_tag)
         self.abandoned = False
 
@@ -145,6 +135,8 @@ class _Build:
         return path
 
     def support_object(self, source: Path) -> Path:
+        if not self.compiler_was_named and (found := prebuilt.find(source, self.flags)):
+            return found
         return self.store.get_or_build(self._support_key(source), functools.partial(self._compile, source))
 
     def _support_key(self, source: Path) -> str:
