@@ -19,6 +19,7 @@ STEPS = (
     lambda x, y, k: x - y * k,
     lambda x, y, k: k - x,
     lambda x, y, k: x * k,
+    lambda x, y, k: x * y,
     lambda x, y, k: x // k,
     lambda x, y, k: x % k,
     lambda x, y, k: x + (k - x % k) % k,

@@ -43,7 +43,7 @@ def without_remainders(expression: Any) -> Any:
         dividend, divisor = without_remainders(term.args[0]), term.args[1]
         return dividend - divisor * quotient(dividend, divisor.p)
 
-    return _sum({rewrite(product): coefficient for product, coefficient in _terms(expression).items()})
+    return sympy.Add(*(coefficient * rewrite(product) for product, coefficient in _terms(expression).items()))
 
 
 def quotient(dividend: Any, divisor: int) -> Any:
