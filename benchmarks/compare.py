@@ -4,6 +4,7 @@ For each workload, each engine first starts cold, in a process with empty caches
 process that stays. Those processes take turns at rounds of timed calls, so that the machine's moods fall on all alike.
 """
 
+import compileall
 import contextlib
 import tempfile
 import time
@@ -18,11 +19,12 @@ from benchmarks.engines import ENGINES, EXPORTERS, REFERENCE, USUAL
 from benchmarks.output import RESULTS, chosen, describe_machine, progress_display, publish
 from benchmarks.results import Comparison, Result
 from benchmarks.worker import Worker, WorkerError
-from benchmarks.workloads import NAMES, OTHERS, TRAINING
+from benchmarks.workloads import BREAKING, NAMES, OTHERS, TRAINING
 from lampwork.support.cores import usable_cores
+from lampwork.support.version import PACKAGE
 
 SETTLE_SECONDS = 0.2  # for the previous engine's threads to stop spinning
-MORE = OTHERS + TRAINING
+MORE = OTHERS + TRAINING + BREAKING
 
 
 @dataclass(frozen=True)
@@ -103,6 +105,7 @@ def main(
         chosen(f"{REFERENCE},{engines}", ENGINES, "--engines"),
         not skip_cold,
     )
+    compileall.compile_dir(PACKAGE, quiet=1)  # as pip has done for the peers, but not for an editable install
     machine = describe_machine(cpu_target, threads)
     method = Method(rounds, threads, cpu_target, comparison.cold_starts, output.absolute())
 

@@ -48,7 +48,8 @@ def _inductor_at_its_best(model: nn.Module, inputs: tuple[Tensor, ...]) -> Runne
 def _lampwork(model: nn.Module, inputs: tuple[Tensor, ...], **options: Any) -> Runner:
     import lampwork as lw
 
-    return lw.compile(model, fullgraph=True, strict=True, **options)
+    is_whole = not hasattr(model, "breaks_the_graph")
+    return lw.compile(model, fullgraph=is_whole, strict=is_whole, **options)
 
 
 def _describe_lampwork(runner: Runner) -> dict[str, int]:

@@ -14,11 +14,15 @@ from benchmarks.output import RESULTS, heading
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 PEERS = "onnxruntime,openvino"
+UNTUNED = "distilbert,t5,dinov2,convnext,mobilenet"
 RUNS = {
     "inference": f"compare --engines inductor,{PEERS},lampwork",
-    "untuned": f"compare --engines {PEERS},lampwork --skip-cold --workloads distilbert,t5,dinov2,convnext,mobilenet",
+    "untuned": f"compare --engines {PEERS},lampwork --skip-cold --workloads {UNTUNED}",
     "libraries": f"compare --engines {PEERS},lampwork --skip-cold --rounds 2 --workloads lstm,lstm-16,experts,speech",
-    "training": "compare --engines inductor,lampwork --skip-cold --workloads bert-train,resnet-train --rounds 2",
+    "training": "compare --engines inductor,lampwork --workloads bert-train,resnet-train --rounds 2",
+    "other_starts": f"compare --engines inductor,lampwork --rounds 1 --workloads {UNTUNED}",
+    "breaks": "compare --engines inductor,lampwork --rounds 1 --workloads bert-break",
+    "starts": "starts",
     "int8": "int8",
     "accuracy": "accuracy",
     "footprint": "footprint",
@@ -36,7 +40,7 @@ def main(
     llama_bench: Annotated[Path, typer.Option(exists=True, help="llama.cpp's program, built with GGML_NATIVE=ON.")],
     resume: Annotated[bool, typer.Option("--resume", help="Keep what an interrupted run has finished.")] = False,
 ) -> None:
-    """Takes about an hour on two cores."""
+    """Takes about an hour and a half on two cores."""
     folder, results = RESULTS / "page", {}
     if not resume:
         shutil.rmtree(folder, ignore_errors=True)

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from lampwork.store.keys import KEY
 
-ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.(so|o|entry)")
+ENTRY_NAME = re.compile(r"[0-9a-f]{64}\.(so|o|ref|entry)")
 KINDS = {".o": "objects", ".ref": "objects", ".so": "libraries", ".entry": "buckets"}
 FILL_AFTER_EVICTION = 0.9
 """The rest is room for the next writes, which then need no walk."""

@@ -31,12 +31,12 @@ def test_a_kernel_is_compiled_once_whatever_its_program_line_or_cores(compiled, 
         assert_close(lw.compile(function, cache_dir=tmp_path, cc=cc)(X), function(X))
         return sum(text.count("__attribute__((weak)) void kernel_") for text in compiled)
 
-    assert new_kernels(lambda x: (x.softmax(1), x.sort().values)) > 1
-    assert new_kernels(lambda x: (x.t().cumsum(1), x.softmax(1))) == 1
+    assert new_kernels(lambda x: (x.sin(), x.sort().values)) > 1
+    assert new_kernels(lambda x: (x.t().cos(), x.sin())) == 1
     monkeypatch.setattr(toolchain, "usable_cores", lambda: 7)
-    assert new_kernels(lambda y: (y.t().cumsum(1), y.softmax(1))) == 0
+    assert new_kernels(lambda y: (y.t().cos(), y.sin())) == 0
     assert compiled == []
-    assert new_kernels(lambda x: x.softmax(1)) == 0  # its batch also has a kernel that needs sort.c
+    assert new_kernels(lambda x: x.sin()) == 0  # its batch also has a kernel that needs sort.c
 
 
 def test_an_object_from_the_wheel_is_used_until_its_source_changes(compiled, monkeypatch, tmp_path):
