@@ -222,7 +222,7 @@ class Dispatcher:
         try:
             was_traced = self._learn(state, call)
         except Untraceable as failure:
-            cause, raised = failure.cause, failure.raised
+            cause, raised, path = failure.cause, failure.raised, failure.path
         else:
             state.surveys = 2
             result = self._run(*call, is_fresh=was_traced)
@@ -233,10 +233,13 @@ class Dispatcher:
         result = call.run_eagerly() if raised else MISS
         if self.request.fullgraph:
             raise UnsupportedError(f"{self.name} cannot be compiled with fullgraph=True. {cause}")
-        self._give_up_on_one_graph(state, cause)
+        pieces = self._give_up_on_one_graph(state, cause)
         self._known_break(call).store(cause)
-        state.surveys = 2
-        return self._run(*call) if result is MISS else result
+        state.surveys, pieces.path = 2, path
+        try:
+            return self._run(*call) if result is MISS else result
+        finally:
+            pieces.path = None
 
     def _learn(self, state: DispatchState, call: Call) -> bool:
         """Afterwards something in `state` applies to the call. Returns whether it took a trace."""
@@ -314,7 +317,7 @@ class Dispatcher:
         state.entries = (linked, *state.entries)
         return linked.entry
 
-    def _give_up_on_one_graph(self, state: DispatchState, cause: Cause) -> None:
+    def _give_up_on_one_graph(self, state: DispatchState, cause: Cause) -> FrameCompiler:
         with phase("imports"):
             from lampwork.frontend.dynamo import frames, setup
 
@@ -323,6 +326,7 @@ class Dispatcher:
             open_archive = functools.partial(_open_archive, self._arguments, self.options)
             entries = FrameEntries(self.definition, open_archive, state.log, state.profile)
             state.pieces = state.pieces or frames.FrameCompiler(state.log, self._sizes(state), entries)
+            return state.pieces
 
     def _sizes(self, state: DispatchState) -> SizeHistory:
         from lampwork.frontend.dynamo.dynamic_sizes import SizeHistory

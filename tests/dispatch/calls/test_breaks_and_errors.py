@@ -220,3 +220,28 @@ def test_other_users_of_torch_compile_are_untouched():
     torch.compile(skipped_by_us, backend=counting)(X)
     assert len(graphs) > 4
     assert torch._dynamo.config.get_config_copy() == settings
+
+
+def test_the_way_to_a_break_is_traced_once_for_the_call_and_then_only_by_its_own_frame(monkeypatch):
+    def marks(x):
+        return x.erf()
+
+    def innermost(x):
+        x = marks(x)
+        print(end="")
+        return x + 1
+
+    def inner(x):
+        return innermost(x * 2) + 2
+
+    def outer(x):
+        return inner(x * 3) + 3
+
+    from torch._dynamo import utils
+
+    marked, run_node = [], utils.run_node
+    monkeypatch.setattr(utils, "run_node", lambda *args: marked.append(args[1].target) or run_node(*args))
+    fast, x = lw.compile(outer, backend="eager"), torch.ones(2)
+    torch.testing.assert_close(fast(x), outer(x))
+    assert marked.count("erf") == 3  # the whole call, and Dynamo's two passes over the frame that breaks
+    assert len(lw.explain(fast).graph_breaks) == 1

@@ -7,6 +7,7 @@ from torch.testing import assert_close
 import lampwork as lw
 from lampwork.targets.cpu import c_files, prebuilt, toolchain
 from lampwork.targets.cpu.instruction_sets import choose_instruction_set
+from lampwork.targets.cpu.target import CpuTarget
 
 X = torch.randn(3, 11)
 
@@ -26,6 +27,8 @@ def compiled(monkeypatch):
 
 @pytest.mark.parametrize("cc", ["gcc", "clang"])
 def test_a_kernel_is_compiled_once_whatever_its_program_line_or_cores(compiled, monkeypatch, tmp_path, cc):
+    monkeypatch.setattr(CpuTarget, "warm_up", lambda *_: None)
+
     def new_kernels(function):
         compiled.clear()
         assert_close(lw.compile(function, cache_dir=tmp_path, cc=cc)(X), function(X))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -26,6 +27,7 @@ from torch._dynamo.types import (
 )
 
 from lampwork.frontend.dynamo import frame_code, setup
+from lampwork.frontend.dynamo.break_path import BreakPath
 from lampwork.frontend.dynamo.dynamic_sizes import SizeHistory
 from lampwork.frontend.dynamo.fixes.substitutes import SUBSTITUTES
 from lampwork.frontend.dynamo.frame_guards import Conversion, DynamosGuards, Entries, manager_for
@@ -52,6 +54,8 @@ class FrameCompiler:
         self._supervisor, self._sizes, self._entries = supervisor, sizes, entries
         self._pieces: defaultdict[types.CodeType, list[Guards]] = defaultdict(list)
         """Dynamo's cache refers to these weakly, or it would keep the user's classes alive for ever."""
+        self.path: BreakPath | None = None
+        """That of the call in hand, if it was first traced whole."""
         self._installed: list[GuardedCode] = []
         self._given_up: dict[types.CodeType, ConvertFrameReturn] = {}
         weakref.finalize(self, _evict, self._installed).atexit = False
@@ -100,7 +104,7 @@ class FrameCompiler:
         )
         causes = []
         try:
-            with conversion.watching():
+            with conversion.watching(), self.path.known() if self.path else contextlib.nullcontext():
                 result = setup.attempt(convert, self._sizes, code)
         except Untraceable as failure:
             if failure.raised:

@@ -99,9 +99,11 @@ class Undo(NamedTuple):
 class Untraceable(Exception):
     """A call cannot be captured as one graph."""
 
-    def __init__(self, cause: Cause, *, raised: bool) -> None:
+    def __init__(self, cause: Cause, *, raised: bool, path: Any = None) -> None:
         super().__init__(str(cause))
         self.cause = cause
+        self.path = path
+        """The `BreakPath`, if a whole call met a graph break."""
         self.raised = raised
         """Whether the trace ended in an exception, which eager may raise too."""
 

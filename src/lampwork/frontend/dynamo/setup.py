@@ -19,6 +19,7 @@ from torch.fx.experimental import _config
 
 from lampwork.frontend.aten.repairs import true_bounds
 from lampwork.frontend.aten.size_arithmetic import Budget, quick_arithmetic
+from lampwork.frontend.dynamo.break_path import BreakPath
 from lampwork.frontend.dynamo.dynamic_sizes import NeedsSpecialSizes, SizeHistory, checking_sizes, guard_special_sizes
 from lampwork.frontend.dynamo.fixes import ones
 from lampwork.frontend.dynamo.fixes.autograd import eagers_autograd
@@ -210,5 +211,6 @@ def _with_plain_errors(trace: Callable[[], _Result]) -> _Result:
         refused = isinstance(failure, exc.Unsupported | exc.UserError | exc.UncapturedHigherOrderOpError)
         raised = not refused or bool(_FAULT_OF_THE_PROGRAM.search(getattr(failure, "gb_type", None) or ""))
         cause = Cause(summarise(str(failure)) or repr(failure), user_line(getattr(failure, "real_stack", None)))
-        raise Untraceable(cause, raised=raised) from failure
+        path = BreakPath(failure) if isinstance(failure, exc.Unsupported) and not raised else None
+        raise Untraceable(cause, raised=raised, path=path) from failure
     raise error  # outside the handler, so that the wrapper is not shown as its context
