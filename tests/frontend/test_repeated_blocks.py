@@ -183,6 +183,60 @@ def test_other_uses_of_an_index_or_a_cache(kind):
     agrees(Stack(kind), lambda: [Scaling()])
 
 
+class Flagging(Cache):
+    flag = 1
+
+    def update(self, x, index, notes=None):
+        if index == self.when:
+            self.flag = 5
+            if notes is not None:
+                notes.append(7)
+        return super().update(x, index)
+
+    def reset(self):
+        if self.flag != 1:
+            self.flag = 1
+
+
+class ReadsAFlag(Caching):
+    def forward(self, x, cache):
+        result = super().forward(x, cache) * cache.flag
+        cache.reset()
+        return result
+
+
+class PassesAList(Block):
+    def forward(self, x, cache):
+        return (x + cache.update(x, self.index, notes := [1]).sum()) * notes[-1]
+
+
+@pytest.mark.parametrize("when", [0, 2])
+@pytest.mark.parametrize("kind", [ReadsAFlag, PassesAList])
+def test_a_method_that_has_an_effect_for_one_index(kind, when):
+    def make():
+        cache = Flagging()
+        cache.when, cache.flag = when, 1
+        return [cache]
+
+    agrees(Stack(kind), make)
+
+
+class ReturnsAList(Block):
+    def forward(self, x):
+        return [self.linear(x), x * 2]
+
+
+def test_a_result_that_the_caller_changes():
+    class Reversing(Stack):
+        def forward(self, x):
+            for block in self.blocks:
+                (results := block(x)).reverse()
+                x = results[0] + 3 * results[1]
+            return x
+
+    agrees(Reversing(ReturnsAList))
+
+
 class Writes(Block):
     def __init__(self, index):
         super().__init__(index)

@@ -83,8 +83,6 @@ class _Blocks:
     def _find(self, tx: Any, templates: deque[Template], block: Any, arguments: Arguments) -> Replay | None:
         for template in list(templates):
             try:
-                if template.start < self.journal.horizon:
-                    raise Unlike("the trace has since changed something that any code may read")
                 template.prepare(tx.output)
             except Unlike as reason:
                 _log.debug("%s cannot be replayed, because %s", template.root.name, reason)

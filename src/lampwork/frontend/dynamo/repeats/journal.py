@@ -77,6 +77,7 @@ class MethodCall:
     args: list[Any]
     keywords: dict[str, Any]
     settings: str
+    start: int
     result: Any = None
     end: int = 0
     """Where its events end in the journal. It stays 0 if the method raises."""
@@ -280,7 +281,7 @@ class Journal:
             return NotImplemented
         if not any(method.obj.unwrap() is one.unwrap() for one in self.receivers):
             return NotImplemented
-        self.events.append(call := MethodCall(method, list(args), dict(keywords), settings()))
+        self.events.append(call := MethodCall(method, list(args), dict(keywords), settings(), self.now))
         original(tx, callee, args, keywords)
         call.result, call.end = tx.stack[-1], self.now
         return None

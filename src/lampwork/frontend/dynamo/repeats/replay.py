@@ -12,11 +12,19 @@ from torch._guards import Source
 from lampwork.frontend.aten.fake_run import example_of
 from lampwork.frontend.dynamo.fixes.effects import READS, Effects
 from lampwork.frontend.dynamo.fixes.hooks import state_of
-from lampwork.frontend.dynamo.repeats.arguments import Arguments, example, is_constant, is_tensor, parts, with_parts
-from lampwork.frontend.dynamo.repeats.journal import Changed, Inspected, MethodCall
+from lampwork.frontend.dynamo.repeats.arguments import (
+    Arguments,
+    example,
+    is_constant,
+    is_tensor,
+    parts,
+    with_parts,
+    within,
+)
+from lampwork.frontend.dynamo.repeats.journal import Changed, MethodCall
 from lampwork.frontend.dynamo.repeats.siblings import Sibling, Unlike
 from lampwork.frontend.dynamo.repeats.template import Template
-from lampwork.frontend.dynamo.repeats.tensors import describe_tensors, imitate
+from lampwork.frontend.dynamo.repeats.tensors import describe_tensors, imitate, settings
 from lampwork.support.trees import leaves
 
 _UNKNOWN = object()
@@ -73,7 +81,7 @@ class Replay:
         return VariableTracker.build(self._tx, self._sibling.value(source), self._sibling.source(source))
 
     def _bind(self, old: Any, new: Any) -> None:
-        if isinstance(old, TensorVariable) if old.is_realized() else False:
+        if old.is_realized() and isinstance(old, TensorVariable):
             if example_of(self._nodes.setdefault(old.proxy.node, new.proxy.node)) is not example(new):
                 raise Unlike("it was given one tensor in two ways")
             self._tensors[old.proxy.node] = new
@@ -112,16 +120,17 @@ class Replay:
         tx, assigned = self._tx, self._tx.output.side_effects.has_pending_mutation
         args = list(map(self._variable, call.args))
         keywords = {name: self._variable(one) for name, one in call.keywords.items()}
-        journal, restored = self._template.journal, self._template.restored
+        journal = self._template.journal
         start = journal.now
         try:
             tx.call_function(call.callee, args, keywords)
         except exc.ObservedException as error:
             raise Unlike(f"a method raised {error!r}") from None
         result = tx.pop()
-        for event in (one for one in journal.events[start:] if isinstance(one, Inspected | Changed)):
-            if any(event.variable is variable and event.name in (name, None) for variable, name in restored):
-                raise Unlike("a method uses an attribute that the block assigns")
+        self._template.require_apart(journal.events[start:])
+        self._template.check(self._sibling)
+        if settings() != call.settings or any(journal.was_mutated(one, start) for one in within([args, keywords])):
+            raise Unlike("a method changes torch's settings, or what it is passed")
         for one in (parts(result) or {0: result}).values():
             one.realize()
         old, new = Arguments([call.result], assigned), Arguments([result], assigned)

@@ -18,6 +18,7 @@ from lampwork.frontend.dynamo.fixes.effects import HAS_EFFECTS
 from lampwork.frontend.dynamo.repeats.arguments import Arguments, is_constant, is_tensor, parts, within
 from lampwork.frontend.dynamo.repeats.journal import (
     Changed,
+    Event,
     Identified,
     Inspected,
     Journal,
@@ -48,11 +49,15 @@ class Template:
         """What it read from outside, other than through the block itself."""
         self.restored: set[Inspected] = set()
         """The attributes that it assigns and then puts back, as with a context variable. A replay leaves them alone."""
+        self._handed_on: list[tuple[Any, int]] = []
+        """The containers that it returns or shares with a method, each with the time at which it did."""
+        self._is_prepared = False
 
     def prepare(self, output: Any) -> None:
         """Raises `Unlike` if no other call can use it."""
-        if hasattr(self, "original"):
+        if self._is_prepared:
             return
+        self._is_prepared = True
         journal, events = self.journal, list(self._events())
         calls = [one for one in events if isinstance(one, MethodCall)]
         passed = Counter(one.source for call in calls for one in (*call.args, *call.keywords.values()))
@@ -83,11 +88,22 @@ class Template:
                     self._require_repeatable(event)
                     self.steps.append(event)
         self.reads = list({(type(one), id(one.variable), getattr(one, "name", "")): one for one in self.reads}.values())
-        self._require_rebuildable(self.result)
+        self._require_rebuildable(self.result, self.end)
+        for call in calls:
+            self.require_apart(journal.events[call.start : call.end])
         self._private = self._private_storages()
         for step in self.steps:
             if isinstance(step, Node):
                 self._require_replayable(step, output)
+
+    def require_apart(self, events: Iterable[Event]) -> None:
+        """These are a method's. It must not change what the block reads, nor see what the block assigns."""
+        inspected = [read for read in self.reads if isinstance(read, Inspected)]
+        for event in events:
+            if isinstance(event, Changed | Inspected):
+                for variable, name in inspected if isinstance(event, Changed) else self.restored:
+                    if event.variable is variable and (event.name == name or None in (event.name, name)):
+                        raise Unlike("a method and the block use the same attribute")
 
     def is_private(self, example: Any) -> bool:
         """Whether a value lives and dies inside the block. Its example then serves every replay, as memory would."""
@@ -113,6 +129,10 @@ class Template:
     def check(self, sibling: Sibling) -> list[Any]:
         """Raises `Unlike` unless all around the block is as it was. Returns the variables that it reads from there."""
         journal, effects = self.journal, self.original.output.side_effects
+        if self.start < journal.horizon:
+            raise Unlike("the trace has since changed something that any code may read")
+        if any(journal.was_mutated(*each) for each in self._handed_on):
+            raise Unlike("a container that it handed on has been changed")
         roots = [*self.arguments.opaque]
         for read in self.reads:
             roots.append(read.variable)
@@ -159,17 +179,20 @@ class Template:
         if call.settings != self._settings:
             raise Unlike("it changes torch's settings around a method")
         for one in (*call.args, *call.keywords.values()):
-            self._require_rebuildable(one, is_passed=True)
-        if Arguments([call.result], self._assigned).opaque:
+            self._require_rebuildable(one, call.start)
+        returned = Arguments([call.result], self._assigned)
+        self._handed_on += ((one, call.end) for one in returned.variables)
+        if returned.opaque:
             raise Unlike("a method returns an object")
 
-    def _require_rebuildable(self, variable: Any, is_passed: bool = False) -> None:
+    def _require_rebuildable(self, variable: Any, time: int) -> None:
         if self.original.owns(variable.source) or id(variable := variable.unwrap()) in self._given:
             return
         is_own = variable.mutation_type is None or not self.journal.is_older(variable, self.start)
         if (items := parts(variable)) is not None and is_own:
+            self._handed_on.append((variable, time))
             for item in items.values():
-                self._require_rebuildable(item)
+                self._require_rebuildable(item, time)
         elif not (is_tensor(variable) or is_constant(variable) or type(variable) is SymNodeVariable):
             raise Unlike(f"it makes a {type(variable).__name__}")
 
