@@ -138,17 +138,14 @@ def ranks_that_train_run_the_compiler_once_between_them():
     assert sum(grown("cc_runs", lambda: step(14))) == alone > 0
 
 
-@torch.compiler.assume_constant_result
-def meet():
-    dist.barrier()
-    return 2
-
-
 @case
-def ranks_that_train_trace_side_by_side():
-    """Neither could load the other's graph, so neither waits for it. If one did, they would never meet."""
+def ranks_that_train_trace_once_between_them():
+    def step():
+        lw.compile(lambda x: x * 2, fullgraph=True)(x).sum().backward()
+
     x = own(8).requires_grad_()
-    assert_close(lw.compile(lambda x: x * meet(), fullgraph=True)(x), x * 2)
+    assert sorted(grown("traces", step)) == [0, 1]
+    assert_close(x.grad, torch.full_like(x, 2))
 
 
 def exchange(x):
