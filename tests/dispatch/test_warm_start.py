@@ -251,7 +251,7 @@ def breaks_with_a_closure(x):
         return interrupts(y) * scale
 
     with torch.autocast("cpu"):
-        return inner(x @ x.t()).sum()
+        return inner(x @ x.t())
 
 
 @pytest.fixture

@@ -33,10 +33,10 @@ def replayed(monkeypatch):
 class Block(nn.Module):
     def __init__(self, index=0):
         super().__init__()
-        self.linear, self.index, self.scale, self.act = nn.Linear(4, 4), index, 0.5, torch.Tensor.sin
+        self.linear, self.index, self.scale, self.act = nn.Linear(4, 4), index, 0.5, [torch.Tensor.sin]
 
     def forward(self, x):
-        return x + self.act(self.linear(x)) * self.scale
+        return x + self.act[0](self.linear(x)) * self.scale
 
 
 class Stack(nn.Module):
@@ -78,7 +78,7 @@ class Other(Block):
 CHANGES = {
     "a number": lambda block: setattr(block, "scale", 2.0),
     "the type of a number": lambda block: setattr(block, "scale", 1),
-    "a built-in method": lambda block: setattr(block, "act", torch.Tensor.cos),
+    "a built-in method": lambda block: setattr(block, "act", [torch.Tensor.cos]),
     "a hook": lambda block: block.register_forward_hook(lambda module, args, result: result * 3),
     "an inner hook": lambda block: block.linear.register_forward_pre_hook(lambda module, args: args[0] + 1),
     "a weight's shape": lambda block: setattr(block, "linear", nn.Linear(4, 1)),

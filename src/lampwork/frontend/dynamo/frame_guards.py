@@ -105,7 +105,15 @@ def _with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
 def manager_for(guards: Guards) -> Any:
     manager, reference = GuardManagerWrapper(), weakref.ref(guards)
     manager.root.add_lambda_guard(
-        lambda variables: bool((one := reference()) and one.accepts(variables)), ["an entry"], None
+        lambda variables: bool((one := reference()) and one.accepts(variables)), ["False"], None
     )
     manager.diff_guard_root = manager.root
+    # Before torch 2.13, `torch.compile` shares the cache, and evaluates the text above to say why it recompiles.
+    manager.global_scope, manager.closure_vars = {"G": {}}, {}
+    return uncounted(manager)
+
+
+def uncounted(manager: Any) -> Any:
+    """Keeps a piece out of the count that `torch.compile` holds to its own `recompile_limit`."""
+    manager.id_matched_objs = {"a variable that no frame has": weakref.ref(uncounted)}
     return manager

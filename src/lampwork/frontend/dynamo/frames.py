@@ -30,7 +30,7 @@ from lampwork.frontend.dynamo import frame_code, setup
 from lampwork.frontend.dynamo.break_path import BreakPath
 from lampwork.frontend.dynamo.dynamic_sizes import SizeHistory
 from lampwork.frontend.dynamo.fixes.substitutes import SUBSTITUTES
-from lampwork.frontend.dynamo.frame_guards import Conversion, DynamosGuards, Entries, manager_for
+from lampwork.frontend.dynamo.frame_guards import Conversion, DynamosGuards, Entries, manager_for, uncounted
 from lampwork.frontend.dynamo.records import Call, Cause, Guards, StoredFrame, Untraceable, is_fixed, user_line
 from lampwork.support.phases import phase
 from lampwork.support.pytorch.differences import OWN_FRAME_CACHE
@@ -164,5 +164,5 @@ def _evict(pieces: list[GuardedCode]) -> None:
     for piece in pieces:
         state, entry = piece.guard_manager.extra_state, piece.guard_manager.cache_entry
         if state is not None and entry is not None:
-            state.invalidate(entry, DeletedGuardManagerWrapper("its function was deleted"))
+            state.invalidate(entry, uncounted(DeletedGuardManagerWrapper("its function was deleted")))
         setup.uninstall(utils.CleanupManager.instance.get(piece.code, []))

@@ -46,7 +46,7 @@ def add_missing_guards(output: OutputGraph) -> None:
             assumed = name == "__call__" and issubclass(kind, torch.nn.Module)  # Dynamo skips to `forward`
             if isinstance(method, types.FunctionType) and (assumed or id(method.__code__) in traced):
                 guard_function(output, AttrSource(TypeSource(source), name), method)
-    for guard in guards_on_trusted_functions(output, list(output.variable_tracker_cache.items())):
+    for guard in guards_on_trusted_functions(output, list(output.variable_tracker_cache.items()), output.guards):
         output.guards.add(guard, collect_debug_stack=False)
     for source, value in guarded_values(output, GuardBuilder.CONSTANT_MATCH, GuardBuilder.EQUALS_MATCH):
         if any(type(number) is float and not number for number in leaves(value)):
@@ -59,15 +59,14 @@ def SIGN_OF_ZERO(builder: Any, guard: Guard) -> None:
     manager.add_lambda_guard(lambda value: repr(value) == text, [f"{guard.name} is {text}"], None)
 
 
-def guards_on_trusted_functions(output: OutputGraph, variables: Iterable[tuple[Source, Any]]) -> Iterator[Guard]:
+def guards_on_trusted_functions(
+    output: OutputGraph, variables: Iterable[tuple[Source, Any]], guards: Iterable[Guard]
+) -> Iterator[Guard]:
     """Dynamo has no guard on a variable that holds such a thing as `Tensor.sin`, `(2).__mul__` or `checkpoint`."""
+    guarded = {guard.originating_source for guard in guards}
     known: dict[Source, Any] = {}
     for source, variable in variables:
-        if (
-            output.guards.source_to_guards.get(source)
-            or not variable.is_realized()
-            or is_from_skip_guard_source(source)
-        ):
+        if source in guarded or not variable.is_realized() or is_from_skip_guard_source(source):
             continue
         try:
             value = value_at(output, source, known)

@@ -74,7 +74,8 @@ class Replay:
         return self._variable(template.result)
 
     def _build_both(self, source: Source) -> tuple[Any, Any]:
-        old = self._tx.output.variable_tracker_cache[source]
+        if (old := self._tx.output.variable_tracker_cache.get(source)) is None:
+            raise Unlike(f"Dynamo has kept no variable for {source.name}")
         return old.realize(), self._build(source).realize()
 
     def _build(self, source: Source) -> Any:

@@ -76,7 +76,7 @@ class Original:
         """`ignored` are integers that the module only passed on."""
         self.output, self.root, self._index = output, root, state_of(output, _Index)
         trusted = [(one, variable) for one, variable in output.variable_tracker_cache.items() if self.owns(one)]
-        for guard in guards_on_trusted_functions(output, trusted):
+        for guard in guards_on_trusted_functions(output, trusted, self._index.under(output, root)):
             output.guards.add(guard, collect_debug_stack=False)
         self.guards = [guard for guard in self._index.under(output, root) if guard.originating_source not in ignored]
         self.typed = {guard.name for guard in self.guards if guard.create_fn_name() == "TYPE_MATCH"}
