@@ -1,5 +1,6 @@
 """A fault is planted in each stage, and must be found there."""
 
+import dataclasses
 import logging
 import runpy
 from pathlib import Path
@@ -44,14 +45,15 @@ def plant_in_a_pass(monkeypatch):
 
 
 def plant_in_the_c(monkeypatch, targets=None):
-    build = cpu.build_library
+    build = cpu.build_program
 
-    def miswritten(units, flags, *arguments, **keywords):
+    def miswritten(source, flags, options):
         if targets is None or tuple(flags) in [target.flags for target in targets]:
-            units = [unit.replace("lw_tanh(", "lw_sigmoid(") for unit in units]
-        return build(units, flags, *arguments, **keywords)
+            wrong = [one._replace(text=one.text.replace("lw_tanh(", "lw_sigmoid(")) for one in source.functions]
+            source = dataclasses.replace(source, functions=tuple(wrong))
+        return build(source, flags, options)
 
-    monkeypatch.setattr(cpu, "build_library", miswritten)
+    monkeypatch.setattr(cpu, "build_program", miswritten)
 
 
 @pytest.mark.parametrize(

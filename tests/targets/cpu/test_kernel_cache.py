@@ -22,13 +22,12 @@ def compiled(monkeypatch):
         return compile_file(build, source, folder)
 
     monkeypatch.setattr(toolchain._Build, "_compile", noting)
+    monkeypatch.setattr(CpuTarget, "warm_up", lambda *_: None)
     return texts
 
 
 @pytest.mark.parametrize("cc", ["gcc", "clang"])
 def test_a_kernel_is_compiled_once_whatever_its_program_line_or_cores(compiled, monkeypatch, tmp_path, cc):
-    monkeypatch.setattr(CpuTarget, "warm_up", lambda *_: None)
-
     def new_kernels(function):
         compiled.clear()
         assert_close(lw.compile(function, cache_dir=tmp_path, cc=cc)(X), function(X))
