@@ -62,7 +62,7 @@ def test_every_part_is_there_and_text_stays_text(opened):
     assert (page.inner_text("h1"), page.locator("img").count()) == (MARKUP, 0)
     assert "tracing" in page.inner_text("#time")
     assert all(text in page.inner_text("#breaks") for text in ("<b>model.py:6", "print", "is_compiling"))
-    assert all(text in page.inner_text("#recompiles") for text in ("<b>model.py:4", "changed from", "dynamic"))
+    assert all(text in page.inner_text("#recompiles") for text in ("<b>model.py:5", "changed from", "dynamic"))
     assert page.locator("#misses .cause").count() > 0
     assert all(text in page.inner_text("#fallbacks") for text in ("svd", "<b>model.py:7"))
     assert page.locator("#roofline circle").count() > 0

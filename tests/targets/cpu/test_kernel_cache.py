@@ -13,12 +13,13 @@ X = torch.randn(3, 11)
 
 
 @pytest.fixture
-def compiled(monkeypatch):
+def compiled(monkeypatch, tmp_path):
     """The text of each file that the C compiler is given."""
     texts, compile_file = [], toolchain._Build._compile
 
     def noting(build, source, folder):
-        texts.append(source.read_text())
+        if build.store.root.is_relative_to(tmp_path):  # another test's may still be running
+            texts.append(source.read_text())
         return compile_file(build, source, folder)
 
     monkeypatch.setattr(toolchain._Build, "_compile", noting)
