@@ -87,3 +87,16 @@ def test_past_its_budget_each_size_is_compiled_statically(monkeypatch, capfd, fu
     assert lw.explain(fast).graphs == graphs
     assert ("has a static graph for each size" in str(lw.explain(fast))) == (graphs == 3)
     assert capfd.readouterr().err == ""
+
+
+def test_a_backend_may_work_on_sizes_for_as_long_as_it_likes(monkeypatch):
+    def backend(graph, inputs):
+        for size in (one for one in inputs if isinstance(one, torch.SymInt)):
+            assert all(size * size + n > n for n in range(200))
+        return graph
+
+    monkeypatch.setattr(dynamic_sizes, "BUDGET", 200)
+    fast = lw.compile(torch.sin, backend=backend)
+    for width in (9, 14, 19):
+        fast(torch.ones(width))
+    assert lw.explain(fast).graphs == 2

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import sys
 import threading
@@ -12,12 +13,16 @@ from contextvars import ContextVar
 
 QUIET_SECONDS = 2.0
 _SECONDS_BETWEEN_UPDATES = 0.25
+_PAUSE_SECONDS = 0.5
 _ERASE = "\r\x1b[K"
 
 current: ContextVar[Line | None] = ContextVar("lampwork_progress", default=None)
 
 
 class Line:
+    start = end = -math.inf
+    """Those of the latest. A compile that follows another at once, as the pieces of a call do, keeps its clock."""
+
     def __init__(self, subject: str) -> None:
         self._subject = "".join(filter(str.isprintable, subject))[:40]
         self._phase = "starting"
@@ -32,13 +37,16 @@ class Line:
             self._phase = outer
 
     def show(self) -> None:
-        start, wait, text = time.monotonic(), QUIET_SECONDS, ""
+        now, text = time.monotonic(), ""
+        Line.start = start = Line.start if now - Line.end < _PAUSE_SECONDS else now
+        wait = max(start + QUIET_SECONDS - now, _SECONDS_BETWEEN_UPDATES)
         with contextlib.suppress(OSError, ValueError):  # the terminal has gone
             while not self.done.wait(wait):
                 text = f"Compiling {self._subject}: {self._phase}, {time.monotonic() - start:.0f} s"
                 _write(_ERASE + text)
                 wait = _SECONDS_BETWEEN_UPDATES
             _write(_ERASE if text else "")
+        Line.end = time.monotonic()
 
 
 def _write(text: str) -> None:

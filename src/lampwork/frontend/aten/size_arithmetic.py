@@ -52,18 +52,15 @@ class Budget:
     """Work is counted in the lengths of the expressions, and not in seconds, so that every run decides alike."""
 
     def __init__(self, limit: float = math.inf) -> None:
-        self.limit, self.spent = limit, 0
+        self.limit, self.spent, self.is_spent = limit, 0, False
         self._charged: set[Any] = set()
-
-    @property
-    def is_spent(self) -> bool:
-        return self.spent > self.limit
 
     def charge(self, operation: str, *operands: Any) -> None:
         """Raises once it is spent. Whatever torch makes of the error, `is_spent` tells the cause."""
         if (operation, operands) not in self._charged:
             self._charged.add((operation, operands))
             self.spent += sum(map(_length, operands)) * _COSTS.get(operation, 1)
+        self.is_spent |= self.spent > self.limit
         if self.is_spent:
             raise RuntimeError("the sizes of this trace are too intricate to be symbolic")
 
@@ -125,11 +122,12 @@ def _binary(name: str, original: Callable[[Any, Any], Any], budget: Budget) -> C
     def compute(node: Any, other: Any) -> Any:
         if type(other) is not SymNode or not _is_ours(node):
             return original(node, other)
-        results, key = _results(node), (name, id(node._expr), id(other._expr), node.pytype, other.pytype)
+        left, right = node.expr, other.expr
+        results, key = _results(node), (name, id(left), id(right), node.pytype, other.pytype)
         if (known := results.get(key)) is None:
-            budget.charge(name, node.expr, other.expr)
+            budget.charge(name, left, right)
             result = _in_normal_form(name, node, other) or original(node, other)
-            known = results[key] = result, node._expr, other._expr  # they keep their ids
+            known = results[key] = result, left, right  # they keep their ids
         return known[0]
 
     return compute

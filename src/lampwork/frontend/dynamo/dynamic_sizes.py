@@ -27,8 +27,8 @@ from lampwork.frontend.dynamo.size_records import Guidance, SizeKeeper
 from lampwork.support.pytorch import aten
 from lampwork.support.pytorch.patches import patched
 
-BUDGET = 150_000
-"""The work that a trace may spend on symbolic sizes. A Swin transformer takes 100,000, and about two seconds."""
+BUDGET = 100_000
+"""The work that even the shortest trace may spend on symbolic sizes. It is about two seconds' worth."""
 _PATIENCE_WHEN_ASKED = 10
 
 # Dynamo's name for an argument of a whole call, or for a variable of a frame; then what is reached from it.

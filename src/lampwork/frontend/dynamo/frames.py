@@ -97,12 +97,8 @@ class FrameCompiler:
                 return self._trace(frame, functools.partial(self._convert, frame, *arguments, skip=skip + 1))
 
     def _trace(self, frame: DynamoFrameType, convert: Callable[[], ConvertFrameReturn]) -> ConvertFrameReturn:
-        code, torchs_breaks, conversion = (
-            frame.f_code,
-            len(utils.graph_break_reasons),
-            Conversion(frame, self._entries),
-        )
-        causes = []
+        code, conversion = frame.f_code, Conversion(frame, self._entries)
+        causes, torchs_breaks = [], len(utils.graph_break_reasons)
         try:
             with conversion.watching(), self.path.known() if self.path else contextlib.nullcontext():
                 result = setup.attempt(convert, self._sizes, code)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import os
 import re
 import sys
@@ -13,7 +14,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import fx
-from torch._dynamo import convert_frame, exc
+from torch._dynamo import convert_frame, exc, utils
+from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.fx.experimental import _config
 
@@ -24,7 +26,7 @@ from lampwork.frontend.dynamo.dynamic_sizes import NeedsSpecialSizes, SizeHistor
 from lampwork.frontend.dynamo.fixes import ones
 from lampwork.frontend.dynamo.fixes.autograd import eagers_autograd
 from lampwork.frontend.dynamo.fixes.effects import UNDO, Effects, noting_effects
-from lampwork.frontend.dynamo.fixes.hooks import state_of
+from lampwork.frontend.dynamo.fixes.hooks import around, state_of
 from lampwork.frontend.dynamo.fixes.idle_comparisons import skipping_idle_comparisons
 from lampwork.frontend.dynamo.fixes.numpy_calls import numpys_semantics
 from lampwork.frontend.dynamo.fixes.operators import guarding_operators
@@ -59,6 +61,8 @@ os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_
 _FAULT_OF_THE_PROGRAM = re.compile(
     "exception|error|assert|invalid|undefined|failed to (bind|find)|missing", re.IGNORECASE
 )
+
+_OPERATORS_FOR_AN_ALLOWANCE = 500
 
 _SETTINGS = {
     "capture_scalar_outputs": True,
@@ -125,8 +129,7 @@ def attempt(trace: Callable[[], _Result], sizes: SizeHistory, frame: types.CodeT
         if frame not in sizes.too_intricate:
             budget = Budget()
             try:
-                with sizes.in_force(frame), quick_arithmetic(budget), replaying_repeated_blocks():
-                    budget.limit = sizes.budget
+                with sizes.in_force(frame), _within(budget, sizes.budget), replaying_repeated_blocks():
                     result = _with_or_without_ones(trace, sizes)
                 _log.debug("the sizes took %d units of work", budget.spent)
                 if not budget.is_spent:
@@ -142,6 +145,27 @@ def attempt(trace: Callable[[], _Result], sizes: SizeHistory, frame: types.CodeT
             replaying_repeated_blocks(),
         ):
             return _with_plain_errors(trace)
+
+
+@contextlib.contextmanager
+def _within(budget: Budget, allowance: int) -> Iterator[None]:
+    """The budget grows with the trace, as the time of a static one does. It ends where a backend takes over."""
+
+    def run_node(original: Callable[..., Any], *arguments: Any) -> Any:
+        budget.limit += allowance / _OPERATORS_FOR_AN_ALLOWANCE
+        return original(*arguments)
+
+    def call_backend(original: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+        budget.limit = math.inf
+        return original(*arguments, **keywords)
+
+    budget.limit = allowance
+    with (
+        quick_arithmetic(budget),
+        around(utils, "run_node", run_node),
+        around(OutputGraph, "call_user_compiler", call_backend),
+    ):
+        yield
 
 
 def _with_or_without_ones(trace: Callable[[], _Result], sizes: SizeHistory) -> _Result:

@@ -115,7 +115,7 @@ class _Build:
         return self.store.get_or_build(key, functools.partial(self._link_program, source))
 
     def _link_program(self, source: CSource, folder: Path) -> Path:
-        """Kernels are compiled in batches, since the compiler is slow to start. The cache says which batch has each."""
+        """Kernels are compiled in batches, since the compiler is slow to start. The cache says where each is."""
         keys = {name: make_key(self.key, name) for name in source.anonymous_kernels}
         found = {name: self.store.follow(key) for name, key in keys.items()}
         batches = in_batches(
