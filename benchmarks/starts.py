@@ -52,7 +52,7 @@ def swin() -> torch.nn.Module:
 
 
 def mobilenet() -> torch.nn.Module:
-    return transformers.MobileNetV2Model(transformers.MobileNetV2Config(tf_padding=True, initializer_range=0.2))
+    return workloads.load("mobilenet")[0]
 
 
 def efficientnet() -> torch.nn.Module:

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import typing
 
 import pytest
 import torch
@@ -22,6 +23,7 @@ from tests.serving.operators import halves, mix, mixed
 pytestmark = pytest.mark.both_machines
 X = torch.randn(4, 8)
 SCALE = 2.0
+MODE = typing.Literal
 
 
 @pytest.fixture(autouse=True)
@@ -69,6 +71,10 @@ def attends(x):
     return lw.attention(x, x, x, causal=True)
 
 
+def checks_an_annotation(x):
+    return x + (MODE is typing.Literal)
+
+
 def computes_nothing(x):
     return [x, "text"]
 
@@ -77,6 +83,7 @@ def computes_nothing(x):
     ("function", "options"),
     [
         *((one, {}) for one in (writes, branches, sizes_from_data, custom_operators, attends, computes_nothing)),
+        (checks_an_annotation, {}),
         (lambda x: mixed(mixed(mixed(x * 2) + 1) + 1).add_(x), {"split_ops": [mix], "replay_sizes": [4]}),
         (lambda x: mixed(x.mul_(2)) + 1, {"split_ops": [mix], "compile_sizes": [4]}),
     ],

@@ -53,7 +53,7 @@ def _lasting_name(value: Any) -> str | None:
         return f"code {value.co_name} {_digest(value)}"
     if isinstance(value, types.FunctionType):
         return f"function {_qualified(value)} {_digest(value.__code__)}"
-    if type(value) is type(NoReturn):  # a special form, which `Any` is too on Python 3.10
+    if issubclass(type(value), type(NoReturn)):  # a special form such as `Literal`, or on Python 3.10 `Any`
         return repr(value)
     if isinstance(value, enum.Enum):
         # A trace reads a member's value with no guard of its own.
