@@ -42,6 +42,7 @@ class FrameGuards:
 class FrameEntries:
     def __init__(self, owner: Definition, open_archive: OpenArchive, log: CompileLog, profile: ProfileKeeper) -> None:
         self._owner, self._open, self._log, self._profile = owner, open_archive, log, profile
+        self._why_missed: Cause | None = None
 
     def guards(self, traced: Trace) -> FrameGuards:
         try:
@@ -52,6 +53,7 @@ class FrameEntries:
     def load(self, code: types.CodeType, variables: dict[str, Any], scope: dict[str, Any]) -> StoredFrame | None:
         archive = self._archive(code)
         if not (loaded := archive and archive.load(Call(None, (), variables), scope, (), _breaks_are_unchanged)):
+            self._why_missed = archive.why_missed if archive else None
             return None
         notes, run = loaded.notes, None
         self._profile.record_loaded(notes["sizes"], code)
@@ -65,6 +67,8 @@ class FrameEntries:
         if not (archive := self._archive(code)):
             return
         executable, graph = (self._log.compiled, self._log.frame_graph) if guards else (None, None)
+        if executable and self._why_missed and self._why_missed not in self._log.cache_misses:
+            self._log.cache_misses.append(self._why_missed)
         obstacle: str | None
         try:
             notes = {"code": bytecode(), "graph": executable and graph and graph_to_json(graph)}

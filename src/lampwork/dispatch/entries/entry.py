@@ -72,7 +72,7 @@ class Entry:
         if data.get("format") != FORMAT:
             raise ValueError(f"this entry has format {data.get('format')!r}, and only {FORMAT} can be read")
         guards, recipe = (
-            tuple([Step(name, tuple(inputs), from_json(literals), line) for name, inputs, literals, line in data[part]])
+            tuple([Step(name, tuple(inputs), *map(from_json, rest)) for name, inputs, *rest in data[part]])
             for part in ("guards", "recipe")
         )
         return cls(guards, recipe, data["result"])
