@@ -100,3 +100,16 @@ def test_a_backend_may_work_on_sizes_for_as_long_as_it_likes(monkeypatch):
     for width in (9, 14, 19):
         fast(torch.ones(width))
     assert lw.explain(fast).graphs == 2
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: [part * 2 for part in torch.tensor_split(x, x[0, :2].long())],
+        lambda x: (x + 1).unique_consecutive(dim=-1) * 2,
+        lambda x: torch.unique_consecutive(x + 1, True, True, -2),
+    ],
+)
+def test_operators_whose_sizes_torch_traces_wrongly(function):
+    x = torch.tensor([[1.0, 2, 2], [1, 2, 2], [0, 3, 3]])
+    assert_close(lw.compile(function)(x), function(x))

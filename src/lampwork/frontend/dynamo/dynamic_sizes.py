@@ -21,11 +21,12 @@ from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.value_ranges import ValueRanges
 
 from lampwork.frontend.dynamo.fixes import ones
-from lampwork.frontend.dynamo.fixes.hooks import around, current_frame, value_at
+from lampwork.frontend.dynamo.fixes.hooks import around, break_graph, current_frame, value_at
 from lampwork.frontend.dynamo.guided_trace import GuidedTrace, entry_of
 from lampwork.frontend.dynamo.size_records import Guidance, SizeKeeper
 from lampwork.support.pytorch import aten
 from lampwork.support.pytorch.patches import patched
+from lampwork.support.trees import leaves
 
 BUDGET = 100_000
 """The work that even the shortest trace may spend on symbolic sizes. It is about two seconds' worth."""
@@ -258,13 +259,21 @@ def checking_sizes() -> contextlib.AbstractContextManager[Any]:
     """Breaks the graph where torch would take a size for granted.
 
     At `nonzero().squeeze()` it assumes that a size from data is not 1. At a batch norm it reads a second size whether
-    or not there is one, which can crash the process.
+    or not there is one, which can crash the process. At `unique_consecutive` along a negative dimension it gets the
+    rank wrong, and at `tensor_split` it leaves out the sizes that it reads from a tensor of places.
     """
     run_node = utils.run_node
 
     def run_checked(tracer: Any, node: fx.Node, *rest: Any) -> Any:
         if _operator_name(node) == "batch_norm" and node.all_input_nodes[0].meta["example_value"].dim() < 2:
             raise RuntimeError("batch_norm needs an input with at least two dimensions")
+        name, (args, keywords) = _operator_name(node), rest[:2]
+        if name == "unique_consecutive" and ((*args[3:4], keywords.get("dim"))[0] or 0) < 0:
+            break_graph("unique_consecutive along a negative dimension runs in Python; count the dimension from 0")
+        if name == "tensor_split" and any(
+            isinstance(x, torch.Tensor) and x.dim() for x in leaves((args, keywords))[1:]
+        ):
+            break_graph("tensor_split at places that are in a tensor runs in Python")
         for size in _squeezed_sizes(node):
             if isinstance(size, torch.SymInt) and not size.node.has_hint():
                 bool(size == 1)  # it raises, unless a `torch._check` has settled it
