@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -18,7 +17,7 @@ from lampwork.packaging.invocation import Checker, Weights
 from lampwork.runtime import serialization
 from lampwork.runtime.executable import NeedsTracing, Run
 from lampwork.runtime.library import Library
-from lampwork.store import private_copy
+from lampwork.store import private_library
 from lampwork.support.dtypes import name_of
 from lampwork.support.errors import PackageError
 from lampwork.support.pytorch import aten, custom_operators
@@ -115,6 +114,6 @@ def load_operator_libraries(needs: Mapping[str, Any], members: Mapping[str, byte
         missing = (one.partition("::") for one in needs["operators"] if not custom_operators.is_registered(one))
         if any(namespace.encode() in content and short.encode() in content for namespace, _, short in missing):
             try:
-                torch.ops.load_library(str(private_copy(f"{hashlib.sha256(content).hexdigest()}.so", content)))
+                torch.ops.load_library(str(private_library(content)))
             except OSError as error:
                 raise PackageError(f"its member {name} cannot be loaded: {error.__cause__ or error}") from None

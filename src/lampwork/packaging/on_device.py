@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import ctypes
-import hashlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,7 +13,7 @@ from torch import Tensor
 from lampwork.packaging import arrays, in_torch
 from lampwork.packaging.arrays import Arrays
 from lampwork.packaging.invocation import Checker, Weights
-from lampwork.store import private_copy
+from lampwork.store import private_library
 from lampwork.support.errors import PackageError
 
 
@@ -97,7 +96,7 @@ class OnDevice(abc.ABC):
 
 class _Checks:
     def __init__(self, content: bytes) -> None:
-        self._library = ctypes.CDLL(str(private_copy(f"{hashlib.sha256(content).hexdigest()}.so", content)))
+        self._library = ctypes.CDLL(str(private_library(content)))
 
     def function(self, name: str, result: Any, *parameters: Any) -> Any:
         return ctypes.CFUNCTYPE(result, *parameters)((name, self._library))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
 import math
 import threading
 from collections.abc import Sequence
@@ -13,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from lampwork.store.scratch import private_copy
+from lampwork.store.scratch import private_library
 
 _FEWEST_DRAWS = 2048
 """Fewer do not repay copying the generator's state."""
@@ -28,7 +27,7 @@ class Bernoulli:
     """What `dropout.c` compiles to."""
 
     def __post_init__(self) -> None:
-        path = private_copy(f"{hashlib.sha256(self.library).hexdigest()}.so", self.library)
+        path = private_library(self.library)
         self._fill = ctypes.PyDLL(str(path)).lw_bernoulli
         self._fill.argtypes = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64, ctypes.c_uint64)
 

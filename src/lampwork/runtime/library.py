@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
 import os
 import threading
 from array import array
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
 from lampwork.runtime import signals
-from lampwork.store.scratch import private_copy
+from lampwork.store.scratch import private_library
 from lampwork.support.cores import most_threads
 from lampwork.support.errors import LampworkError
 
@@ -116,7 +115,7 @@ class Library:
     @classmethod
     def from_bytes(cls, content: bytes, parallel: int | None = None) -> Library:
         """Loads a library through a private file, which nothing can evict or change while it is mapped."""
-        return cls(private_copy(f"{hashlib.sha256(content).hexdigest()}.so", content), parallel)
+        return cls(private_library(content), parallel)
 
     def measure(self, slots: int) -> None:
         """Works out every size, and leaves in each cell's slot the bytes that it needs."""

@@ -5,7 +5,7 @@ from lampwork.store.disk import DiskStore, open_store
 from lampwork.store.documents import Document, disk_document, remote_document
 from lampwork.store.faults import CacheWarning
 from lampwork.store.keys import make_key
-from lampwork.store.scratch import private_copy
+from lampwork.store.scratch import private_copy, private_library
 from lampwork.store.upkeep import Usage, cache_usage, clear_cache
 
 __all__ = [
@@ -22,5 +22,6 @@ __all__ = [
     "open_bucket",
     "open_store",
     "private_copy",
+    "private_library",
     "remote_document",
 ]

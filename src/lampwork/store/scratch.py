@@ -6,6 +6,7 @@ import atexit
 import contextlib
 import errno
 import fcntl
+import hashlib
 import os
 import shutil
 import tempfile
@@ -32,6 +33,11 @@ def scratch_folder() -> Path:
             atexit.register(_remove, _folder, owner=os.getpid())
             _claim(_folder)
         return _folder
+
+
+def private_library(content: bytes) -> Path:
+    """A file to load a shared library from. Equal libraries have one name, and so are loaded once."""
+    return private_copy(f"{hashlib.sha256(content).hexdigest()}.so", content)
 
 
 def private_copy(name: str, content: bytes) -> Path:

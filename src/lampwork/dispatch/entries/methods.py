@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from lampwork.dispatch.entries.entry_builder import EntryBuilder
-from lampwork.frontend.dynamo.records import WRAPPED_FUNCTIONS, is_fixed
+from lampwork.frontend.dynamo.records import WRAPPED_FUNCTIONS, inner_code, is_fixed
 
 _Route = tuple[tuple[str, Any], ...]
 """Reads, each an operation and its literal."""
@@ -46,19 +46,12 @@ def _strike(unguarded: dict[int, types.CodeType], code: Any) -> bool:
     """Strikes off a code object and those inside it, which its fingerprint covers. Returns whether any was there."""
     if type(code) is not types.CodeType:
         return False
-    inner = set(_inside(code))  # by value, since Dynamo may have traced an equal copy of one
+    inner = set(inner_code(code))  # by value, since Dynamo may have traced an equal copy of one
     in_file = {key: one for key, one in unguarded.items() if one.co_filename == code.co_filename}
     struck = [key for key, one in in_file.items() if one is code or one in inner]
     for key in struck:
         del unguarded[key]
     return bool(struck)
-
-
-def _inside(code: types.CodeType) -> Iterator[types.CodeType]:
-    for constant in code.co_consts:
-        if type(constant) is types.CodeType:
-            yield constant
-            yield from _inside(constant)
 
 
 def _functions(value: Any, route: _Route, seen: set[int]) -> Iterator[tuple[_Route, types.FunctionType]]:

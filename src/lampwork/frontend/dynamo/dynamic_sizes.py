@@ -265,9 +265,9 @@ def checking_sizes() -> contextlib.AbstractContextManager[Any]:
     run_node = utils.run_node
 
     def run_checked(tracer: Any, node: fx.Node, *rest: Any) -> Any:
-        if _operator_name(node) == "batch_norm" and node.all_input_nodes[0].meta["example_value"].dim() < 2:
-            raise RuntimeError("batch_norm needs an input with at least two dimensions")
         name, (args, keywords) = _operator_name(node), rest[:2]
+        if name == "batch_norm" and node.all_input_nodes[0].meta["example_value"].dim() < 2:
+            raise RuntimeError("batch_norm needs an input with at least two dimensions")
         if name == "unique_consecutive" and ((*args[3:4], keywords.get("dim"))[0] or 0) < 0:
             break_graph("unique_consecutive along a negative dimension runs in Python; count the dimension from 0")
         if name == "tensor_split" and any(

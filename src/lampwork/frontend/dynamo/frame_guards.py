@@ -17,7 +17,7 @@ from lampwork.frontend.dynamo import frame_code, setup
 from lampwork.frontend.dynamo.fixes.hooks import around
 from lampwork.frontend.dynamo.fixes.reads import take_watch
 from lampwork.frontend.dynamo.missing_guards import add_missing_guards
-from lampwork.frontend.dynamo.records import Call, Cause, Guards, Path, StoredFrame
+from lampwork.frontend.dynamo.records import Call, Cause, Guards, Path, StoredFrame, inner_code
 from lampwork.frontend.dynamo.traces import Trace
 from lampwork.support.pytorch.literals import Inexpressible
 from lampwork.support.pytorch.patches import patched
@@ -83,7 +83,7 @@ class Conversion:
             frame.f_globals,
             functools.partial(variables.then, "dict_item"),
         )
-        own = set(_with_inner_code(frame.f_code))  # it is what Dynamo looks the piece up by
+        own = {frame.f_code, *inner_code(frame.f_code)}  # it is what Dynamo looks the piece up by
         traced.code = [code for code in traced.code if code not in own]
         try:
             self.guards = self._entries.guards(traced)
@@ -93,13 +93,6 @@ class Conversion:
         if self.guards is None:
             return original(result, *args, **keywords)
         return types.SimpleNamespace(guard_manager=manager_for(self.guards))
-
-
-def _with_inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if type(constant) is types.CodeType:
-            yield from _with_inner_code(constant)
 
 
 def manager_for(guards: Guards) -> Any:

@@ -7,7 +7,7 @@ import os
 import sysconfig
 import traceback
 import types
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -106,6 +106,14 @@ class Untraceable(Exception):
         """The `BreakPath`, if a whole call met a graph break."""
         self.raised = raised
         """Whether the trace ended in an exception, which eager may raise too."""
+
+
+def inner_code(code: types.CodeType) -> Iterator[types.CodeType]:
+    """That of the functions and comprehensions inside it, at any depth."""
+    for constant in code.co_consts:
+        if type(constant) is types.CodeType:
+            yield constant
+            yield from inner_code(constant)
 
 
 def is_fixed(code: types.CodeType) -> bool:

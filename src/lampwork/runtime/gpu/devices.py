@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
 import weakref
 from array import array
 from collections.abc import Callable, Sequence
@@ -15,7 +14,7 @@ import torch
 
 from lampwork.runtime.gpu.faults import FLAG_WORDS, Faults
 from lampwork.runtime.gpu.stages import Batch, GpuKernel
-from lampwork.store import private_copy
+from lampwork.store import private_library
 from lampwork.support.errors import LampworkError
 from lampwork.support.pytorch import aten
 
@@ -65,7 +64,7 @@ class CudaDevice:
     ) -> None:
         self._driver, self._stream, self._starts_early = driver, stream, capability >= _FIRST_WITH_EARLY_LAUNCH
         self._functions: dict[GpuKernel, int] = {}
-        self._launcher = ctypes.CDLL(str(private_copy(f"{hashlib.sha256(launcher).hexdigest()}.so", launcher)))
+        self._launcher = ctypes.CDLL(str(private_library(launcher)))
         self._launcher.lw_new_batch.restype = c_void_p
         self._launcher.lw_launch.argtypes = c_void_p, c_void_p, c_void_p
         names = ctypes.c_char_p.in_dll(self._launcher, "lw_driver_functions").value or b""

@@ -139,7 +139,7 @@ class Journal:
         effects = output.side_effects
         if type(effects.store_attr_mutations) is dict:  # Dynamo makes a new one around a higher-order operator
             effects.store_attr_mutations = _Assignments(effects.store_attr_mutations, self._inspect)
-            self.horizon = self.now + 1
+            self.forbid_replays()
         self.events.append(None)  # so that no two blocks start at the same time
         tables = (*vars(output).items(), *vars(effects).items(), ("prints", output.root_tx.debug_locals))
         sizes = {(name, len(x)) for name, x in tables if name not in _BOOKKEEPING and isinstance(x, Sized)}
