@@ -7,13 +7,13 @@ import contextlib
 import re
 import subprocess
 from collections.abc import Callable, Iterator, Sequence
-from importlib import metadata
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
 
 import torch
 import typer
 from torch import fx
+from triton.backends.nvidia.compiler import get_ptxas
 
 import lampwork as lw
 from benchmarks import workloads
@@ -70,12 +70,12 @@ def kernels_of(example: Example, targets: Sequence[Hardware]) -> dict[Hardware, 
 
 
 def resources(kernels: Sequence[KernelSource], hardware: Hardware) -> Iterator[Resources]:
-    ptxas = metadata.distribution("triton").locate_file("triton/backends/nvidia/bin/ptxas")
+    ptxas = get_ptxas(hardware.capability).path  # Triton brings several, and writes PTX for the one that it would use
     with toolchain.compiled(kernels, hardware) as folder:
         for one in kernels:
             ptx = (path := Path(folder, f"{one.name}.ptx")).read_text()
             architecture = re.findall(r"\.target (\w+)", ptx)[0]
-            command = [str(ptxas), "-v", "--gpu-name", architecture, str(path), "-o", str(path.with_suffix(".o"))]
+            command = [ptxas, "-v", "--gpu-name", architecture, str(path), "-o", str(path.with_suffix(".o"))]
             log = subprocess.run(command, capture_output=True, text=True, check=True).stderr
             registers, spilled = (
                 sum(map(int, re.findall(rf"(\d+) {what}", log))) for what in ("registers", "bytes spill stores")
