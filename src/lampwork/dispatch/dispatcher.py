@@ -14,6 +14,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from lampwork.dispatch import generation, survey
 from lampwork.dispatch.archive import Archive, Definition
@@ -144,7 +145,7 @@ class Dispatcher:
 
     @opaque_to_dynamo
     def dispatch(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if torch.compiler.is_dynamo_compiling():  # something around this call is being compiled, and takes it in
+        if is_dynamo_compiling():  # something around this call is being compiled, and takes it in
             return target(*args, **kwargs)
         if self.steps and (cache := generation.cache_of(kwargs)) is not None:
             model = getattr(target, "__self__", target)

@@ -111,6 +111,8 @@ class Library:
             library.lw_heed_signals(ctypes.byref(signals.table))
         self._library, self.host = library, ctypes.addressof(_host.table)
         self.run = self._entry("lw_run")
+        self.address_of_run = ctypes.cast(self.run.func, ctypes.c_void_p).value, self.host
+        """What C needs to do the same as `run`."""
 
     @classmethod
     def from_bytes(cls, content: bytes, parallel: int | None = None) -> Library:
@@ -135,7 +137,7 @@ class Library:
         timed = self.function("lw_run_timed", ctypes.c_int, *parameters)
         return functools.partial(timed, nanoseconds.buffer_info()[0], self.host)
 
-    def _entry(self, name: str) -> EntryPoint:
+    def _entry(self, name: str) -> functools.partial[int]:
         parameters = ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p, ctypes.c_int
         return functools.partial(self.function(name, ctypes.c_int, *parameters), self.host)
 

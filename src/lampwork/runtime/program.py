@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from lampwork.runtime import library, script, signals
+from lampwork.runtime import calling, library, script, signals
 from lampwork.runtime.actions import Frame, addresses_of, gatherer, getter, handlers, is_fixed, symbol_reader
 from lampwork.runtime.constants import Constants, Prepare, Prepared
 from lampwork.runtime.library import EntryPoint, Library
@@ -23,7 +23,7 @@ from lampwork.support.pytorch import aten
 
 _SLOT_BYTES = 8
 _FIRST_ARGUMENT_BYTE = library.FIRST_ARGUMENT_SLOT * _SLOT_BYTES
-_data_ptr = Tensor.data_ptr
+_data_ptr, _threads = Tensor.data_ptr, torch.get_num_threads
 
 
 class TimedRun(NamedTuple):
@@ -75,6 +75,8 @@ class Program:
         self._tensors = gatherer(self.script.inputs)
         self._symbols = [] if self.placed else [symbol_reader(source) for source in self.script.symbols]
         filled = len(self.script.inputs) + len(self.script.constants) + len(self._symbols)
+        self._last_filled = library.FIRST_ARGUMENT_SLOT + filled
+        self._takes_only_tensors = filled == len(self.script.inputs)
         self._pack = struct.Struct(f"{filled}q").pack_into
         if self.constants is None and self.script.frozen is not None:
             self.constants = Constants(self.script.constants, gatherer(self.script.frozen), self._preparation())
@@ -84,6 +86,7 @@ class Program:
         self._outputs = getter(list(self.script.outputs))
         self._only_outputs = _only_outputs(self.script)
         built = self.library
+        self._address = None if built is None or self.placed else built.address_of_run
         self._enter = None if built is None else built.player(calls_host) if self.placed else built.run
 
     def in_place(self) -> Callable[..., Sequence[Any]]:
@@ -113,24 +116,31 @@ class Program:
         return play
 
     def slots_for(self, arguments: Sequence[Any], prepared: Prepared | None = None) -> array[int]:
-        filled = addresses_of(self._tensors(arguments))
+        slots, tensors, native = self._blank[:], self._tensors(arguments), calling.native
+        is_gathered = native and native.gather(slots, library.FIRST_ARGUMENT_SLOT, tensors)
+        if is_gathered and self._takes_only_tensors:
+            return slots
+        filled = [] if is_gathered else addresses_of(tensors)
         if self.script.constants:
             filled += prepared.addresses if prepared else [0] * len(self.script.constants)
         for read in self._symbols:
             filled.append(read(arguments))
-        slots = self._blank[:]
-        self._pack(slots, _FIRST_ARGUMENT_BYTE, *filled)
+        slots[self._last_filled - len(filled) : self._last_filled] = array("q", filled)
         return slots
 
     def __call__(self, *arguments: Any, make_frame: Callable[..., Frame] = Frame) -> list[Any]:
         prepared = self.constants.of(arguments) if self.constants else None  # held until the call ends
         slots = self.slots_for(arguments, prepared)
-        if self._only_outputs and self._enter and make_frame is Frame and _timed_runs.get() is None:
+        if self._only_outputs and self._address and make_frame is Frame and _timed_runs.get() is None:
             made = []
             for slot, shape, strides, dtype in self._only_outputs:
                 made.append(tensor := aten.allocate_quickly(shape, strides, dtype))
                 slots[slot] = _data_ptr(tensor)
-            if status := self._enter(None, slots.buffer_info()[0], torch.get_num_threads()):
+            if native := calling.native:
+                status = native.enter(*self._address, None, slots.buffer_info()[0], _threads())
+            else:
+                status = self._enter(None, slots.buffer_info()[0], _threads())  # type: ignore[misc]
+            if status:
                 raise _failure(self.script, status, Frame(arguments, slots, []))
             return made
         self._execute(self, frame := make_frame(arguments, slots, self._requests))

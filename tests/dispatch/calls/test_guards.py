@@ -330,3 +330,21 @@ def test_a_context_variable():
     assert_close(settled(fast, X), X * 2)
     gain.set(3)
     assert_close(fast(X), X * 3)
+
+
+@torch.no_grad()
+def test_a_name_that_appears_after_many_calls_is_seen(monkeypatch):
+    class Base(nn.Module):
+        pass
+
+    class Scaled(Base):
+        def forward(self, x):
+            return x * getattr(self, "scale", 1) + abs(-2)
+
+    fast = lw.compile(model := Scaled())
+    assert_close(settled(fast, X), X + 2)
+    Base.scale = 3
+    assert_close(settled(fast, X), X * 3 + 2)
+    monkeypatch.setitem(globals(), "abs", lambda number: number)
+    assert_close(fast(X), model(X))
+    assert_close(fast(X), X * 3 - 2)

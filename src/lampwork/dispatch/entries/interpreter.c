@@ -32,8 +32,9 @@ static inline int PyDict_GetItemRef(PyObject *dict, PyObject *key, PyObject **it
 #endif
 
 enum shortcut {
-    CALL, ATTR, TRACED_ATTR, VARS, TYPE, ITEM, DICT_ITEM, CLASS_ITEM,                 /* reads */
-    TYPE_IS, IS, EQUALS, LENGTH, CONTAINS, LACKS, KEYS_ARE, HAS_ATTR, TRACED_HAS_ATTR /* checks */
+    CALL, ATTR, TRACED_ATTR, VARS, TYPE, ITEM, DICT_ITEM, CLASS_ITEM,                  /* reads */
+    TYPE_IS, IS, EQUALS, LENGTH, CONTAINS, LACKS, KEYS_ARE, HAS_ATTR, TRACED_HAS_ATTR, /* checks */
+    NAMES_HOLD /* a check that reads nothing but its operands, which are any number of dicts and classes */
 };
 enum { CHECK = -1, ARGUMENTS = 3, ON_STACK = 64, MOST_RESTLESS = 8 };
 
@@ -152,7 +153,7 @@ static bool has_these_very_keys(PyObject *dict, PyObject *keys) {
 
 /* 1 if the check passes, 0 if it does not, or -1 with an exception. */
 static inline int passes(registers r, const instruction *step) {
-    if (step->shortcut != CALL) {
+    if (step->shortcut != CALL && step->shortcut != NAMES_HOLD) {
         PyObject *value = get(r, step->operands[0]), *operand = get(r, step->operands[1]);
         switch (step->shortcut) {
         case TYPE_IS:
@@ -189,7 +190,7 @@ static inline int passes(registers r, const instruction *step) {
 
 /* What the witnesses so far prove of a register. An object that has died may have left its address to another. */
 enum proof { SAME_ADDRESS = 1, SAME_OBJECT = 2, SAME_TYPE = 4, SAME_ITEMS = 8, KNOWN = 16 };
-enum { MOST_WITNESSES = 6 /* of one instruction */ };
+enum { MOST_WITNESSES = 6 /* for one operand */ };
 
 typedef struct {
     program *owner;
@@ -257,9 +258,28 @@ static bool watch_class_attribute(recorder *rec, PyObject *class, PyObject *name
            watch_class(rec, Py_TYPE(class)) && watch_class(rec, (PyTypeObject *)class);
 }
 
+static bool watch_namespaces(recorder *rec, registers r, const instruction *step) {
+    for (int32_t i = 0; i < step->count; i++) {
+        PyObject *space = get(r, step->operands[i]);
+        uint8_t proof = SAME_ADDRESS | SAME_OBJECT;
+        if (!PyType_Check(space)) {
+            if (!watch_items(rec, space, &proof)) return false;
+            continue;
+        }
+        /* A class is given its version by the first lookup in it. */
+        PyObject *name = PyUnicode_InternFromString("__doc__");
+        if (name) _PyType_Lookup((PyTypeObject *)space, name);
+        else PyErr_Clear();
+        Py_XDECREF(name);
+        if (!watch_class(rec, (PyTypeObject *)space)) return false;
+    }
+    return true;
+}
+
 /* Adds the witnesses of an instruction that has just passed or given `result`. Returns what they prove of its result,
  * or 0 if it has to be run every time. `proof` is about its first operand. */
 static uint8_t settle(recorder *rec, registers r, const instruction *step, PyObject *result, uint8_t *proof) {
+    if (step->shortcut == NAMES_HOLD) return watch_namespaces(rec, r, step);
     PyObject *value = get(r, step->operands[0]), *operand = get(r, step->operands[step->count > 1]), *dict;
     bool by_constant = step->count == 1 || step->operands[1] < 0;
     if (!by_constant && step->shortcut != IS) return 0;
@@ -349,7 +369,12 @@ static bool start_recording(recorder *rec, PyObject *target) {
     plan *made = rec->made = new_plan(code);
     rec->proofs = PyMem_Calloc(code->values, 1);
     if (!made || !rec->proofs) return false;
-    made->witnesses = PyMem_New(witness, MOST_WITNESSES * (size_t)code->guards + 1);
+    size_t operands = 1;
+    for (int32_t i = 0; i < code->guards; i++) {
+        const instruction *step = rec->owner->whole->steps[i];
+        operands += step->shortcut == NAMES_HOLD ? step->count : 1;
+    }
+    made->witnesses = PyMem_New(witness, MOST_WITNESSES * operands);
     made->known = PyMem_New(known_value, code->values);
     made->anchor = anchor_of(target);
     made->is_method = PyMethod_Check(target);

@@ -15,6 +15,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from lampwork.runtime import calling
 from lampwork.support.config import Options
 from lampwork.targets.cpu.toolchain import build_library
 
@@ -27,6 +28,7 @@ NO_HEADERS = "Python's C headers are not installed"
 _SHORTCUTS = (
     *(None, "attr", "traced_attr", "vars", "type", "item", "dict_item", "class_item"),
     *("type_is", "is", "equals", "length", "contains", "lacks", "keys_are", "has_attr", "traced_has_attr"),
+    "names_hold",
 )
 CHECK = -1
 
@@ -53,8 +55,9 @@ class Interpreter:
 
     def run(self, target: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if native := extension.module:
-            program = self.program or self._load(native)
-            return native.run(program, self._constants, MISS, target, args, kwargs)
+            # Later calls go straight to C, without this frame.
+            vars(self)["run"] = run = functools.partial(native.run, self._load(native), self._constants, MISS)
+            return run(target, args, kwargs)
         registers, failed = self.check(target, args, kwargs)
         if failed is not None:
             return MISS
@@ -99,7 +102,7 @@ def _fetcher(operands: tuple[int, ...]) -> Callable[[list[Any]], Sequence[Any]]:
 
 
 class Extension:
-    """`interpreter.c`, built once for a process, in the background."""
+    """`interpreter.c` and the runtime's `calling.c`, built once for a process, in the background."""
 
     def __init__(self) -> None:
         self.module: ModuleType | None = None
@@ -129,15 +132,20 @@ class Extension:
             return
         flags = [*(f"-I{folder}" for folder in folders), f"-DLW_PYTHON_{sys.hexversion:x}{sys.abiflags}"]
         try:
-            source = Path(__file__).with_suffix(".c").read_text("utf-8")
-            library = str(build_library([source], flags, options, counted=False))
-            loader = importlib.machinery.ExtensionFileLoader("lampwork_interpreter", library)
-            self.module = loader.create_module(importlib.machinery.ModuleSpec(loader.name, loader, origin=library))
+            sources = [path.read_text("utf-8") for path in (Path(__file__).with_suffix(".c"), calling.SOURCE)]
+            library = str(build_library(sources, flags, options, counted=False))
+            calling.adopt(_load_module("lampwork_calling", library))
+            self.module = _load_module("lampwork_interpreter", library)
         except Exception as error:  # whatever it is, the interpreter in Python gives the same results
             self.obstacle = str(error).partition("\n")[0] or repr(error)
 
     def forget_thread(self) -> None:
         self._thread, self._starting = None, threading.Lock()
+
+
+def _load_module(name: str, library: str) -> ModuleType:
+    loader = importlib.machinery.ExtensionFileLoader(name, library)
+    return loader.create_module(importlib.machinery.ModuleSpec(name, loader, origin=library))
 
 
 extension = Extension()

@@ -61,22 +61,22 @@ class _Linker:
         self._constants: list[Any] = []
         self._constant_registers: dict[int, int] = {}
         self._tensors: dict[int, TensorFacts] = {}
+        self._guards: list[Instruction] = []
         self._origins: list[int] = []
         self._fingerprint = Fingerprints()
         self._watch: Watch | None = None
 
     def link(self) -> LinkedEntry:
         first, middle = len(operations.ARGUMENTS), len(self._entry.guards)
-        guards = []
         for number in range(first, middle):
             try:
                 if instruction := self._usual_guard(number) or self._guard(number):
-                    guards.append(instruction)
+                    self._guards.append(instruction)
             except Mismatch as mismatch:
                 mismatch.number, mismatch.values = number, self._values
                 raise
         recipe = [one for number in range(middle, len(self._steps)) if (one := self._recipe_step(number))]
-        walk = Interpreter(guards, recipe, self._constants, self._registers[self._entry.result])
+        walk = Interpreter(self._guards, recipe, self._constants, self._registers[self._entry.result])
         return LinkedEntry(self._entry, walk, self._registers, self._origins, self._watch)
 
     def _usual_guard(self, number: int) -> Instruction | None:
@@ -112,8 +112,8 @@ class _Linker:
                     if isinstance(watch := watch_again(inputs, *literals), str):
                         raise Mismatch(watch)
                     self._watch, self._values[number] = watch, True
-                    self._origins.append(number)
-                    return Instruction(operation, self._constant(watch.holds), (), CHECK)
+                    self._check_observations(number, watch)
+                    return None
                 case "process":
                     _require(literals[0] == THIS_PROCESS, step)
                     return None
@@ -150,6 +150,17 @@ class _Linker:
             literals = [tuple(dict.keys(inputs[0]))]
         self._values[number] = value
         return self._instruction(number, operation, function, literals, is_check)
+
+    def _check_observations(self, number: int, watch: Watch) -> None:
+        """Names and answers are checked apart, since the interpreter can skip the names while nothing changes."""
+        for operation, check, operands, is_needed in (
+            ("names_hold", watch.names_hold, watch.namespaces, watch.found),
+            ("answers_hold", watch.answers_hold, [], watch.answers),
+        ):
+            if is_needed:
+                self._origins.append(number)
+                registers = tuple(map(self._constant, operands))
+                self._guards.append(Instruction(operation, self._constant(check), registers, CHECK))
 
     def _recipe_step(self, number: int) -> Instruction | None:
         step = self._steps[number]

@@ -117,11 +117,23 @@ class Watch:
         self._quick = self._prepare()
 
     def holds(self, *_: Any) -> bool:
+        return self.names_hold() and self.answers_hold()
+
+    def names_hold(self, *_: Any) -> bool:
+        """Its answer can change only when one of `namespaces` does."""
         if not self._quick():
             if any(self._changed_names()):
                 return False
             self._quick = self._prepare()  # something that does not matter has changed
+        return True
+
+    def answers_hold(self) -> bool:
         return not (self.answers and any(self._changed_answers()))
+
+    @property
+    def namespaces(self) -> list[Any]:
+        """The classes and dicts that names were looked up in."""
+        return [one.owner if isinstance(one.owner, type) else one.namespaces()[0] for one, _ in self.found]
 
     def change(self) -> str | None:
         return next(itertools.chain(self._changed_names(), self._changed_answers()), None)

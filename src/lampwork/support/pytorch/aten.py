@@ -124,6 +124,16 @@ allocate_quickly = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[at
 """Does what `allocate` does on the CPU in half the time, by bypassing torch's dispatcher. It takes only tuples."""
 
 
+def address_reader() -> tuple[int, int] | None:
+    """For C: the function of torch's stable interface that does `data_ptr`, and its operand's offset in a tensor."""
+    function = ctypes.cast(ctypes.CDLL(torch._C.__file__).aoti_torch_get_data_ptr, ctypes.c_void_p).value
+    sample, word = torch.Tensor(), ctypes.sizeof(ctypes.c_void_p)
+    for offset in range(object.__basicsize__, torch._C.TensorBase.__basicsize__, word):
+        if function and ctypes.c_void_p.from_address(id(sample) + offset).value == sample._cdata:
+            return function, offset
+    return None
+
+
 def allocate_on_gpu(
     shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
