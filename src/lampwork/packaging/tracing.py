@@ -14,6 +14,7 @@ from torch.export import ExportedProgram
 
 from lampwork.frontend.export import flattening
 from lampwork.frontend.export.size_limits import COMPARISONS, noting_comparisons
+from lampwork.frontend.export.speedups import trimmed
 from lampwork.frontend.export.substitutes import substituting
 from lampwork.support.errors import PackageError
 from lampwork.support.pytorch import pytrees
@@ -67,7 +68,7 @@ def trace(model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], dynamic_sh
 
     @torch.no_grad()
     def export() -> ExportedProgram:
-        with noting_comparisons() as comparisons, substituting(module), _without_a_cache(module):
+        with trimmed(), noting_comparisons() as comparisons, substituting(module), _without_a_cache(module):
             program = torch.export.export(module, tuple(args), kwargs, dynamic_shapes=dynamic_shapes)
         program.graph_module.meta[COMPARISONS] = comparisons
         return program

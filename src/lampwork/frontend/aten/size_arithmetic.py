@@ -17,6 +17,7 @@ from typing import Any
 
 import sympy
 import torch
+from torch._ops import _get_dispatch_mode_pre_dispatch
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 from torch.utils._sympy.functions import IntTrueDiv, Mod, PythonMod
@@ -114,8 +115,9 @@ def _results(node: Any) -> dict[Any, Any]:
 
 
 def _is_ours(node: Any) -> bool:
-    """`make_fx`, which Inductor uses, must see each operation."""
-    return node.shape_env is not None and not torch._C._get_dispatch_mode(_PROXY)
+    """`make_fx`, which Inductor and `torch.export` use, must see each operation outside an operator."""
+    is_watched = torch._C._get_dispatch_mode(_PROXY) or _get_dispatch_mode_pre_dispatch(_PROXY)
+    return node.shape_env is not None and not is_watched
 
 
 def _binary(name: str, original: Callable[[Any, Any], Any], budget: Budget) -> Callable[[Any, Any], Any]:

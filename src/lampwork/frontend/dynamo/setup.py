@@ -22,7 +22,7 @@ from torch.fx.experimental import _config
 from lampwork.frontend.aten.repairs import true_bounds
 from lampwork.frontend.aten.size_arithmetic import Budget, quick_arithmetic
 from lampwork.frontend.dynamo.break_path import BreakPath
-from lampwork.frontend.dynamo.dynamic_sizes import NeedsSpecialSizes, SizeHistory, checking_sizes, guard_special_sizes
+from lampwork.frontend.dynamo.dynamic_sizes import SizeHistory
 from lampwork.frontend.dynamo.fixes import ones
 from lampwork.frontend.dynamo.fixes.autograd import eagers_autograd
 from lampwork.frontend.dynamo.fixes.effects import UNDO, Effects, noting_effects
@@ -40,6 +40,7 @@ from lampwork.frontend.dynamo.fixes.subgraphs import one_record_of_effects
 from lampwork.frontend.dynamo.missing_guards import add_missing_guards, guard_storage_offsets
 from lampwork.frontend.dynamo.records import Cause, Untraceable, user_line
 from lampwork.frontend.dynamo.repeats.blocks import replaying_repeated_blocks
+from lampwork.frontend.dynamo.size_checks import NeedsSpecialSizes, checking_sizes, guard_special_sizes
 from lampwork.frontend.dynamo.speedups import trimmed
 from lampwork.support.errors import LampworkError
 from lampwork.support.garbage import collector_paused
