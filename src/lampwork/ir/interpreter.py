@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lampwork.ir import attention, nodes, quantization
+from lampwork.ir import attention, nodes, pages, quantization
 from lampwork.ir.aten_calls import CPU
 from lampwork.ir.formats import Layout
 from lampwork.ir.indexing import Index, dense_strides
@@ -83,6 +83,14 @@ class _Interpreter:
             case nodes.Attention():
                 for value, tensor in zip(node.results, self.attend(node, operands), strict=False):
                     self.store(value, tensor)
+            case nodes.StorePages():
+                pool, key, value, places = operands
+                record = pages.record_length(key.shape[2], value.shape[2], pool.dtype)
+                pages.store(pool.view(-1, key.shape[1], record), key, value, places)
+            case nodes.PagedAttention():
+                query, pool, ends, lengths, table, *sinks = operands
+                indices, dim = (ends, lengths, table), self.size(node.result.shape[2])
+                self.store(node.result, pages.attend(query, pool, *indices, next(iter(sinks), None), dim, node.sight))
             case nodes.Fourier():
                 for value, part in zip(node.results, _transform(node.is_inverse, *operands), strict=True):
                     self.store(value, part[:, : self.size(value.shape[1])])

@@ -14,6 +14,7 @@ from lampwork.ir import nodes
 from lampwork.ir.attention import Pattern
 from lampwork.ir.formats import Activations, Layout
 from lampwork.ir.nodes import Reduction, SourceLine, Value, Windows
+from lampwork.ir.pages import Sight
 from lampwork.ir.sizes import Axis, Shape, Size
 
 
@@ -225,6 +226,26 @@ class AttentionBackward(Attention):
 
 
 @dataclass(frozen=True)
+class StorePages:
+    """It numbers its buffers by their names in `pages.h`, as the next does."""
+
+    dtype: torch.dtype
+    key: Strided
+    value: Strided
+    buffers: tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class PagedAttention:
+    query: Strided
+    pool: Strided
+    table: Shape
+    value_dim: Size
+    sight: Sight
+    buffers: tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
 class Sort:
     """A sort. Its buffers are the keys, the sorted positions and scratch memory."""
 
@@ -248,7 +269,8 @@ class Fourier:
 
 
 Product: TypeAlias = Matmul | Convolution | QuantizedProduct
-Kernel: TypeAlias = Loops | Pack | Product | Quantize | Dequantize | Attention | Sort | PlainMatmul | Fourier
+OnPages: TypeAlias = StorePages | PagedAttention
+Kernel: TypeAlias = Loops | Pack | Product | Quantize | Dequantize | Attention | OnPages | Sort | PlainMatmul | Fourier
 
 
 @dataclass(eq=False)

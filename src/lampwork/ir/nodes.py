@@ -3,7 +3,7 @@
 A graph is a list of nodes in program order. A value is a typed array, whose layout the passes choose, until someone
 outside the graph can see it and it is *pinned* to strides. Nothing broadcasts or promotes by itself.
 
-Memory is written in two places only: `Scatter` and `HostCall` *overwrite* an operand and return its next version.
+Only `Scatter`, `StorePages` and `HostCall` write memory: they *overwrite* an operand and return its next version.
 No later node may use the old one, so a pass cannot move a read past a write and leave a graph that verifies.
 
 The nodes between a `Loop` and its `EndLoop` repeat. Only memory passes from one step to the next, or out of the loop,
@@ -23,6 +23,7 @@ import torch
 from lampwork.ir.attention import Pattern
 from lampwork.ir.formats import Activations, Layout
 from lampwork.ir.indexing import Index, dense_strides, memory_order
+from lampwork.ir.pages import Sight
 from lampwork.ir.sizes import Shape, Size, Symbol, product
 
 Reduction = Literal["sum", "sum_of_squares", "product", "maximum", "minimum", "argmax", "argmin"]
@@ -285,6 +286,30 @@ class AttentionBackward(Attention):
     """Gives float32 gradients. It takes the forward pass's operands, its results, and their gradients."""
 
     RESULTS = ("grad_query", "grad_key", "grad_value", "grad_scores")
+
+
+@dataclass(eq=False)
+class StorePages(Node):
+    """Writes to a pool its next operands: keys, values and their places. `ir/pages.py` has the layout."""
+
+    @property
+    def overwrites(self) -> tuple[tuple[Value, Value], ...]:
+        return ((self.operands[0], self.result),)
+
+    @property
+    def reads_densely(self) -> tuple[Value, ...]:
+        return self.operands[3:]
+
+
+@dataclass(eq=False)
+class PagedAttention(Node):
+    """Takes queries, a pool, ends, lengths, a table and any sinks. `ir/pages.py` has the formula."""
+
+    sight: Sight
+
+    @property
+    def reads_densely(self) -> tuple[Value, ...]:
+        return self.operands[2:]
 
 
 # ---- quantized weights, as bytes. A node's `scaling` operand is what `quantized.h` calls that

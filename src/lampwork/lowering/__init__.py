@@ -16,6 +16,7 @@ from lampwork.lowering import (  # noqa: F401 (each registers its rules)
     losses,
     movement,
     norms,
+    pages,
     pooling,
     quantized,
     recurrent,

@@ -31,6 +31,14 @@ from lampwork.schedule.scatters import independent_dimensions, position_limits
 from lampwork.schedule.writes import Writes
 
 _COMPUTED = (nodes.Constant, nodes.Iota, nodes.Elementwise, nodes.View, nodes.Gather, nodes.Reduce)
+_TAKING_STRIDES = (
+    nodes.Attention,
+    nodes.PagedAttention,
+    nodes.StorePages,
+    nodes.PlainMatmul,
+    nodes.Pack,
+    nodes.Quantize,
+)
 _MANY_STEPS = 64
 
 
@@ -85,7 +93,7 @@ class _Fusion:
             self.start_scatter(node)
         elif isinstance(node, nodes.Scan | nodes.Check):
             self.start_loops(node)
-        elif isinstance(node, nodes.Attention | nodes.PlainMatmul | nodes.Pack | nodes.Quantize):
+        elif isinstance(node, _TAKING_STRIDES):
             self.read_in_place(node, self.writes.position[node])
         elif isinstance(node, nodes.Round):
             self.keep(node.operands[1:], self.writes.position[node])

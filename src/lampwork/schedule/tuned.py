@@ -12,6 +12,7 @@ from lampwork.ir import kernel, nodes
 from lampwork.ir.formats import LINE
 from lampwork.ir.kernel import Launch, Loops, Strided
 from lampwork.ir.nodes import Value
+from lampwork.ir.pages import PAGE
 from lampwork.ir.sizes import Size, minimum, product
 from lampwork.ir.views import layout_of_view
 from lampwork.schedule.writes import Writes
@@ -95,6 +96,24 @@ def attention(node: nodes.Attention, operands: Operands, used: set[Value]) -> La
     return Launch(fused, tuple(operands.buffers), tuple(results.values()), work, node.origin)
 
 
+def store_pages(node: nodes.StorePages, operands: Operands) -> Launch:
+    pool, key, value, places = node.operands
+    buffers = operands.named(("pool", "places"), (pool, places))
+    fused = kernel.StorePages(pool.dtype, operands.strided(key), operands.strided(value), buffers)
+    return Launch(fused, tuple(operands.buffers), (operands.buffers[0],), key.elements + value.elements, node.origin)
+
+
+def paged_attention(node: nodes.PagedAttention, operands: Operands) -> Launch:
+    query, pool, *indices = node.operands
+    buffers = operands.named(("output", "ends", "lengths", "table", "sinks"), (node.result, *indices))
+    table, value_dim = indices[2].shape, node.result.shape[2]
+    fused = kernel.PagedAttention(
+        operands.strided(query), operands.strided(pool), table, value_dim, node.sight, buffers
+    )
+    work = (query.elements + node.result.elements) * table[1] * PAGE * _WORK_OF_A_PRODUCT
+    return Launch(fused, tuple(operands.buffers), node.results, work, node.origin)
+
+
 def sort(node: nodes.Sort, operands: Operands) -> Launch:
     (keys,) = node.operands
     spare = Value(torch.int64, (3, *keys.shape))
@@ -125,6 +144,8 @@ LAUNCHES: dict[type[nodes.Node], Callable[[Any, Operands], Launch]] = {
     nodes.Pack: pack,
     nodes.Quantize: quantize,
     nodes.Dequantize: dequantize,
+    nodes.StorePages: store_pages,
+    nodes.PagedAttention: paged_attention,
     nodes.Sort: sort,
     nodes.PlainMatmul: plain_matmul,
     nodes.Fourier: fourier,

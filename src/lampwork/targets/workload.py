@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from lampwork.ir import kernel
 from lampwork.ir.kernel import Launch, Loops, Strided
+from lampwork.ir.pages import PAGE
 from lampwork.ir.sizes import Expr, Shape, Size, Symbol, as_atom, estimate, product
 from lampwork.runtime.workload import KernelCost, Workload
 from lampwork.schedule.nests import needed_loops
@@ -38,6 +39,11 @@ def _measure(launch: Launch) -> tuple[Shape, Size, Size]:
             named = dict(operands)
             shape = (*named["query"].shape[:3], *named["key"].shape[2:])
             return shape, launch.work, sum(map(_bytes, named.values())) + _bytes(named["query"])
+        case kernel.StorePages(_, key, value):
+            return key.shape, launch.work, 2 * (_bytes(key) + _bytes(value))
+        case kernel.PagedAttention(query, pool, table):
+            keys = product((*table, *pool.shape[1:])) * pool.dtype.itemsize
+            return (*query.shape, table[1] * PAGE), launch.work, 2 * _bytes(query) + keys
         case kernel.Pack(weight):
             return weight.shape, launch.work, _bytes(weight) + launch.written[0].bytes
         case kernel.QuantizedProduct(layout, windows):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 HEADERS = "".join(
     f'#include "{name}.h"\n'
-    for name in ("fourier", "kernels", "plain_matmul", "program", "quantized", "scalar", "sort", "vector_math")
+    for name in ("fourier", "kernels", "pages", "plain_matmul", "program", "quantized", "scalar", "sort", "vector_math")
 )
 _CHARACTERS_WORTH_A_PROCESS = 6000
 

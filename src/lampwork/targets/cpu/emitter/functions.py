@@ -41,6 +41,10 @@ def write_kernel(name: str, body: Kernel, symbol_slots: Mapping[Symbol, int], la
                 function.call("attention_backward", problems.attention_backward(body))
             case kernel.Attention():
                 function.call("attention", problems.attention(body), body.form)
+            case kernel.StorePages():
+                function.call("store_pages", problems.store_pages(body))
+            case kernel.PagedAttention():
+                function.call("paged_attention", problems.paged_attention(body))
             case kernel.Pack():
                 function.call("pack", problems.pack(body), "panels")
             case kernel.Quantize():

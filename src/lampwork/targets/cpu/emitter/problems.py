@@ -47,6 +47,10 @@ def _operands(**operands: Strided | None) -> dict[str, str]:
     return {name: _operand(operand) for name, operand in operands.items() if operand}
 
 
+def _buffers(numbers: Iterable[tuple[str, int]]) -> dict[str, str]:
+    return {name: f"lw_buffer(call, {number})" for name, number in numbers}
+
+
 def _epilogue(name: str, loops: Loops) -> str:
     """Writes an epilogue, with what to prefetch for it: the output, and anything as large that it reads."""
     shape, touched = tuple(axis.extent for axis in loops.axes), []
@@ -83,7 +87,7 @@ def plain_matmul(body: kernel.PlainMatmul) -> dict[str, str]:
 
 def fourier(body: kernel.Fourier) -> dict[str, str]:
     fields = _sizes(rows=body.rows, length=body.length, kept=body.kept) | {"inverse": str(body.is_inverse).lower()}
-    return fields | {name: f"lw_buffer(call, {number})" for name, number in body.buffers}
+    return fields | _buffers(body.buffers)
 
 
 def pack(body: kernel.Pack) -> dict[str, str]:
@@ -123,11 +127,30 @@ def attention(body: kernel.Attention) -> dict[str, str]:
     if grid:
         axes = (Neighborhood(1, 1, 1, 1, False),) * (3 - len(grid)) + grid
         fields["grid"] = f"{{{', '.join(_array((*axis[:4], int(axis.causal))) for axis in axes)}}}"
-    return fields | {role: f"lw_buffer(call, {buffer})" for role, buffer in body.results}
+    return fields | _buffers(body.results)
 
 
 def attention_backward(body: kernel.Attention) -> dict[str, str]:
     return {name if name.startswith("grad_") else f"forward.{name}": text for name, text in attention(body).items()}
+
+
+def store_pages(body: kernel.StorePages) -> dict[str, str]:
+    tokens, heads, dim = body.key.shape
+    fields = _sizes(tokens=tokens, heads=heads, dim=dim, value_dim=body.value.shape[2]) | {"type": _TYPES[body.dtype]}
+    return fields | _operands(key=body.key, value=body.value) | _buffers(body.buffers)
+
+
+def paged_attention(body: kernel.PagedAttention) -> dict[str, str]:
+    (_, heads, dim), (sequences, width), sight = body.query.shape, body.table, body.sight
+    return {
+        **_sizes(sequences=sequences, width=width, heads=heads, key_heads=body.pool.shape[1]),
+        **_sizes(dim=dim, value_dim=body.value_dim, window=sight.window),
+        "scale": sight.scale.hex(),
+        "softcap": sight.softcap.hex(),
+        "is_causal": str(sight.is_causal).lower(),
+        **_operands(query=body.query, pool=body.pool),
+        **_buffers(body.buffers),
+    }
 
 
 def sort(body: kernel.Sort) -> dict[str, str]:
@@ -140,7 +163,7 @@ def sort(body: kernel.Sort) -> dict[str, str]:
 
 
 def _quantized(body: kernel.Quantize | kernel.Dequantize | kernel.QuantizedProduct) -> dict[str, str]:
-    return {"layout": _array(body.layout.words)} | {name: f"lw_buffer(call, {n})" for name, n in body.buffers}
+    return {"layout": _array(body.layout.words)} | _buffers(body.buffers)
 
 
 def quantize(body: kernel.Quantize) -> dict[str, str]:

@@ -17,6 +17,7 @@ _LINKED_FOR = {
     kernel.Convolution: c_files.CONVOLUTION,
     kernel.Attention: c_files.ATTENTION,
     kernel.AttentionBackward: c_files.ATTENTION_BACKWARD,
+    **dict.fromkeys((kernel.StorePages, kernel.PagedAttention), c_files.PAGES),
     kernel.Sort: c_files.SORT,
     kernel.PlainMatmul: c_files.PLAIN_MATMUL,
     kernel.Fourier: c_files.FOURIER,
