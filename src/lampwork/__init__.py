@@ -34,9 +34,10 @@ if TYPE_CHECKING:
     from lampwork.dispatch.profiles.keeper import profile
     from lampwork.dispatch.profiles.profile import Profile
     from lampwork.dispatch.recompiles import no_recompile
+    from lampwork.loading import load
     from lampwork.offloading.api import offload, onload
     from lampwork.packaging.exporter import export
-    from lampwork.packaging.loaded import Package, load
+    from lampwork.packaging.loaded import Package, Session
     from lampwork.quantization.api import quantize
     from lampwork.runtime.replay.context import ForwardContext, forward_context, get_forward_context
     from lampwork.serving.decorators import ignore_compile, support_compile
@@ -61,6 +62,7 @@ __all__ = [
     "Profile",
     "RecompileError",
     "Report",
+    "Session",
     "ToolchainError",
     "UnsupportedError",
     "Varlen",
@@ -108,7 +110,8 @@ _MODULES = {
     "attn.varlen": "Varlen",
     "offloading.api": "offload onload",
     "packaging.exporter": "export",
-    "packaging.loaded": "load Package",
+    "loading": "load",
+    "packaging.loaded": "Package Session",
     "quantization.api": "quantize",
     "runtime.replay.context": "ForwardContext forward_context get_forward_context",
     "serving.decorators": "support_compile ignore_compile",

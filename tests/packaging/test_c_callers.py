@@ -276,7 +276,7 @@ def test_damaged_files_are_refused(c, model, scorer, tmp_path):
         path.write_bytes(damaged)
         refuses(path, words)
     refuses(tmp_path, "cannot be mapped")
-    refuses(with_manifest(scorer, path, format=3), "format")
+    refuses(with_manifest(scorer, path, format=4), "format")
     refuses(write_zip(path, members | {library: b"no library"}), "cannot load the package's library")
     refuses(write_zip(path, members | {WEIGHTS: members[WEIGHTS][:-4]}), "weights are not as they were written")
     refuses(write_zip(path, members, zipfile.ZIP_DEFLATED), "compressed")

@@ -12,7 +12,7 @@ from typer.core import TyperGroup
 
 from lampwork.cli import terminal
 from lampwork.cli.terminal import Announce, BadInput, Outcome
-from lampwork.packaging.container import checked_path
+from lampwork.packaging.container import ONLY_FUNCTION, checked_path
 from lampwork.support import config
 from lampwork.support.errors import LampworkError
 from lampwork.support.version import VERSION
@@ -213,6 +213,7 @@ def run(
     ] = None,
     output: Annotated[Path | None, _destination("--output", "-o", help="A .npy, .npz or .safetensors file.")] = None,
     scripts: Annotated[list[Path] | None, Option("--import", help="A .py file that registers operators.")] = None,
+    function: Annotated[str, Option(help="Which one, if the package has several.")] = ONLY_FUNCTION,
     threads: Threads = None,
     settings: Settings = None,
     as_json: AsJson = False,
@@ -221,7 +222,7 @@ def run(
     with _subcommand(settings, as_json) as (announce, finish):
         from lampwork.cli.packages import run
 
-        finish(run(announce, package, inputs or (), output, scripts or (), threads))
+        finish(run(announce, package, inputs or (), output, scripts or (), threads, function))
 
 
 @app.command()

@@ -13,8 +13,9 @@ import numpy as np
 from lampwork.cli import array_files
 from lampwork.cli.scripts import import_script
 from lampwork.cli.terminal import Announce, BadInput, Outcome, Row, in_bytes, refusing
-from lampwork.packaging.container import Container
-from lampwork.packaging.loaded import load
+from lampwork.loading import load
+from lampwork.packaging.container import Container, functions_of
+from lampwork.packaging.loaded import Package
 from lampwork.support.cores import usable_cores
 from lampwork.support.safetensors import read_places
 
@@ -26,14 +27,17 @@ def inspect(path: Path) -> Outcome:
         package.verify()
         package.verify_weights(usable_cores())
         manifest, places = package.manifest, read_places(package.map_weights())
-        needs = manifest["torch"]
+        functions = functions_of(manifest)
+        needs = [one["torch"] for one in functions.values() if one["torch"]]
+        operators = sorted({name for one in needs for name in one.get("operators", ())})
         data = {
             "path": path,
             "bytes": path.stat().st_size,
-            **{key: manifest[key] for key in ("format", "lampwork", "platform", "targets", "inputs", "outputs")},
+            **{key: manifest.get(key) for key in ("format", "lampwork", "platform", "targets", "inputs", "outputs")},
+            "functions": {name: {key: one[key] for key in ("inputs", "outputs")} for name, one in functions.items()},
             "weights": {name: {"dtype": place.dtype.name, "shape": place.shape} for name, place in places.items()},
             "weight_bytes": sum(place.size for place in places.values()),
-            "torch": needs and {"version": needs["version"], "operators": list(needs.get("operators", ()))},
+            "torch": {"version": needs[0]["version"], "operators": operators} if needs else None,
         }
         return Outcome(data, _described(data))
 
@@ -47,15 +51,17 @@ def _described(data: Mapping[str, Any]) -> list[Row]:
     needs = "no torch"
     if torch := data["torch"]:
         needs = f"torch (it was made with {torch['version']}) for {', '.join(torch['operators']) or 'its code'}"
-    return [
+    rows: list[Row] = [
         ("Package", f"{data['path']}, {in_bytes(data['bytes'])}, checksums right"),
         ("Made by", f"Lampwork {data['lampwork']}, format {data['format']}"),
         ("Runs on", f"{' '.join(data['platform'])}: {', '.join(data['targets'])}"),
         ("Needs", needs),
         ("Weights", f"{len(data['weights'])} tensors, {in_bytes(data['weight_bytes'])}"),
-        *(("Input", port(one)) for one in data["inputs"]),
-        *(("Output", port(one)) for one in data["outputs"]),
     ]
+    for name, function in data["functions"].items():
+        rows += [("Function", name)] * (data["inputs"] is None)
+        rows += ((role, port(one)) for role in ("Input", "Output") for one in function[f"{role.lower()}s"])
+    return rows
 
 
 def run(
@@ -65,11 +71,15 @@ def run(
     output: Path | None,
     scripts: Sequence[Path],
     threads: int | None,
+    function: str,
 ) -> Outcome:
     announce("Loading")
     for script in scripts:
         import_script(script)
-    package = load(path, threads)
+    if not isinstance(loaded := load(path, threads), Package):
+        raise BadInput(f"{path} generates text; use `lampwork chat` or `lampwork serve`")
+    if (package := loaded.functions.get(function)) is None:
+        raise BadInput(f"{path} has no function {function}; give --function one of {', '.join(loaded.functions)}")
     if output:
         array_files.check_writable(output, len(package.output_names))
     arrays = _in_order(package.input_names, inputs)

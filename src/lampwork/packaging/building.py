@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,10 +51,17 @@ class Planned:
     quantized: QuantizedWeights
     unread: set[str]
     """The weights that the program makes no use of."""
+    state: set[str]
+    """Those that it writes to."""
 
 
-def plan_package(flat: Flattened, target: Target, options: Options) -> Planned:
-    """A program for a GPU is built at once, since it is for one kind of device. It has no plans."""
+def plan_function(
+    flat: Flattened, target: Target, options: Options, state: Collection[str], scalings: dict[Tensor, str]
+) -> Planned:
+    """A program for a GPU is built at once, since it is for one kind of device. It has no plans.
+
+    `state` names weights that other functions write to. `scalings` gains those of this function's quantized weights.
+    """
     plans: list[Plan] = []
     programs: list[Any] = []
 
@@ -63,8 +71,9 @@ def plan_package(flat: Flattened, target: Target, options: Options) -> Planned:
         return programs[0]  # type: ignore[no-any-return]
 
     positions = dict(enumerate(flat.weights, len(flat.sources)))
-    choices = {n: options.recipe and options.recipe.choices.get(weight_name(name)) for n, name in positions.items()}
-    quantized = QuantizedWeights(flat, choices)
+    settled = options.recipe.choices if options.recipe else {}
+    choices = {n: settled.get(weight_name(name)) for n, name in positions.items() if weight_name(name) not in state}
+    quantized = QuantizedWeights(flat, choices, scalings)
     target.frozen_passes = *target.frozen_passes, quantized.store_bytes
     is_for_cpu = isinstance(target, CpuTarget)
     planner = NativeBackend(options, plan if is_for_cpu else None, target)
@@ -81,6 +90,7 @@ def plan_package(flat: Flattened, target: Target, options: Options) -> Planned:
 
     run, written = planner.compile(expansion, choices)
     flat.require_unshared(written)
+    changed = {weight_name(name) for position, name in positions.items() if position in written}
     programs += (one.program for one in reversed(planner.built))
     needs_torch = not is_for_cpu or any(isinstance(action, script.TorchCall) for action in programs[0].script.actions)
     given = range(len(symbols) + len(flat.weights), expansion.arguments)
@@ -90,5 +100,5 @@ def plan_package(flat: Flattened, target: Target, options: Options) -> Planned:
     }
     run = wrappers.Conforming.of(run, expansion, given, written)
     unread = {name for position, name in positions.items() if position not in programs[0].script.inputs}
-    found = needs_torch, symbols, relations, written, constants, planner.fallback_ops, quantized, unread
+    found = needs_torch, symbols, relations, written, constants, planner.fallback_ops, quantized, unread, changed
     return Planned(expansion, run, plans, programs, *found)

@@ -22,7 +22,9 @@ from typing import Any
 from lampwork.support.bounded_json import LARGEST_MANIFEST, parse_json, within_limits
 from lampwork.support.errors import PackageError
 
-FORMAT = 2
+FORMAT = 3
+ONLY_FUNCTION = "forward"
+"""The name of the function of a package that has just one, which is written in format 2."""
 SUFFIX = ".lwp"
 MANIFEST, WEIGHTS = "manifest.json", "weights.safetensors"
 TRITON_CHECKS = "triton/checks.so"
@@ -48,12 +50,24 @@ def library_name(architecture: str, target: str, number: int) -> str:
     return f"libraries/{architecture}/{target}/{number}.so"
 
 
+def functions_of(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of a manifest that describes each function."""
+    return dict(manifest.get("functions") or {ONLY_FUNCTION: manifest})
+
+
 def _checksum(manifest: Mapping[str, Any]) -> str:
     rest = {name: value for name, value in manifest.items() if name != "checksum"}
     return hashlib.sha256(json.dumps(rest, sort_keys=True).encode()).hexdigest()
 
 
 # ---- writing
+
+
+def require_writable(path: Path) -> None:
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"there is no folder {path.parent} to write the package in")
+    if path.is_dir():
+        raise IsADirectoryError(f"{path} is a folder")
 
 
 def write(path: Path, manifest: dict[str, Any], members: Mapping[str, bytes], weights: Iterable[Any]) -> None:
@@ -66,7 +80,12 @@ def write(path: Path, manifest: dict[str, Any], members: Mapping[str, bytes], we
                 for name, content in sorted(members.items()):
                     archive.writestr(_entry(name), content)
                 hashes = {name: hashlib.sha256(content).hexdigest() for name, content in sorted(members.items())}
-                whole = {"format": FORMAT, **manifest, "members": hashes, "weight_checksums": blocks}
+                whole = {
+                    "format": FORMAT if "functions" in manifest else 2,
+                    **manifest,
+                    "members": hashes,
+                    "weight_checksums": blocks,
+                }
                 whole = json.loads(json.dumps(whole))
                 archive.writestr(
                     _entry(MANIFEST), within_limits(json.dumps({**whole, "checksum": _checksum(whole)}).encode())

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-import platform
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.export import ExportedProgram
@@ -14,20 +14,23 @@ from torch.export import ExportedProgram
 from lampwork.dispatch.backends.choice import backend_for
 from lampwork.frontend.export import flattening
 from lampwork.packaging import container, tracing
+from lampwork.packaging.container import ONLY_FUNCTION
 from lampwork.packaging.inductor_payload import inductor_payload
-from lampwork.packaging.interface import describe_call, describe_port
-from lampwork.packaging.native_payload import native_payload, triton_payload
+from lampwork.packaging.interface import Function, describe_call
+from lampwork.packaging.loaded import Package
+from lampwork.packaging.manifest import write_manifest
+from lampwork.packaging.native_payload import build_libraries, native_payload, triton_payload
+from lampwork.packaging.sharing import unify_names
 from lampwork.quantization.recipe import with_recipe
 from lampwork.support import config, progress
 from lampwork.support.calls import Arguments
 from lampwork.support.config import Options
 from lampwork.support.errors import PackageError
 from lampwork.support.phases import phase
-from lampwork.support.version import VERSION
 from lampwork.targets.cpu.instruction_sets import (
     InstructionSet,
     choose_instruction_set,
-    instruction_sets_of_this_architecture,
+    instruction_sets_to_build,
 )
 from lampwork.targets.cpu.target import CpuTarget
 
@@ -47,6 +50,8 @@ def export(
 ) -> str:
     """Writes a module, a function or an `ExportedProgram` as one file that `load` runs. Returns the path.
 
+    model: may also be a dict of functions that share their weights, by name. Each is an `ExportedProgram`, or a tuple
+        of a module or function, its args and any kwargs. `dynamic_shapes` then goes by the same names.
     args, kwargs: an example call. An `ExportedProgram` needs none.
     dynamic_shapes: which sizes may vary, as for `torch.export.export`.
     op_libraries: shared libraries of custom operators, to go in the package. They bind it to this version of torch.
@@ -55,56 +60,88 @@ def export(
     calibration, keep_float: as for `quantize`, with the option of that name.
     """
     destination, resolved = container.checked_path(path), config.resolve(**options)
-    chosen = _targets(targets, resolved)
-    _check_request(model, args, destination, dynamic_shapes, resolved)
+    chosen, examples = (
+        instruction_sets_to_build(targets, resolved.cpu_target),
+        _examples(model, args, kwargs or {}, dynamic_shapes),
+    )
+    _check_request(destination, resolved)
     libraries = _operator_libraries(op_libraries)
     if resolved.backend in ("auto", "native"):
-        for target in chosen:
-            CpuTarget(resolved, target).warm_up(model)
+        for target, example in itertools.product(chosen, examples.values()):
+            CpuTarget(resolved, target).warm_up(example.model)
 
+    if isinstance(model, Mapping) and (calibration is not None or keep_float):
+        raise ValueError("calibration and keep_float are for one function; for several, call lw.quantize on the model")
     needs_module = isinstance(model, ExportedProgram) and (calibration is not None or keep_float)
     resolved = with_recipe(resolved, model.module() if needs_module else model, calibration, keep_float)
     with progress.showing(destination.name), phase("building"):
         with phase("tracing"):
-            traced = tracing.trace(model, args, kwargs or {}, dynamic_shapes)
-            flat = flattening.flatten(traced.program)
-        call = describe_call(traced, flat)
-        if (backend := _backend(flat, resolved)) == "triton":
-            payload = triton_payload(flat, call, resolved)
-        elif backend == "inductor":
-            chosen = [choose_instruction_set(resolved.cpu_target) if targets is None else _only(chosen)]
-            payload = inductor_payload(flat, call, chosen[0], resolved)
+            functions = {name: _trace(example) for name, example in examples.items()}
+        backends = {_backend(one.flat, resolved) for one in functions.values()}
+        if backends == {"native"}:
+            unify_names({name: one.flat for name, one in functions.items()})
+            payload, sources = native_payload(functions, resolved)
+            payload.members |= build_libraries(sources, chosen, resolved)
+        elif isinstance(model, Mapping):
+            raise PackageError("only the native backend, on the CPU, can package several functions")
+        elif backends == {"triton"}:
+            payload = triton_payload(*functions[ONLY_FUNCTION], resolved)
         else:
-            payload = native_payload(flat, call, chosen, resolved)
+            chosen = [choose_instruction_set(resolved.cpu_target) if targets is None else _only(chosen)]
+            payload = inductor_payload(*functions[ONLY_FUNCTION], chosen[0], resolved)
 
-    tables, needs = payload.tables, payload.needs
-    manifest = call | {
-        "lampwork": VERSION,
-        "platform": [platform.system(), platform.machine()],
-        "targets": [target.name for target in chosen],
-        "libraries": payload.libraries,
-        "symbols": len(tables.symbols),
-        "inputs": list(map(describe_port, tables.inputs)),
-        "outputs": list(map(describe_port, tables.outputs)),
-        "weight_order": list(payload.stored.tensors),
-        "weight_names": {tracing.weight_name(name): tracing.weight_name(first) for name, first in flat.names.items()},
-        "zeros": {name: (place.dtype.name, place.shape) for name, place in payload.stored.zeros.items()},
-        "quantized": payload.quantized,
-        "writes_weights": tables.writes_weights,
-        "torch": needs and {"version": str(torch.__version__), "operator_libraries": list(libraries), **needs},
-    }
-    container.write(destination, manifest, (libraries if needs else {}) | payload.members, payload.stored.contents())
+    members = (libraries if any(one.needs for one in payload.functions.values()) else {}) | payload.members
+    container.write(
+        destination, write_manifest(functions, payload, chosen, list(libraries)), members, payload.stored.contents()
+    )
     return os.fspath(path)
 
 
-def _targets(names: Sequence[str] | None, options: Options) -> list[InstructionSet]:
-    known = {target.name: target for target in instruction_sets_of_this_architecture()}
-    if names is None:
-        names = list(known) if options.cpu_target == "auto" else [options.cpu_target]
-    names = [names] if isinstance(names, str) else list(names)
-    if not names or not set(names) <= known.keys():
-        raise ValueError(f"targets must be some of {', '.join(known)}, not {names!r}")
-    return [target for name, target in known.items() if name in names]
+class _Example(NamedTuple):
+    model: Any
+    args: Sequence[Any] = ()
+    kwargs: Mapping[str, Any] | None = None
+    dynamic_shapes: Any = None
+
+
+def _examples(model: Any, args: Any, kwargs: Mapping[str, Any], dynamic_shapes: Any) -> dict[str, _Example]:
+    if not isinstance(model, Mapping):
+        return {ONLY_FUNCTION: _checked(_Example(model, args, kwargs, dynamic_shapes))}
+    if not model or args or kwargs:
+        raise ValueError('several functions are given with their examples, as in {"step": (model.step, (ids,))}')
+    if (
+        not isinstance(shapes := {} if dynamic_shapes is None else dynamic_shapes, Mapping)
+        or shapes.keys() - model.keys()
+    ):
+        raise ValueError(
+            f"dynamic_shapes must be a dict by the functions' names, which are {', '.join(map(str, model))}"
+        )
+    examples = {}
+    for name, given in model.items():
+        if not (isinstance(name, str) and name.isidentifier()) or name.startswith("_") or hasattr(Package, name):
+            raise ValueError(f"{name!r} cannot name a function, which must be an attribute that a package lacks")
+        if isinstance(given, tuple) and len(given) not in (2, 3):
+            raise TypeError(f"{name} must be an ExportedProgram, or a tuple of a function, its args and any kwargs")
+        example = _Example(*given) if isinstance(given, tuple) else _Example(given)
+        examples[name] = _checked(example._replace(dynamic_shapes=shapes.get(name)))
+    return examples
+
+
+def _checked(example: _Example) -> _Example:
+    model = example.model
+    if isinstance(model, type) or not (callable(model) or isinstance(model, ExportedProgram)):
+        raise TypeError(f"export takes a module, a function or an ExportedProgram, not {model!r}")
+    if not isinstance(example.args, tuple | list):
+        raise TypeError(f"args must be a tuple of the example's arguments, not a {type(example.args).__name__}")
+    if isinstance(model, ExportedProgram) and example.dynamic_shapes is not None:
+        raise ValueError("an ExportedProgram has its dynamic shapes already")
+    return example
+
+
+def _trace(example: _Example) -> Function:
+    traced = tracing.trace(example.model, example.args, example.kwargs or {}, example.dynamic_shapes)
+    flat = flattening.flatten(traced.program)
+    return Function(flat, describe_call(traced, flat))
 
 
 def _only(targets: Sequence[InstructionSet]) -> InstructionSet:
@@ -122,21 +159,12 @@ def _backend(flat: flattening.Flattened, options: Options) -> Any:
     return backend
 
 
-def _check_request(model: Any, args: Any, destination: Path, dynamic_shapes: Any, options: Options) -> None:
-    if isinstance(model, type) or not (callable(model) or isinstance(model, ExportedProgram)):
-        raise TypeError(f"export takes a module, a function or an ExportedProgram, not {model!r}")
-    if not isinstance(args, tuple | list):
-        raise TypeError(f"args must be a tuple of the example's arguments, not a {type(args).__name__}")
-    if isinstance(model, ExportedProgram) and dynamic_shapes is not None:
-        raise ValueError("an ExportedProgram has its dynamic shapes already")
+def _check_request(destination: Path, options: Options) -> None:
     if options.backend not in ("auto", "native", "triton", "inductor"):
         raise ValueError(
             f"a package is built by the native backend, by triton or by inductor, not by {options.backend!r}"
         )
-    if not destination.parent.is_dir():
-        raise FileNotFoundError(f"there is no folder {destination.parent} to write the package in")
-    if destination.is_dir():
-        raise IsADirectoryError(f"{destination} is a folder")
+    container.require_writable(destination)
 
 
 def _operator_libraries(paths: Sequence[str | os.PathLike[str]]) -> dict[str, bytes]:

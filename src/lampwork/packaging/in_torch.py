@@ -29,6 +29,7 @@ class InTorch:
         load_operator_libraries(needs, members)
         self._threads = ctypes.c_int(1)
         self._ports, self._names = manifest["inputs"], manifest["weight_order"]
+        self._views: dict[str, tuple[Any, Tensor]] = {}
 
         @functools.cache
         def library(number: int) -> Library:
@@ -41,8 +42,15 @@ class InTorch:
         self.library = library(0)
 
     def bind(self, weights: Weights) -> list[Tensor]:
+        """Sessions get the very same tensors for what they share, so that frozen weights are prepared once."""
         with torch.inference_mode(False):
-            return [view(weights, name) for name in self._names]
+            self._views = {
+                name: known
+                if (known := self._views.get(name)) and known[0] is weights[name]
+                else (weights[name], view(weights, name))
+                for name in self._names
+            }
+        return [self._views[name][1] for name in self._names]
 
     def __call__(self, weights: Any, inputs: list[Any], library: Arrays, threads: int) -> Sequence[Any]:
         symbols, self._threads.value = self._checker.read_sizes(inputs), threads
@@ -66,7 +74,7 @@ def decode_program(
     library: Callable[[int], Library] | None = None,
     gpu: torch.device | None = None,
 ) -> Run:
-    blobs = [members[f"constants/{number}"] for number in range(needs["constants"])]
+    blobs = [members[f"constants/{needs.get('first_constant', 0) + number}"] for number in range(needs["constants"])]
     try:
         executable = serialization.decode(needs["program"], library, blobs, checks_fakes=False, gpu=gpu)
     except serialization.Unencodable as obstacle:

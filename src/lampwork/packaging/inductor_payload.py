@@ -11,7 +11,7 @@ from lampwork.frontend.export import flattening
 from lampwork.frontend.export.flattening import Flattened, SizeSource
 from lampwork.ir.sizes import Symbol, as_atom
 from lampwork.packaging import container, placement, sites
-from lampwork.packaging.interface import Payload, PortLayout, Stored, ports_of
+from lampwork.packaging.interface import FunctionPayload, Payload, PortLayout, Stored, ports_of
 from lampwork.packaging.tables import Tables, is_plain_relation
 from lampwork.support.config import Options
 from lampwork.support.errors import PackageError
@@ -50,7 +50,7 @@ def inductor_payload(flat: Flattened, call: Mapping[str, Any], target: Instructi
         )
 
     writes = not compiled.written.isdisjoint(range(first_weight, first_input))
-    tables = Tables(inputs, outputs, symbols, relations, stored.places, writes, None, [])
+    tables = Tables(inputs, outputs, symbols, relations, stored.places(stored.tensors), writes, None, [])
     members = placement.checking_members(container.INDUCTOR_CHECKS, tables, options)
     members |= {container.INDUCTOR_LIBRARY: compiled.library, container.INDUCTOR_CALLS: compiled.calls}
     described = placement.describe_placement(flat) | {
@@ -59,7 +59,8 @@ def inductor_payload(flat: Flattened, call: Mapping[str, Any], target: Instructi
         "sites": list(map(sites.encode, compiled.sites)),
     }
     operators = sorted({site.operator.name().partition(".")[0] for site in compiled.sites})
-    return Payload(stored, tables, members, needs={"operators": operators, "inductor": described})
+    function = FunctionPayload(tables, list(stored.tensors), needs={"operators": operators, "inductor": described})
+    return Payload(stored, {container.ONLY_FUNCTION: function}, members)
 
 
 def _narrowed(source: SizeSource) -> SizeSource:

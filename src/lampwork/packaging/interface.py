@@ -31,35 +31,53 @@ class PortLayout(NamedTuple):
 
 
 class Stored:
-    """The weights, in the order that the program takes them, and their places in the file or among the zeros."""
+    """The weights, and their places in the file or among the zeros."""
 
-    def __init__(
-        self, weights: Mapping[str, Tensor], unread: Collection[str] = (), others: Mapping[str, Tensor] | None = None
-    ) -> None:
-        """`others` are stored too, but the program does not take them."""
+    def __init__(self, weights: Mapping[str, Tensor], unread: Collection[str] = ()) -> None:
         self.tensors = {tracing.weight_name(name): weight for name, weight in weights.items()}
         for name, weight in self.tensors.items():
             if not safetensors.can_hold(weight):
                 raise PackageError(f"{name} is {weight.dtype}, which a package cannot hold")
-        self._all = self.tensors | dict(others or {})
-        described = {name: safetensors.TensorInfo.of(weight) for name, weight in self._all.items()}
+        described = {name: safetensors.TensorInfo.of(weight) for name, weight in self.tensors.items()}
         absent = {tracing.weight_name(name) for name, weight in weights.items() if name in unread or _is_zeros(weight)}
         self.zeros = {name: place for name, place in described.items() if name in absent}
         self._header, self._in_file = safetensors.lay_out({n: one for n, one in described.items() if n not in absent})
 
-        in_zeros, zero_bytes = lay_out(place.size for place in self.zeros.values())
-        offsets = {name: ~offset for name, offset in zip(self.zeros, in_zeros, strict=True)}
-        offsets |= {name: place.start for name, place in self._in_file.items()}
-        stored_bytes = len(self._header) + sum(place.size for place in self._in_file.values())
-        self.places = WeightPlaces([offsets[name] for name in self.tensors], stored_bytes, zero_bytes)
+        in_zeros, self._zero_bytes = lay_out(place.size for place in self.zeros.values())
+        self._offsets = {name: ~offset for name, offset in zip(self.zeros, in_zeros, strict=True)}
+        self._offsets |= {name: place.start for name, place in self._in_file.items()}
+        self.bytes = len(self._header) + sum(place.size for place in self._in_file.values())
+
+    def places(self, taken: Iterable[str], state: Iterable[str] | None = None) -> WeightPlaces:
+        """For a program that takes these weights, in a package whose functions write to `state`."""
+        spans = None if state is None else [(self._offsets[n], size) for n in state if (size := self.tensors[n].nbytes)]
+        return WeightPlaces([self._offsets[name] for name in taken], self.bytes, self._zero_bytes, spans)
 
     def contents(self) -> Iterator[Any]:
-        return safetensors.contents(self._header, (self._all[name] for name in self._in_file))
+        return safetensors.contents(self._header, (self.tensors[name] for name in self._in_file))
 
 
 def _is_zeros(weight: Tensor) -> bool:
     """Bit for bit, so that -0.0 is stored. Less than a page is not worth leaving out."""
-    return weight.nbytes >= _PAGE and not safetensors.as_bytes(weight).any()
+    distinct = weight[tuple(slice(None if stride else 1) for stride in weight.stride())]
+    return weight.nbytes >= _PAGE and not safetensors.as_bytes(distinct).any()
+
+
+class Function(NamedTuple):
+    """A traced function, and how it is called."""
+
+    flat: flattening.Flattened
+    call: dict[str, Any]
+
+
+@dataclass
+class FunctionPayload:
+    tables: Tables
+    weight_order: list[str]
+    libraries: range = range(0)
+    """The numbers of its own among the libraries of each target."""
+    needs: dict[str, Any] | None = None
+    """What it asks of torch."""
 
 
 @dataclass
@@ -67,14 +85,14 @@ class Payload:
     """A backend's part of a package."""
 
     stored: Stored
-    tables: Tables
+    functions: dict[str, FunctionPayload]
     members: dict[str, bytes]
-    libraries: int = 0
-    """How many of Lampwork's own there are for each target."""
-    needs: dict[str, Any] | None = None
-    """What it asks of torch."""
     quantized: dict[str, Any] = field(default_factory=dict)
     """How each weight that is stored as quantized bytes is made from floats."""
+    state: list[str] | None = None
+    """The weights that calls write to, if sessions can have their own."""
+    forms: dict[str, list[str]] = field(default_factory=dict)
+    """For a weight that functions take in several formats, the names of the later ones."""
 
 
 def describe_call(traced: tracing.ExportTrace, flat: flattening.Flattened) -> dict[str, Any]:

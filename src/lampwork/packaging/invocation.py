@@ -8,7 +8,7 @@ import operator
 import struct
 import sys
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Protocol, TypeAlias
 
 from lampwork.packaging import arrays
@@ -124,7 +124,9 @@ def torchs_threads() -> int | None:
 class InC:
     """Runs a package that leaves nothing to torch, by the same call that a C program makes."""
 
-    def __init__(self, manifest: Mapping[str, Any], content: bytes) -> None:
+    def __init__(self, manifest: Mapping[str, Any], content: bytes, state: Collection[str]) -> None:
+        self._unchanging = [name for name in manifest["weight_order"] if name not in state]
+        self._frozen: tuple[list[Any], Block] | None = None
         self.library = Library.from_bytes(content, torchs_threads())
         self._checker, self._names = Checker(manifest, self.library), manifest["weight_order"]
         self._dtypes = [port["dtype"] for port in manifest["outputs"]]
@@ -134,13 +136,19 @@ class InC:
         addresses = array("Q", [weights[name][1] for name in self._names])
         if not self.library.has("lw_freeze"):
             return addresses, weights
+        sources = [weights[name] for name in self._unchanging]
+        if self._frozen is None or not all(map(operator.is_, sources, self._frozen[0])):  # sessions share them
+            self._frozen = sources, self._freeze(addresses)
+        return addresses + array("Q", [self._frozen[1].address]), (weights, self._frozen)
+
+    def _freeze(self, weights: array[int]) -> Block:
         constants, error = Block(self.library.function("lw_constant_bytes", ctypes.c_int64)()), _blank_error()
-        addresses.append(constants.address)
+        addresses = weights + array("Q", [constants.address])
         invocation = array("Q", (self.library.host, addresses.buffer_info()[0], 0, 0, 0, usable_cores()))
         freeze = self.library.function("lw_freeze", ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p)
         if not freeze(invocation.buffer_info()[0], error.buffer_info()[0]):
             raise _exception(error)
-        return addresses, (weights, constants)
+        return constants
 
     def __call__(self, weights: Any, inputs: list[Any], library: Arrays, threads: int) -> Sequence[Any]:
         described, outputs, error = self._checker.describe(inputs), _Outputs(self._dtypes, library), _blank_error()

@@ -23,12 +23,12 @@ from lampwork.support.pytorch import aten
 
 
 class QuantizedWeights:
-    def __init__(self, flat: Flattened, choices: Mapping[int, Choice | None]) -> None:
+    def __init__(self, flat: Flattened, choices: Mapping[int, Choice | None], scalings: dict[Tensor, str]) -> None:
         self._flat, self._choices = flat, choices
         self._names = dict(enumerate(flat.weights, len(flat.sources)))
         self.packed: dict[str, Tensor] = {}
         """The bytes to store in place of floats."""
-        self.scalings: dict[Tensor, str] = {}
+        self.scalings = scalings
         """What else to store, with its name."""
         self.described: dict[str, dict[str, Any]] = {}
         """The manifest's entry `quantized`."""

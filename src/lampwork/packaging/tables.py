@@ -9,6 +9,7 @@ from typing import NamedTuple
 from lampwork.frontend.export.flattening import SizeSource
 from lampwork.ir.aten_calls import Formula
 from lampwork.ir.sizes import Atom, Expr, Quotient, Shape, Symbol, show, symbols_of
+from lampwork.packaging.container import ONLY_FUNCTION
 from lampwork.runtime import script
 from lampwork.runtime.blocks import lay_out
 from lampwork.runtime.script import Script
@@ -38,6 +39,8 @@ class WeightPlaces(NamedTuple):
     offsets: Sequence[int]
     stored_bytes: int
     zero_bytes: int
+    state: Sequence[tuple[int, int]] | None
+    """The offset and the bytes of each weight that any function writes to."""
 
 
 @dataclass
@@ -51,6 +54,7 @@ class Tables:
     script: Script | None
     """This is None for a package that needs torch."""
     arguments: Sequence[int]
+    name: str = ONLY_FUNCTION
 
 
 def is_plain_relation(condition: object, symbols: Iterable[Symbol]) -> bool:
@@ -70,6 +74,7 @@ def write_tables(tables: Tables) -> str:
     _array(out, "lw_port outputs", map(_port, tables.outputs))
     _array(out, "lw_symbol_source sources", map(_braces, tables.symbols.values()))
     _array(out, "int64_t weight_offsets", map(str, tables.weights.offsets))
+    _array(out, "lw_span state", map(_braces, tables.weights.state or ()))
     _array(out, "int32_t arguments", map(str, tables.arguments))
     _array(out, "lw_output_plan output_plans", _output_plans(program) if program else ())
     offsets, constant_bytes = lay_out(constant.bytes for constant in (program.constants if program else ()))
@@ -100,6 +105,7 @@ def write_tables(tables: Tables) -> str:
         out.line(f"sources, lay_out, broken_relation, arguments, {len(tables.arguments)},")
         out.line(f"{program.slot_count if program else 0}, output_plans, failures,")
         out.line(f"constant_offsets, {len(offsets)}, {constant_bytes}, {tables.weights.zero_bytes},")
+        out.line(f"{_braces((_text(tables.name), 'state', len(tables.weights.state or ())))},")
     return out.text()
 
 

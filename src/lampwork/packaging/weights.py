@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import mmap
+import sys
 from array import array
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from lampwork.packaging import arrays
@@ -18,6 +19,7 @@ from lampwork.support.dtypes import WEIGHT_DTYPES, name_of
 from lampwork.support.safetensors import TensorInfo, read_places
 
 Weight = tuple[TensorInfo, int, Any]
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)  # Python names it from 3.13 on
 
 
 def map_weights(manifest: Mapping[str, Any], mapped: memoryview) -> Weights:
@@ -28,10 +30,25 @@ def map_weights(manifest: Mapping[str, Any], mapped: memoryview) -> Weights:
         name: TensorInfo(WEIGHT_DTYPES[dtype], tuple(shape))
         for name, (dtype, shape) in manifest.get("zeros", {}).items()
     }
-    offsets, size = lay_out(place.size for place in absent.values())
-    zeros = mmap.mmap(-1, size + 1, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | getattr(mmap, "MAP_NORESERVE", 0))
-    first = ctypes.addressof(ctypes.c_char.from_buffer(zeros))
-    return weights | {name: (absent[name], first + offset, zeros) for name, offset in zip(absent, offsets, strict=True)}
+    return weights | zeros(absent)
+
+
+def zeros(infos: Mapping[str, TensorInfo]) -> Weights:
+    offsets, size = lay_out(place.size for place in infos.values())
+    try:
+        memory = mmap.mmap(-1, size + 1, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
+    except OSError as error:
+        raise MemoryError(f"cannot map {size} bytes for the package's buffers: {error.strerror}") from None
+    first = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    return {name: (infos[name], first + offset, memory) for name, offset in zip(infos, offsets, strict=True)}
+
+
+def copies(weights: Weights, blank: Collection[str] = ()) -> Weights:
+    """Those that are `blank` are known to be zeros, so their copies take no memory until they are written."""
+    made = zeros({name: info for name, (info, _, _) in weights.items()})
+    for name in weights.keys() - set(blank):
+        ctypes.memmove(made[name][1], weights[name][1], weights[name][0].size)
+    return made
 
 
 def copy_of(name: str, given: Any) -> Weight:

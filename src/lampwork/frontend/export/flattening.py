@@ -7,7 +7,7 @@ share no memory.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -64,14 +64,23 @@ class Flattened:
 
     def require_unshared(self, written: Collection[int]) -> None:
         """A package gives each weight memory of its own. `written` are positions among the graph's arguments."""
-        weights = self.weights.items()
-        for position, (name, weight) in enumerate(weights, len(self.sources)):
-            for other_name, other in weights if position in written else ():
-                if other is not weight and _share_memory(weight, other):
-                    raise PackageError(
-                        f"the model writes to {name}, which shares memory with {other_name}; "
-                        "keep one buffer, and take the view of it in `forward`"
-                    )
+        names = (name for position, name in enumerate(self.weights, len(self.sources)) if position in written)
+        require_unshared(self.weights, names)
+
+
+def require_unshared(weights: Mapping[str, Tensor], written: Iterable[str]) -> None:
+    for name in written:
+        for other_name, other in weights.items():
+            if other is not weights[name] and _share_memory(weights[name], other):
+                raise PackageError(
+                    f"the model writes to {name}, which shares memory with {other_name}; "
+                    "keep one buffer, and take the view of it in `forward`"
+                )
+
+
+def identity_of(weight: Tensor, name: str) -> Hashable:
+    """Equal for two tensors that are one weight."""
+    return weight.data_ptr() or name, weight.dtype, weight.shape, weight.stride()
 
 
 def _share_memory(one: Tensor, other: Tensor) -> bool:
@@ -155,8 +164,7 @@ class _Flattener:
                 raise PackageError(
                     f"{name} must be a dense tensor on the CPU or CUDA, not {weight.layout} on {weight.device}"
                 )
-            memory = weight.data_ptr() or name, weight.dtype, weight.shape, weight.stride()
-            first = result.names[name] = firsts.setdefault(memory, name)
+            first = result.names[name] = firsts.setdefault(identity_of(weight, name), name)
             if first == name:
                 result.weights[name] = weight
                 with self.fake_mode:

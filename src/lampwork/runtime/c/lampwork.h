@@ -14,7 +14,7 @@
 extern "C" {
 #endif
 
-enum { LW_PACKAGE_FORMAT = 2, LW_MOST_DIMENSIONS = 12 };
+enum { LW_PACKAGE_FORMAT = 3, LW_MOST_DIMENSIONS = 12 };
 
 /* The low byte is the size of an element. */
 typedef enum {
@@ -59,12 +59,36 @@ typedef struct lw_model lw_model;
  * 0 it takes one for each core, within the container's CPU quota. */
 lw_model *lw_open(const char *path, int threads, lw_error *error);
 void lw_close(lw_model *model);
+
+/* Of the function `forward`, which is the only one of most packages. It is NULL if there is none. */
 const lw_signature *lw_signature_of(const lw_model *model);
 
-/* Returns false and fills in `error` if it fails. Otherwise each output's data is the caller's, to `free`. Any number
- * of threads may call one model. */
+/* Calls `forward` in the model's own session. Returns false and fills in `error` if it fails. Otherwise each output's
+ * data is the caller's, to `free`. Any number of threads may call one model. */
 bool lw_call_model(lw_model *model, const lw_tensor *inputs, int input_count, lw_tensor *outputs, int output_count,
                    lw_error *error);
+
+/* The name of a function, or NULL past the last. */
+const char *lw_function_name(const lw_model *model, int number);
+const lw_signature *lw_function_signature(const lw_model *model, const char *function); /* or NULL */
+
+/* A session shares its model's weights, and has its own copy of each buffer that a function writes to. Calls of one
+ * session take turns, if there is any such buffer. Free each session before closing its model. */
+typedef struct lw_session lw_session;
+
+lw_session *lw_new_session(lw_model *model, lw_error *error);      /* its buffers start as they were exported */
+lw_session *lw_fork_session(lw_session *session, lw_error *error); /* its buffers start as copies of those */
+bool lw_reset_session(lw_session *session, lw_error *error);
+void lw_free_session(lw_session *session);
+
+/* As `lw_call_model`, but an output that comes with data is written there. Such an output must have the right dtype, a
+ * shape of at least as many elements as the result has, and memory apart from the inputs and the other outputs. Its
+ * shape and strides become the result's. Set the data of the others to NULL. */
+bool lw_call_function(lw_session *session, const char *function, const lw_tensor *inputs, int input_count,
+                      lw_tensor *outputs, int output_count, lw_error *error);
+
+/* A member of the package, such as "generation/tokenizer.json", which lasts until it is closed; or NULL. */
+const void *lw_read_member(const lw_model *model, const char *name, uint64_t *bytes, lw_error *error);
 
 /* A tensor in row-major order. The rank is at most LW_MOST_DIMENSIONS. */
 lw_tensor lw_dense(void *data, lw_dtype dtype, int rank, const int64_t *shape);

@@ -13,6 +13,7 @@ static const lw_signature *const signature = &lw_this_package.description.signat
 #define LARGEST_SIZE (INT64_C(1) << 48)
 
 const lw_description *lw_describe(void) { return &package->description; }
+const lw_function_description *lw_describe_function(void) { return &package->function; }
 
 static __attribute__((format(printf, 3, 4))) bool fail(lw_error *error, const char *kind, const char *format, ...) {
     va_list details;

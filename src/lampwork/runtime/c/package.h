@@ -29,6 +29,19 @@ typedef struct {
 
 LW_EXPORT const lw_description *lw_describe(void);
 
+typedef struct {
+    int64_t offset, bytes; /* the offset is as in `weight_offsets` */
+} lw_span;
+
+typedef struct {
+    const char *name;
+    const lw_span *state; /* the weights that any of the package's functions writes to */
+    int64_t state_count;
+} lw_function_description;
+
+/* An older library lacks it. */
+LW_EXPORT const lw_function_description *lw_describe_function(void);
+
 /* Checks the inputs' types and sizes, and gives each symbol its value. */
 LW_EXPORT bool lw_read_sizes(const lw_tensor *inputs, int64_t *symbols, lw_error *error);
 
@@ -72,6 +85,7 @@ typedef struct {
     const lw_failure *failures;
     const int64_t *constant_offsets;
     int64_t constant_count, constant_bytes, zero_bytes;
+    lw_function_description function;
 } lw_package;
 
 extern const lw_package lw_this_package;

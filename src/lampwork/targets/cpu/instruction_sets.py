@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import platform
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -96,3 +97,14 @@ def _macos_features() -> list[str]:
 
     command = ["/usr/sbin/sysctl", "-in", "machdep.cpu.features", "machdep.cpu.leaf7_features"]
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout.lower().split()
+
+
+def instruction_sets_to_build(names: Sequence[str] | None, cpu_target: str) -> list[InstructionSet]:
+    """For a package. By default `cpu_target` if that is set, or else all."""
+    known = {target.name: target for target in instruction_sets_of_this_architecture()}
+    if names is None:
+        names = list(known) if cpu_target == "auto" else [cpu_target]
+    names = [names] if isinstance(names, str) else list(names)
+    if not names or not set(names) <= known.keys():
+        raise ValueError(f"targets must be some of {', '.join(known)}, not {names!r}")
+    return [target for name, target in known.items() if name in names]

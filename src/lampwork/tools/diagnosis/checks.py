@@ -19,9 +19,9 @@ from lampwork.dispatch.dispatcher import reset
 from lampwork.dispatch.recompiles import no_recompile
 from lampwork.frontend.aten.fake_run import first_line
 from lampwork.frontend.dynamo.records import Call
+from lampwork.loading import load
 from lampwork.offloading.api import offload
 from lampwork.packaging.exporter import export
-from lampwork.packaging.loaded import load
 from lampwork.support import config
 from lampwork.support.errors import ToolchainError
 from lampwork.targets.cpu.instruction_sets import choose_instruction_set
