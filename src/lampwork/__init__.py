@@ -13,7 +13,9 @@ from lampwork.integrations.registration import register_on_import as _register_o
 from lampwork.support.config import options
 from lampwork.support.counters import counters
 from lampwork.support.errors import (
+    BusyError,
     FakeKernelError,
+    GenerationError,
     LampworkError,
     OffloadError,
     PackageError,
@@ -34,6 +36,9 @@ if TYPE_CHECKING:
     from lampwork.dispatch.profiles.keeper import profile
     from lampwork.dispatch.profiles.profile import Profile
     from lampwork.dispatch.recompiles import no_recompile
+    from lampwork.generation.building.api import generator
+    from lampwork.generation.generator import Generator
+    from lampwork.generation.request import Reply
     from lampwork.loading import load
     from lampwork.offloading.api import offload, onload
     from lampwork.packaging.exporter import export
@@ -50,9 +55,12 @@ if TYPE_CHECKING:
 __version__ = VERSION
 
 __all__ = [
+    "BusyError",
     "FakeKernelError",
     "Finding",
     "ForwardContext",
+    "GenerationError",
+    "Generator",
     "KernelTimes",
     "LampworkError",
     "OffloadError",
@@ -61,6 +69,7 @@ __all__ = [
     "PerformanceWarning",
     "Profile",
     "RecompileError",
+    "Reply",
     "Report",
     "Session",
     "ToolchainError",
@@ -76,6 +85,7 @@ __all__ = [
     "explain",
     "export",
     "forward_context",
+    "generator",
     "get_forward_context",
     "ignore_compile",
     "load",
@@ -110,6 +120,9 @@ _MODULES = {
     "attn.varlen": "Varlen",
     "offloading.api": "offload onload",
     "packaging.exporter": "export",
+    "generation.building.api": "generator",
+    "generation.generator": "Generator",
+    "generation.request": "Reply",
     "loading": "load",
     "packaging.loaded": "Package Session",
     "quantization.api": "quantize",

@@ -109,6 +109,11 @@ class Session:
             raise TypeError(f"call one of the package's functions by its name: {', '.join(self._opened.functions)}")
         return Function(self, ONLY_FUNCTION)
 
+    @property
+    def _buffers(self) -> dict[str, tuple[int, int]]:
+        """The address and the bytes of each that functions write to, until the next `reset`."""
+        return {name: (address, info.size) for name, (info, address, _) in self._state.items()}
+
     def _require_sessions(self) -> None:
         if not self._opened.has_sessions:
             raise PackageError("sessions need a package from the native backend of this version; export it again")

@@ -29,4 +29,5 @@ class Block:
             raise MemoryError(f"cannot have {size} bytes for frozen weights: {error.strerror}") from None
         with contextlib.suppress(AttributeError, OSError):
             self._memory.madvise(mmap.MADV_HUGEPAGE)
+        self.view = memoryview(self._memory)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))

@@ -94,6 +94,13 @@ def lift_held_tensors(graph: fx.GraphModule) -> tuple[fx.GraphModule, list[Tenso
     return fx.GraphModule(graph, lifted), list(held.values())
 
 
+@contextlib.contextmanager
+def symbolic_kernels() -> Iterator[None]:
+    """Has fake tensors use the kernels of torch's that take symbolic sizes."""
+    with enable_python_dispatcher(), backports(), eager_composites(), typical_memory_formats():
+        yield
+
+
 class FakeRun:
     def __init__(self, graph: fx.GraphModule, rules: Rules, compile_branch: control.Compile) -> None:
         self.rules, self.compile_branch = rules, compile_branch
@@ -117,10 +124,7 @@ class FakeRun:
             if shape_env := self.fake_mode.shape_env:
                 stack.enter_context(shape_env.ignore_fresh_unbacked_symbols())
             if self.is_symbolic:
-                stack.enter_context(enable_python_dispatcher())
-                stack.enter_context(backports())
-                stack.enter_context(eager_composites())
-                stack.enter_context(typical_memory_formats())
+                stack.enter_context(symbolic_kernels())
             stack.enter_context(self.fake_mode)
             yield
             if autocast_dtypes() != autocast:

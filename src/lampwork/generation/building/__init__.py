@@ -1,0 +1,1 @@
+"""Makes a generator from a transformers model, by tracing the model's own code."""

@@ -1,0 +1,43 @@
+"""From a reply's tokens to its text, a piece at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+
+
+class Output:
+    """It holds back part of a character, and text that may turn out to begin a stop string."""
+
+    def __init__(self, decode: Callable[[Sequence[int]], str], stops: Sequence[str]) -> None:
+        self._decode, self._stops = decode, stops
+        self._window: list[int] = []
+        """A token's text depends on the one before, so this has the last that gave text, and all since."""
+        self._known, self._held = 0, ""
+        self.has_stopped = False
+
+    def add(self, token: int) -> str:
+        self._window.append(token)
+        return self._release(is_final=False)
+
+    def finish(self) -> str:
+        return "" if self.has_stopped else self._release(is_final=True)
+
+    def _release(self, is_final: bool) -> str:
+        before, text = self._decode(self._window[: self._known]), self._decode(self._window)
+        new = text[len(before) :]
+        pending = self._held + (new if is_final else new.rstrip(_INCOMPLETE))
+        if found := [place for stop in self._stops if (place := pending.find(stop)) >= 0]:
+            self.has_stopped = True
+            return pending[: min(found)]
+        if is_final:
+            return pending
+        if not new or new.endswith(_INCOMPLETE):
+            return ""
+        self._window = self._window[self._known :]
+        self._known = len(self._window)
+        starts = range(max(len(pending) - max(map(len, self._stops), default=0), 0), len(pending))
+        safe = next((n for n in starts if any(stop.startswith(pending[n:]) for stop in self._stops)), len(pending))
+        self._held = pending[safe:]
+        return pending[:safe]
