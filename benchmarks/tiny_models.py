@@ -14,7 +14,7 @@ TRANSFORMERS = {
         llama mistral qwen2 qwen3 gemma gemma2 gemma3_text phi phi3 gpt2 gpt_neo gpt_neox gptj gpt_bigcode opt bloom
         falcon mpt olmo olmo2 granite cohere stablelm starcoder2 codegen glm smollm3 helium nemotron biogpt xglm
         mixtral qwen2_moe qwen3_moe olmoe granitemoe phimoe deepseek_v3 gpt_oss
-        mamba falcon_mamba mamba2 jamba lfm2
+        mamba falcon_mamba mamba2 jamba lfm2 qwen3_next
     """,
     "AutoModel": """
         bert roberta distilbert albert electra deberta deberta-v2 mpnet modernbert mobilebert xlm-roberta roformer
@@ -117,6 +117,9 @@ _PARTICULAR: dict[str, dict[str, Any]] = {
     "nemotron": {"num_key_value_heads": 2},
     "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "qwen3_next": {"layer_types": ["linear_attention", "full_attention"]}
+    | dict.fromkeys(("linear_key_head_dim", "linear_value_head_dim"), 16)
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4},
     "esm": {"vocab_size": 300, "pad_token_id": 1},
     "mobilevit": {"initializer_range": 0.2},  # with the default its results are subnormal, and eager's are noise
     "yolos": {"image_size": [64, 64]},

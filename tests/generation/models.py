@@ -1,6 +1,9 @@
 """Tiny models whose next token depends on all of the past, and what eager makes of them."""
 
 import torch
+from tokenizers import Tokenizer, decoders, pre_tokenizers
+from tokenizers.models import BPE
+from transformers import PreTrainedTokenizerFast
 
 from benchmarks import tiny_models
 
@@ -28,3 +31,33 @@ def eager(model, tokens, count, **settings):
     settings = {"max_new_tokens": count, "do_sample": False, "num_beams": 1} | settings
     generated = model.generate(ids, attention_mask=torch.ones_like(ids), **settings)
     return generated[0, 1 if model.config.is_encoder_decoder else len(tokens) :].tolist()
+
+
+TEMPLATE = (
+    "{% for message in messages %}<|start|>{{ message.role }}\n{{ message.content | trim }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def tokenizer():
+    """It has a token for each byte, so most characters take several, and a few for words."""
+    alphabet, merges = sorted(pre_tokenizers.ByteLevel.alphabet()), [(a, b) for a in "aeiou" for b in "nrstl"]
+    pieces = ["<|pad|>", "<|end|>", "<|start|>", *alphabet, *map("".join, merges)]
+    inner = Tokenizer(BPE({piece: number for number, piece in enumerate(pieces)}, merges))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    inner.add_special_tokens(pieces[:3])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=inner, eos_token="<|end|>", pad_token="<|pad|>", chat_template=TEMPLATE
+    )
+
+
+def whisper():
+    model = build("whisper")
+    settings = {
+        "lang_to_id": {"<|en|>": 290, "<|de|>": 291},
+        "task_to_id": {"transcribe": 292},
+        "is_multilingual": True,
+    }
+    settings |= {"no_timestamps_token_id": 293, "begin_suppress_tokens": None, "suppress_tokens": [5]}
+    vars(model.generation_config).update(settings)
+    return model

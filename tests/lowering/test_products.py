@@ -84,3 +84,11 @@ NOT_FUSED = {
 @pytest.mark.parametrize("name", NOT_FUSED)
 def test_what_only_looks_like_attention(name):
     assert "lw_attention(" not in lw.explain(assert_native(NOT_FUSED[name], calls()[0])).source
+
+
+@pytest.mark.parametrize(("upper", "left", "unit"), [(False, True, True), (True, True, False), (True, False, False)])
+def test_small_triangular_systems(upper, left, unit):
+    unread = torch.full((9, 9), torch.nan).tril(-1) if upper else torch.full((9, 9), torch.nan).triu(1)
+    matrix, given = randn(3, 1, 9, 9) / 4 + 2 * torch.eye(9) + unread, randn(2, 9, 5)
+    options = {"upper": upper, "left": left, "unitriangular": unit}
+    assert_native(lambda a, b: torch.linalg.solve_triangular(a, b, **options), (matrix, given if left else given.mT))

@@ -17,10 +17,16 @@ CALLER = Path(__file__).with_name("caller.c")
 SANITISED = ["gcc", "-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 
 
-def build(source, package, folder, compiler):
+def build(source, package, folder, compiler, *sources):
     with zipfile.ZipFile(package) as archive:
         archive.extractall(folder)
-    loader = [f"-I{folder / 'source'}", folder / "source/loader.c", "-ldl", "-pthread"]
+    loader = [
+        f"-I{folder / 'source'}",
+        *(folder / "source" / name for name in ("loader.c", *sources)),
+        "-ldl",
+        "-pthread",
+        "-lm",
+    ]
     subprocess.run([*compiler, "-Wall", "-Wextra", "-Werror", source, *loader, "-o", folder / "program"], check=True)
     return folder / "program"
 

@@ -148,7 +148,7 @@ def test_the_weights_header_is_checked_even_if_their_values_are_not(good, bad, o
 
 def test_a_newer_format(good, bad):
     assert_refused(with_manifest(good, bad, format=4), "format 4.*newer")
-    assert_refused(write_zip(bad, {MANIFEST: '{"format": 3}'}), "format 3.*newer")
+    assert_refused(write_zip(bad, {MANIFEST: '{"format": 4}'}), "format 4.*newer")
 
 
 def test_another_architecture_or_system(good, bad):

@@ -2,6 +2,7 @@
 
 import contextlib
 import enum
+import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -160,6 +161,14 @@ class WeightFormat(str, enum.Enum):
     int4 = "int4"
 
 
+GeneratorName = Annotated[
+    str, Argument(metavar="MODEL", help="A Hugging Face id or folder, or a generator's .lwp file.")
+]
+Quantize = Annotated[WeightFormat | None, Option(help="What to quantize the weights to.")]
+MaxLength = Annotated[int | None, Option(min=2, help="The most tokens of a prompt and its reply.")]
+CacheTokens = Annotated[int | None, Option(min=2, help="The most tokens of all sequences together.")]
+
+
 @app.command()
 def accuracy(
     model: ModelName,
@@ -193,15 +202,83 @@ def export(
     ] = None,
     target: Annotated[list[str] | None, Option(help="An instruction set to build for. By default all.")] = None,
     static: Annotated[bool, Option("--static", help="Fix a Hugging Face model's batch and lengths.")] = False,
+    generate: Annotated[bool, Option("--generate", help="Write a generator, for `chat` and `serve`.")] = False,
+    quantize: Quantize = None,
+    max_length: MaxLength = None,
+    cache_tokens: CacheTokens = None,
     tolerance: Tolerance = None,
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
     """Write a model as one file, and compare that with eager."""
+    settings = [*(settings or ()), *([f"quantize={quantize.value}"] if quantize else ())]
     with _subcommand(settings, as_json) as (announce, finish):
-        from lampwork.cli.exporting import export
+        if generate:
+            from lampwork.cli import generation
 
-        finish(export(announce, _open(announce, model), output, target or (), static, tolerance))
+            finish(
+                generation.export(
+                    announce, model, output, target or (), max_length=max_length, cache_tokens=cache_tokens
+                )
+            )
+        elif max_length or cache_tokens:
+            raise BadInput("--max-length and --cache-tokens go with --generate")
+        else:
+            from lampwork.cli.exporting import export
+
+            finish(export(announce, _open(announce, model), output, target or (), static, tolerance))
+
+
+@app.command()
+def chat(
+    model: GeneratorName,
+    system: Annotated[str | None, Option(help="The system message.")] = None,
+    max_new_tokens: Annotated[int, Option(min=1, help="The most tokens of a reply.")] = 1024,
+    temperature: Annotated[float | None, Option(min=0, help="By default the model's. 0 is greedy.")] = None,
+    seed: int | None = None,
+    quantize: Quantize = None,
+    max_length: MaxLength = None,
+    threads: Threads = None,
+    settings: Settings = None,
+) -> None:
+    """Talk to a model, a line at a time."""
+    from lampwork.cli import generation
+
+    with _with_options(settings):
+        with terminal.working() as announce:
+            opened = generation.open_generator(
+                announce, model, threads, quantize=quantize and quantize.value, max_length=max_length
+            )
+        generation.chat(opened, system, {"max_new_tokens": max_new_tokens, "temperature": temperature, "seed": seed})
+
+
+@app.command()
+def serve(
+    models: Annotated[
+        list[str], Argument(metavar="MODEL...", help="Hugging Face ids or folders, or generators' .lwp files.")
+    ],
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes any that is free.")] = 8000,
+    api_key: Annotated[
+        str | None, Option(envvar="LAMPWORK_API_KEY", help="What clients must send as their key.")
+    ] = None,
+    max_queue: Annotated[int, Option(min=0, help="How many requests may wait. The next gets 429.")] = 256,
+    quantize: Quantize = None,
+    max_length: MaxLength = None,
+    cache_tokens: CacheTokens = None,
+    threads: Threads = None,
+    settings: Settings = None,
+) -> None:
+    """Serve models over HTTP, with OpenAI's routes."""
+    from lampwork.cli import generation
+
+    how = {"quantize": quantize and quantize.value, "max_length": max_length, "cache_tokens": cache_tokens}
+    if not api_key and (api_key is not None or "LAMPWORK_API_KEY" in os.environ):  # it must not leave the server open
+        terminal.refuse("the API key is empty")
+    with _with_options(settings), generation.listen(host, port) as listener:
+        with terminal.working() as announce:
+            opened = [generation.open_to_serve(announce, name, threads, max_queue, **how) for name in models]
+        generation.serve(opened, listener, api_key)
 
 
 @app.command()
@@ -281,17 +358,24 @@ def _subcommand(
 ) -> Iterator[tuple[Announce, Callable[[Outcome], None]]]:
     """Runs the block under the options, with a display of progress, and then shows its outcome."""
     outcomes: list[Outcome] = []
-    try:
-        with config.options(**_parsed(settings or [], runs_code)), terminal.working() as announce:
-            yield announce, outcomes.append
-    except (BadInput, LampworkError) as error:
-        terminal.refuse(str(error))
-    except OSError as error:
-        terminal.refuse(f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error))
+    with _with_options(settings, runs_code), terminal.working() as announce:
+        yield announce, outcomes.append
     (outcome,) = outcomes
     terminal.show(outcome, as_json)
     if not outcome.passed:
         raise typer.Exit(terminal.FAILED_CHECK)
+
+
+@contextlib.contextmanager
+def _with_options(settings: list[str] | None, runs_code: bool = True) -> Iterator[None]:
+    """Bad input ends the command with one sentence."""
+    try:
+        with config.options(**_parsed(settings or [], runs_code)):
+            yield
+    except (BadInput, LampworkError) as error:
+        terminal.refuse(str(error))
+    except OSError as error:
+        terminal.refuse(f"{error.filename}: {error.strerror}" if error.filename and error.strerror else str(error))
 
 
 def _parsed(settings: list[str], runs_code: bool) -> dict[str, str]:

@@ -24,13 +24,18 @@ VARYING = dict.fromkeys(("input_ids", "attention_mask", "decoder_input_ids", "in
 _INSTEAD = "give it as file.py:function, which returns (model, args)"
 
 
-def builder(name: str) -> Callable[[], Call]:
+def require_model(name: str) -> tuple[str, dict[str, Any]]:
+    """Says in a sentence why a name is no model. Returns what `_find_config` does."""
     is_folder = Path(name).is_dir()
     if not is_folder and not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name, re.ASCII):
         raise BadInput(f"there is no file or folder {name!r}, and that is not the form of a Hugging Face id")
     if not is_folder:
         _require("huggingface_hub", name, "transformers")
-    part, config = _find_config(name, is_folder)
+    return _find_config(name, is_folder)
+
+
+def builder(name: str) -> Callable[[], Call]:
+    (part, config), is_folder = require_model(name), Path(name).is_dir()
     library, load, make_example = "transformers", functools.partial(_load, name), transformers_example
     if "_diffusers_version" in config or part:
         library, load, make_example = (

@@ -103,8 +103,17 @@ def show(outcome: Outcome, as_json: bool) -> None:
         _print(console, Text("\n" * bool(outcome.rows) + outcome.text))
 
 
+def write(text: str) -> None:
+    """At once, and with no new line after it."""
+    typer.echo(_harmless(_console(), Text(text)).plain, nl=False)
+
+
+def complain(message: str, kind: str = "error") -> None:
+    _print(_console(stderr=True), Text.assemble((f"{kind}: ", "bold red" if kind == "error" else "yellow"), message))
+
+
 def refuse(message: str) -> NoReturn:
-    _print(_console(stderr=True), Text.assemble(("error: ", "bold red"), message))
+    complain(message)
     raise typer.Exit(BAD_INPUT)
 
 

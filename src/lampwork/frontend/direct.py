@@ -21,6 +21,7 @@ from torch import Tensor, fx
 from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
+from torch.export._trace import _ignore_backend_decomps
 from torch.fx._lazy_graph_module import _LazyGraphModule
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv, free_unbacked_symbols
 from torch.overrides import TorchFunctionMode
@@ -132,6 +133,7 @@ def _tracing() -> Iterator[None]:
         quick_arithmetic(Budget()),
         symbolic_kernels(),
         torch.no_grad(),
+        _ignore_backend_decomps(),  # or a convolution would leave a guard on its batch, to choose among torch's kernels
         patched(torch.compiler, _is_compiling_flag=True),  # libraries then avoid reading their tensors' values
     ):
         yield

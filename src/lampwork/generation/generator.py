@@ -41,6 +41,10 @@ class Generator:
         self._text = described.text and Text(opened.contents.members[TOKENIZER].decode(), described.text)
 
     @property
+    def name(self) -> str:
+        return self.description.name
+
+    @property
     def max_length(self) -> int:
         return self.description.max_length
 
@@ -118,7 +122,7 @@ class Generator:
         return os.fspath(path)
 
     def __repr__(self) -> str:
-        return f"Generator({self.description.name!r}, max_length={self.max_length})"
+        return f"Generator({self.name!r}, max_length={self.max_length})"
 
     # ---- prompts
 

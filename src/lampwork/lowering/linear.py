@@ -10,11 +10,13 @@ from lampwork.ir.builder import Array, Builder, Operand, broadcast_shapes
 from lampwork.ir.primitives import TUNED
 from lampwork.ir.sizes import Shape, estimate, product
 from lampwork.ir.views import can_read_through
+from lampwork.lowering.movement import place
 from lampwork.lowering.promotion import equals
 from lampwork.lowering.table import Declined, lowers
 
 _ROWS_WORTH_A_BATCH = 48
 _PRODUCTS_WORTH_A_KERNEL = 2048
+_LARGEST_SYSTEM = 128
 
 
 def matmul(left: Array, right: Array) -> Array:
@@ -122,3 +124,29 @@ def add_products(b: Builder, out: Ref, term: Array, left: Array, right: Array, b
 def add_outer(b: Builder, out: Ref, term: Array, left: Array, right: Array, beta: Operand, alpha: Operand) -> Array:
     outer = b.reshape(left, (*left.shape, 1)).to(out.dtype).widen() * right.to(out.dtype).widen()
     return _scaled_sum(b, term, outer, beta, alpha)
+
+
+@lowers("linalg_solve_triangular")
+def solve_triangular(
+    b: Builder, out: Ref, matrix: Array, given: Array, upper: bool, left: bool, is_unit: bool
+) -> Array:
+    """By substitution, a row at a time. It is for the many small systems of linear attention."""
+    length = matrix.shape[-1]
+    if (
+        not isinstance(length, int)
+        or not 0 < length <= _LARGEST_SYSTEM
+        or matrix.dtype not in (torch.float32, torch.float64)
+    ):
+        raise Declined
+    given = b.broadcast(given, out.shape)
+    if not left:
+        matrix, given, upper = b.transpose(matrix), b.transpose(given), not upper
+    carried, rows = [b.full(0, out.dtype, given.shape)], given.rank - 2
+    with b.loop(length, carried) as step:
+        row = length - 1 - step if upper else step
+        factors = b.narrow(matrix, matrix.rank - 2, row, 1)
+        is_solved = b.iota(factors.shape, lambda *at: at[-1] - row if upper else row - at[-1]) > 0
+        rest = b.narrow(given, rows, row, 1) - matmul(is_solved.select(factors, 0), carried[0])
+        solved = rest if is_unit else rest / b.narrow(factors, matrix.rank - 1, row, 1)
+        carried[0] = place(carried[0], b.copy(solved), (*[0] * rows, row, 0))
+    return carried[0] if left else b.transpose(carried[0])

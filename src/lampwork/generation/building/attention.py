@@ -53,6 +53,8 @@ class PagedAttention:
 
     def mask(self, mask_function: Callable[..., Any], local_size: int | None = None, **request: Any) -> Tensor | None:
         """A token that says how far back a query sees. Whatever a model computes from it no longer says so."""
+        if request.get("attention_mask") is not None:
+            raise Unservable("it makes a mask for padding, which may hide some tokens")
         if mask_function is bidirectional_mask_function:
             return None
         window = local_size if local_size and local_size < self._subject.max_length else 0
@@ -107,5 +109,4 @@ def _is_causal(mask_function: Callable[..., Any], window: int, length: int) -> b
     with untraced():
         queries, keys, first = torch.tensor(places)[:, None], torch.tensor(places), torch.zeros((), dtype=torch.int64)
         expected = (keys <= queries) & (queries - keys < (window or length))
-        seen = mask_function(first, first, queries, keys)
-        return type(seen) is Tensor and torch.equal(seen.expand_as(expected), expected)
+        return torch.equal(mask_function(first, first, queries, keys).expand_as(expected), expected)

@@ -55,7 +55,7 @@ def _own_tokenizer(origin: str) -> Any:
 
 def _load_model(name: str) -> Any:
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    if (loader := loader_for(config)) is None:
+    if (loader := _loader_for(config)) is None:
         raise UnsupportedError(
             f"{name} cannot be served, because transformers generates no text from a {config.model_type}"
         )
@@ -63,7 +63,18 @@ def _load_model(name: str) -> Any:
     return loader.from_pretrained(name, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False)
 
 
-def loader_for(config: Any) -> Any:
+def embeds(name: str) -> bool:
+    """Whether a model is for embeddings: it cannot generate, or it was saved by sentence-transformers."""
+    pooling = transformers.utils.cached_file(
+        name, "modules.json", _raise_exceptions_for_missing_entries=False, _raise_exceptions_for_connection_errors=False
+    )
+    return (
+        pooling is not None
+        or _loader_for(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)) is None
+    )
+
+
+def _loader_for(config: Any) -> Any:
     """An encoder such as BERT has a class for generating too, but its weights were not trained for that."""
     saved_as = getattr(transformers, (config.architectures or [""])[0], None)
     if saved_as is not None and not saved_as.can_generate():

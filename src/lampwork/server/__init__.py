@@ -1,0 +1,1 @@
+"""Serves generators and embedding models over HTTP, with OpenAI's routes."""
