@@ -208,7 +208,7 @@ def test_speech_and_embeddings(tmp_path):
 
     ears = lw.generator(models.whisper(), models.tokenizer(), max_length=16)
     config = transformers.BertConfig(
-        vocab_size=300, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, max_position_embeddings=32
+        vocab_size=300, hidden_size=16, num_hidden_layers=1, num_attention_heads=2, max_position_embeddings=64
     )
     for part in (transformers.BertModel(config), models.tokenizer()):
         part.save_pretrained(tmp_path / "encoder")
@@ -228,5 +228,5 @@ def test_speech_and_embeddings(tmp_path):
         vectors = [one.embedding for one in client.embeddings.create(model="encoder", input=texts).data]
         plain = SentenceTransformer(str(tmp_path / "encoder")).encode(texts, normalize_embeddings=True)
         np.testing.assert_allclose(vectors, plain, atol=1e-5)
-        with pytest.raises(openai.BadRequestError, match="may have 1 to 32"):
-            client.embeddings.create(model="encoder", input="x" * 40)
+        with pytest.raises(openai.BadRequestError, match="limit of 64 tokens"):
+            client.embeddings.create(model="encoder", input="x" * 80)

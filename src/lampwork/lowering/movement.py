@@ -11,6 +11,9 @@ from lampwork.lowering.elementwise import require_representable
 from lampwork.lowering.table import lowers
 
 
+_HALVES_OF_A_HEAD = (16, 32, 48, 64, 128)
+
+
 def place(base: Array, piece: Array, starts: Sequence[Size]) -> Array:
     """Writes a block into a value that nothing else has."""
     return base.builder.scatter(base, piece, lambda *index: [i + start for i, start in zip(index, starts, strict=True)])
@@ -21,12 +24,22 @@ def cat(b: Builder, out: Ref, tensors: Sequence[Array], dimension: int) -> Array
     pieces = [tensor.to(out.dtype) for tensor in tensors if 0 not in tensor.shape]
     if len(pieces) == 1:
         return pieces[0]
+    is_pair = len(pieces) == 2 and pieces[0].shape == pieces[1].shape and pieces[0].shape[:-1] == out.shape[:-1]
+    if is_pair and pieces[0].shape[-1] in _HALVES_OF_A_HEAD:
+        return _side_by_side(*pieces)
     result, origin = b.empty(out.dtype, out.shape), (0,) * len(out.shape)
     start: Size = 0
     for piece in pieces:
         result = place(result, piece, replaced(origin, dimension, start))
         start += piece.shape[dimension]
     return result
+
+
+def _side_by_side(first: Array, second: Array) -> Array:
+    """As a choice for each element, which fuses with its users. A rotary embedding is then one kernel and not three."""
+    b, (*rows, half) = first.builder, first.shape
+    both = [b.view(one, (*rows, 2, half), lambda *at: (*at[:-2], at[-1])) for one in (first, second)]
+    return b.reshape(b.iota((2, 1), lambda which, _: which).eq(0).select(*both), (*rows, 2 * half))
 
 
 @lowers("stack")

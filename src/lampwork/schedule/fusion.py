@@ -378,7 +378,7 @@ def _is_free(node: nodes.Elementwise) -> bool:
     """Whether the operand is no dearer to read than the result would be."""
     if node.primitive == "cast":
         return node.operands[0].dtype.itemsize < node.result.dtype.itemsize or not node.result.rank
-    return node.primitive in ("copy", "bitcast")
+    return node.primitive in ("copy", "bitcast", "neg")
 
 
 def _is_nearly_free(node: Node) -> bool:

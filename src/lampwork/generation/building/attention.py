@@ -25,8 +25,8 @@ _current: ContextVar[PagedAttention] = ContextVar("lampwork_paged_attention")
 
 
 def by_token(x: Tensor) -> Tensor:
-    """From `[batch, heads, tokens, dim]` to `[batch * tokens, heads, dim]`."""
-    return x.transpose(1, 2).flatten(0, 1)
+    """From `[batch, heads, tokens, dim]` to `[batch * tokens, heads, dim]`. One of those two is 1."""
+    return x[0].transpose(0, 1) if isinstance(x.shape[0], int) and x.shape[0] == 1 else x.squeeze(2)
 
 
 class PagedAttention:

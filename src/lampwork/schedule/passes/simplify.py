@@ -41,6 +41,12 @@ def simplify(node: Node, rewriter: Rewriter) -> None:
         rewriter.replace(*twin.results)
 
 
+@rewrites(nodes.View, moves_reads=True)
+def join_views(node: nodes.View, rewriter: Rewriter) -> None:
+    """A tuned kernel reads through one view, but a view of a view must be stored for it."""
+    _join_views(node, rewriter.stale)
+
+
 def _join_views(node: nodes.View, stale: set[Value]) -> None:
     inner = node.operands[0].node
     if isinstance(inner, nodes.View) and inner.operands[0] not in stale:
