@@ -28,6 +28,7 @@ RUNS = {
     "footprint": "footprint",
     "decode": "decode --rounds 3",
     "llama_cpp": "llama_cpp --llama-bench {llama_bench}",
+    "soak": "soak",
     "overhead": "overhead",
     "serving": "serving",
     "attention": "attention",

@@ -14,7 +14,7 @@ class Output:
         self._decode, self._stops = decode, stops
         self._window: list[int] = []
         """A token's text depends on the one before, so this has the last that gave text, and all since."""
-        self._known, self._held = 0, ""
+        self._known, self._known_text, self._held = 0, 0, ""
         self.has_stopped = False
 
     def add(self, token: int) -> str:
@@ -25,8 +25,7 @@ class Output:
         return "" if self.has_stopped else self._release(is_final=True)
 
     def _release(self, is_final: bool) -> str:
-        before, text = self._decode(self._window[: self._known]), self._decode(self._window)
-        new = text[len(before) :]
+        new = self._decode(self._window)[self._known_text :]
         pending = self._held + (new if is_final else new.rstrip(_INCOMPLETE))
         if found := [place for stop in self._stops if (place := pending.find(stop)) >= 0]:
             self.has_stopped = True
@@ -36,8 +35,10 @@ class Output:
         if not new or new.endswith(_INCOMPLETE):
             return ""
         self._window = self._window[self._known :]
-        self._known = len(self._window)
-        starts = range(max(len(pending) - max(map(len, self._stops), default=0), 0), len(pending))
+        self._known, self._known_text = len(self._window), len(self._decode(self._window))
+        if not self._stops:
+            return pending
+        starts = range(max(len(pending) - max(map(len, self._stops)), 0), len(pending))
         safe = next((n for n in starts if any(stop.startswith(pending[n:]) for stop in self._stops)), len(pending))
         self._held = pending[safe:]
         return pending[:safe]

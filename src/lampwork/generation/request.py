@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from lampwork.generation.description import Description
 from lampwork.generation.output import Output
-from lampwork.generation.sampling import Sampler, require_finite
+from lampwork.generation.sampling import Sampler, likeliest
 from lampwork.generation.schemas import Constraint
 from lampwork.generation.settings import Settings
 from lampwork.generation.speculation import Lookup
@@ -111,8 +111,9 @@ class Request:
         context, guesses = self.context, part.tokens[len(part.tokens) + 1 - part.wanted :]
         context.computed += len(part.tokens) - part.wanted
         for right, row in enumerate(logits):
-            require_finite(row)
             context.computed += 1
+            if self.pending or self._choices:
+                likeliest(row)  # pages that hold a NaN must not be kept
             if self.pending:
                 return
             self._choose(row)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import Any
@@ -11,17 +12,19 @@ import numpy as np
 from lampwork.generation.settings import Settings
 from lampwork.support.errors import GenerationError
 
-CONFIG_KEYS = (
-    *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "no_repeat_ngram_size"),
-    *("min_length", "min_new_tokens", "suppress_tokens", "begin_suppress_tokens", "bad_words_ids"),
-    *("eos_token_id", "forced_bos_token_id", "forced_eos_token_id"),
+_RULES = (
+    *("no_repeat_ngram_size", "min_length", "min_new_tokens", "suppress_tokens", "begin_suppress_tokens"),
+    *("bad_words_ids", "forced_bos_token_id", "forced_eos_token_id"),
 )
+CONFIG_KEYS = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "eos_token_id", *_RULES)
 """What is heeded of a generation config."""
 
 
-def require_finite(logits: Any) -> None:
-    if not np.isfinite(logits.max()):
+def likeliest(logits: Any) -> int:
+    """NumPy takes a NaN to be the largest, so one pass also finds whether anything is wrong."""
+    if not math.isfinite(logits[best := int(logits.argmax())]):
         raise GenerationError("the model's logits are NaN or infinite")
+    return best
 
 
 class Sampler:
@@ -30,9 +33,17 @@ class Sampler:
     def __init__(self, settings: Settings, config: Mapping[str, Any]) -> None:
         self._settings, self._config = settings, config
         self._random = np.random.default_rng(None if settings.seed is None else int(settings.seed) % 2**64)
+        penalties = (settings.repetition_penalty or 1) != 1, settings.presence_penalty, settings.frequency_penalty
+        self._is_plain = not (
+            any(penalties) or settings.logit_bias or any(config.get(name) is not None for name in _RULES)
+        )
 
     def choose(self, logits: Any, tokens: list[int], start: int, is_last: bool, allowed: Any = None) -> int:
         """The reply begins at `tokens[start]`. `allowed` is a schema's mask. It overwrites the logits."""
+        if self._is_plain and allowed is None:
+            best = likeliest(logits)
+            return self._draw(logits, logits[best]) if self._settings.temperature else best
+        likeliest(logits)  # before a rule could hide a NaN
         self._penalise(logits, tokens, start)
         if allowed is not None:  # the schema knows better than the config when a reply may end
             logits[~allowed] = -np.inf

@@ -97,6 +97,7 @@ class Scheduler:
         self._memory.release(request.context)
 
     def _turn_over(self) -> None:
+        """Ends the requests that were cancelled, and starts those that there is room for."""
         for request in [one for one in (*self._running, *self._waiting) if one.is_cancelled]:
             self._retire(request) if request in self._running else self._waiting.remove(request)
             self._attempt(request, request.finish)

@@ -40,25 +40,27 @@ class Function(Protocol):
 
     def call_flat(self, inputs: Sequence[Any]) -> Sequence[Any]: ...
 
+    def _on_integers(self) -> Callable[[Sequence[list[int]], int, int], None] | None: ...
+
 
 def _places(pages: list[int], first: int, count: int) -> list[int]:
     return [pages[at // PAGE] * PAGE + at % PAGE for at in range(first, first + count)]
 
 
-def _all_places(pages: list[int], count: int) -> Any:
-    return (np.array(pages, np.int64)[:, None] * PAGE + np.arange(PAGE)).ravel()[:count]
+def _all_places(pages: list[int], count: int) -> list[int]:
+    return (np.array(pages, np.int64)[:, None] * PAGE + np.arange(PAGE)).ravel()[:count].tolist()  # type: ignore[no-any-return]
 
 
-def _table(rows: list[list[int]]) -> list[list[int]]:
+def _table(rows: list[list[int]]) -> list[int]:
     width = max(map(len, rows))
-    return [row + row[-1:] * (width - len(row)) for row in rows]
+    return list(itertools.chain.from_iterable(row + row[-1:] * (width - len(row)) for row in rows))
 
 
 def _ends(parts: Sequence[Part]) -> list[int]:
     return list(itertools.accumulate(len(part.tokens) for part in parts))
 
 
-_INPUTS: dict[str, Callable[[Sequence[Part]], Any]] = {
+_INPUTS: dict[str, Callable[[Sequence[Part]], list[int]]] = {
     "tokens": lambda parts: [token for part in parts for token in part.tokens],
     "positions": lambda parts: [n for one, tokens, _ in parts for n in range(one.computed, one.computed + len(tokens))],
     "places": lambda parts: [n for one, tokens, _ in parts for n in _places(one.pages, one.computed, len(tokens))],
@@ -68,7 +70,7 @@ _INPUTS: dict[str, Callable[[Sequence[Part]], Any]] = {
     "wanted": lambda parts: [
         n for part, end in zip(parts, _ends(parts), strict=True) for n in range(end - part.wanted, end)
     ],
-    "slots": lambda parts: [part.context.slot for part in parts],
+    "slots": lambda parts: [part.context.slot or 0 for part in parts],
     "source_lengths": lambda parts: [part.context.source_keys for part in parts],
     "source_table": lambda parts: _table([part.context.source_pages for part in parts]),
     # The last two are for a model that attends in its own way, and so takes one sequence at a time.
@@ -78,15 +80,21 @@ _INPUTS: dict[str, Callable[[Sequence[Part]], Any]] = {
 """What a function may take, by name. `runtime/c/generate.c` makes the same for one sequence."""
 
 
+_TABLES = ("table", "source_table")
+"""The inputs that have a row for each sequence."""
+
+
 class Steps:
+    """For one thread. The logits of a call last until the next."""
+
     def __init__(self, description: Description, functions: Mapping[str, Function]) -> None:
         self._description, self._functions = description, functions
-        self._inputs = {
-            name: [_INPUTS[one] for one in functions[name].input_names] for name in functions.keys() - {ENCODE}
-        }
+        self._names = {name: functions[name].input_names for name in functions.keys() - {ENCODE}}
+        self._quick = {name: functions[name]._on_integers() for name in self._names}
+        self._logits, self._address = np.empty((0, description.vocabulary), np.float32), 0
 
     def encode(self, context: Context, source: Any) -> None:
-        self._functions[ENCODE].call_flat([source, _all_places(context.source_pages, context.source_keys)])
+        self._functions[ENCODE].call_flat([source, np.array(_all_places(context.source_pages, context.source_keys))])
 
     def calls(self, parts: Sequence[Part]) -> list[list[Part]]:
         """Groups the parts into those that can run together."""
@@ -98,6 +106,17 @@ class Steps:
     def run(self, parts: Sequence[Part]) -> list[Any]:
         """Runs one group. Returns the wanted logits of each part, and leaves it to the caller to count its tokens."""
         name = DECODE if DECODE in self._functions and len(parts[0].tokens) == 1 else STEP
-        (logits,) = self._functions[name].call_flat([np.asarray(make(parts), np.int64) for make in self._inputs[name]])
-        ends = itertools.accumulate(part.wanted for part in parts)
+        inputs, logits = [_INPUTS[one](parts) for one in self._names[name]], self._logits
+        ends = list(itertools.accumulate(part.wanted for part in parts))
+        if quick := self._quick[name]:
+            if len(logits) < ends[-1]:
+                logits = self._logits = np.empty((ends[-1], logits.shape[1]), np.float32)
+                self._address = logits.ctypes.data
+            quick(inputs, len(parts), self._address)
+        else:
+            pairs = zip(self._names[name], inputs, strict=True)
+            arrays = [
+                np.array(one, np.int64).reshape((len(parts), -1) if key in _TABLES else len(one)) for key, one in pairs
+            ]
+            (logits,) = self._functions[name].call_flat(arrays)
         return [logits[end - part.wanted : end] for part, end in zip(parts, ends, strict=True)]

@@ -10,7 +10,6 @@ from lampwork.ir.sizes import Size, at_most, maximum, minimum
 from lampwork.lowering.elementwise import require_representable
 from lampwork.lowering.table import lowers
 
-
 _HALVES_OF_A_HEAD = (16, 32, 48, 64, 128)
 
 

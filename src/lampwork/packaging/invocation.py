@@ -27,6 +27,8 @@ Weights: TypeAlias = dict[str, tuple[TensorInfo, int, Any]]
 MOST_DIMENSIONS = 12
 _TENSOR = struct.Struct(f"Pii{2 * MOST_DIMENSIONS}q")
 _ERROR = struct.Struct("32s480s")
+_SHAPE = 2
+"""The word of a tensor at which its shape starts."""
 _NO_SIZES = (0,) * MOST_DIMENSIONS
 
 
@@ -130,6 +132,7 @@ class InC:
         self.library = Library.from_bytes(content, torchs_threads())
         self._checker, self._names = Checker(manifest, self.library), manifest["weight_order"]
         self._dtypes = [port["dtype"] for port in manifest["outputs"]]
+        self._ranks = [len(port["shape"]) for port in manifest["inputs"]]
         self._invoke = self.library.function("lw_invoke", ctypes.c_bool, ctypes.c_void_p, ctypes.c_void_p)
 
     def bind(self, weights: Weights) -> tuple[array[int], Any]:
@@ -157,3 +160,39 @@ class InC:
         if not self._invoke(invocation.buffer_info()[0], error.buffer_info()[0]) or outputs.error:
             raise outputs.error or _exception(error)
         return outputs.arrays
+
+    def integer_call(self, weights: Any) -> IntegerCall:
+        return IntegerCall(self.library, self._invoke, weights, self._ranks)
+
+
+class IntegerCall:
+    """A call for one thread that takes dense int64 and fills one output, in a third of the time.
+
+    A step of decoding leaves none of Python in the processor's caches, so each line that it runs counts.
+    """
+
+    def __init__(self, library: Library, invoke: Callable[..., bool], weights: Any, ranks: Sequence[int]) -> None:
+        self._invoke, self._weights, self._error = invoke, weights, _blank_error()
+        self._described, self._output = array("q", bytes(_TENSOR.size * len(ranks))), array("Q", [0])
+        for number, rank in enumerate(ranks):
+            strides = 1, 1, *_NO_SIZES[2:]
+            _TENSOR.pack_into(
+                self._described, number * _TENSOR.size, 0, DTYPES["int64"].code, rank, *_NO_SIZES, *strides
+            )
+        given = ctypes.cast(library.function("lw_given_output", None), ctypes.c_void_p).value or 0  # type: ignore[arg-type]
+        addresses = (part.buffer_info()[0] for part in (weights[0], self._described))
+        self._invocation = array("Q", (library.host, *addresses, given, self._output.buffer_info()[0], 0))
+        self._ranks, self._addresses = ranks, (self._invocation.buffer_info()[0], self._error.buffer_info()[0])
+
+    def __call__(self, inputs: Sequence[list[int]], rows: int, output: int, threads: int) -> None:
+        """Each matrix among the inputs has so many rows. `output` is an address with room for the result."""
+        described, held, at = self._described, [array("q", one) for one in inputs], 0
+        for numbers, rank in zip(held, self._ranks, strict=True):
+            described[at], described[at + _SHAPE] = numbers.buffer_info()
+            if rank == 2:
+                described[at + _SHAPE] = rows
+                described[at + _SHAPE + 1] = described[at + _SHAPE + MOST_DIMENSIONS] = len(numbers) // rows
+            at += _TENSOR.size // 8
+        self._output[0], self._invocation[-1] = output, threads
+        if not self._invoke(*self._addresses):
+            raise _exception(self._error)

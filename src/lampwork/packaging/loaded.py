@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from lampwork.packaging import arrays, trees
 from lampwork.packaging.container import ONLY_FUNCTION
-from lampwork.packaging.invocation import Weights
+from lampwork.packaging.invocation import InC, Weights
 from lampwork.packaging.opened import Opened
 from lampwork.packaging.weights import copies
 from lampwork.support.cores import usable_cores
@@ -47,6 +47,20 @@ class Function:
         if len(inputs := list(inputs)) != len(self._described["inputs"]):
             raise ValueError(f"the model's inputs are {', '.join(self.input_names)}, and {len(inputs)} were given")
         return self._session._run(self._name, inputs)
+
+    def _on_integers(self) -> Callable[[Sequence[list[int]], int, int], None] | None:
+        """An `IntegerCall` on the session's present buffers, unless the function needs torch."""
+        session, opened = self._session, self._session._opened
+        if not isinstance(engine := opened.engines[self._name], InC):
+            return None
+        call = engine.integer_call(session._bound[1][self._name])
+
+        def run(inputs: Sequence[list[int]], rows: int, output: int) -> None:
+            opened.require_unchanged()
+            call(inputs, rows, output, session._threads_now())
+            opened.require_unchanged()
+
+        return run
 
 
 class Session:
@@ -130,17 +144,20 @@ class Session:
             bound = {name: engine.bind(shared | state) for name, engine in self._opened.engines.items()}
             self._state, self._bound = state, (shared, bound)
 
+    def _threads_now(self) -> int:
+        torch = sys.modules.get("torch")
+        return self._threads or (torch.get_num_threads() if torch else self._cores)
+
     def _run(self, name: str, inputs: list[Any]) -> Sequence[Any]:
         opened, torch = self._opened, sys.modules.get("torch")
         has_arrays = any(hasattr(one, "__array_interface__") for one in inputs)
         is_torchs = torch and (not has_arrays or any(isinstance(one, torch.Tensor) for one in inputs))
         library = arrays.torch_arrays() if is_torchs else arrays.numpy_arrays()
-        threads = self._threads or (torch.get_num_threads() if torch else self._cores)
         with self._turn:
             opened.require_unchanged()
             if self._bound[0] is not opened.weights:
                 self._take(self._state)
-            outputs = opened.engines[name](self._bound[1][name], inputs, library, threads)
+            outputs = opened.engines[name](self._bound[1][name], inputs, library, self._threads_now())
             opened.require_unchanged()
         return outputs
 

@@ -12,7 +12,7 @@ from typing import Any
 from lampwork.packaging import arrays
 from lampwork.packaging.invocation import Weights
 from lampwork.runtime import quantizer
-from lampwork.runtime.blocks import Block, lay_out
+from lampwork.runtime.blocks import Block, lay_out, prefer_huge_pages
 from lampwork.runtime.library import Library
 from lampwork.support.cores import usable_cores
 from lampwork.support.dtypes import WEIGHT_DTYPES, name_of
@@ -39,6 +39,7 @@ def zeros(infos: Mapping[str, TensorInfo]) -> Weights:
         memory = mmap.mmap(-1, size + 1, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NO_RESERVE)
     except OSError as error:
         raise MemoryError(f"cannot map {size} bytes for the package's buffers: {error.strerror}") from None
+    prefer_huge_pages(memory)  # a cache of keys is read through at every step
     first = ctypes.addressof(ctypes.c_char.from_buffer(memory))
     return {name: (infos[name], first + offset, memory) for name, offset in zip(infos, offsets, strict=True)}
 

@@ -19,6 +19,11 @@ def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
     return offsets, end
 
 
+def prefer_huge_pages(memory: mmap.mmap) -> None:
+    with contextlib.suppress(AttributeError, OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+
+
 class Block:
     """Memory in huge pages where the system allows, since every call reads all of it."""
 
@@ -27,7 +32,6 @@ class Block:
             self._memory = mmap.mmap(-1, size + _ALIGNMENT, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
         except OSError as error:
             raise MemoryError(f"cannot have {size} bytes for frozen weights: {error.strerror}") from None
-        with contextlib.suppress(AttributeError, OSError):
-            self._memory.madvise(mmap.MADV_HUGEPAGE)
+        prefer_huge_pages(self._memory)
         self.view = memoryview(self._memory)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))

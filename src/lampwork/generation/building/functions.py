@@ -141,7 +141,8 @@ class Functions:
             raise Unservable("its attention does not go through transformers' interface")
         for name, holder, key in states_of(own):
             self.buffers.state(name, holder[key]).index_copy_(0, inputs["slots"], holder[key])
-        return [(logits if was_narrowed or in_rows else logits.index_select(0, inputs["wanted"])).float()]
+        logits = logits if was_narrowed or in_rows else logits.index_select(0, inputs["wanted"])
+        return [logits.float().contiguous()]
 
     def _narrow_the_head(self, wanted: Tensor | None) -> list[bool]:
         """Has the last layer take only the tokens whose logits are wanted. The result says later whether it did."""

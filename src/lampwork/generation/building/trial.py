@@ -40,6 +40,9 @@ class _InTorch:
     def call_flat(self, inputs: Sequence[Any]) -> Sequence[Any]:
         return self.captured.run(list(map(torch.from_numpy, inputs)), self.buffers)
 
+    def _on_integers(self) -> None:
+        return None
+
 
 class Trial:
     def __init__(self, subject: Subject) -> None:

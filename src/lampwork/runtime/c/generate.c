@@ -61,7 +61,8 @@ static bool prepare(lw_generator *g, lw_error *error) {
     const int64_t places = (pages_for(g->max_length) + pages_for(g->longest_source)) * PAGE;
     g->tokens = calloc(g->max_length, sizeof *g->tokens), g->numbers = calloc(places + 1, sizeof *g->numbers);
     g->logits = calloc(g->vocabulary, sizeof *g->logits), g->candidates = calloc(g->vocabulary, sizeof *g->candidates);
-    if (!(g->tokens && g->numbers && g->logits && g->candidates)) return refuse(error, "MemoryError", "not enough memory");
+    if (!(g->tokens && g->numbers && g->logits && g->candidates))
+        return refuse(error, "MemoryError", "not enough memory");
     for (int64_t n = 0; n <= places; n++) g->numbers[n] = n;
     return (g->session = lw_new_session(g->model, error));
 }
@@ -121,7 +122,8 @@ static bool catch_up(lw_generator *g, lw_error *error) {
         g->computed += count;
     }
     for (int64_t token = 0; token < g->vocabulary; token++)
-        if (!(g->logits[token] < INFINITY)) return refuse(error, "GenerationError", "the model's logits are NaN or infinite");
+        if (!(g->logits[token] < INFINITY))
+            return refuse(error, "GenerationError", "the model's logits are NaN or infinite");
     return true;
 }
 
@@ -196,7 +198,8 @@ static bool check(const lw_generator *g, const int64_t *prompt, int64_t count, c
         if (prompt[n] < 0 || prompt[n] >= g->vocabulary)
             return refuse(error, "ValueError", "the prompt has a token that is not in the vocabulary");
     const bool are_shares = s->top_p >= 0 && s->top_p <= 1 && s->min_p >= 0 && s->min_p <= 1;
-    return (are_shares && s->max_new_tokens >= 0 && s->temperature >= 0 && s->temperature < INFINITY && s->top_k >= 0) ||
+    return (are_shares && s->max_new_tokens >= 0 && s->temperature >= 0 && s->temperature < INFINITY &&
+            s->top_k >= 0) ||
            refuse(error, "ValueError", "no setting may be negative, and top_p and min_p are at most 1");
 }
 

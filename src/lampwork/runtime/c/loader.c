@@ -182,7 +182,8 @@ static bool read_ending(const lw_model *m, unsigned char ending[ENDING_BYTES]) {
     return pread(m->descriptor, ending, ENDING_BYTES, (off_t)m->file_bytes - ENDING_BYTES) == ENDING_BYTES;
 }
 
-/* Mapped weights follow their file, so nobody may have written into it. It may have been renamed, deleted or touched. */
+/* Mapped weights follow their file, so nobody may have written into it. It may have been renamed, deleted or touched.
+ */
 static bool is_unchanged(lw_model *m, lw_error *error) {
     struct stat status;
     unsigned char ending[ENDING_BYTES];
@@ -279,7 +280,9 @@ static void *load_library(const member *library) {
 
 static void *map_zeros(size_t bytes) {
     void *memory = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    return memory == MAP_FAILED ? NULL : memory;
+    if (memory == MAP_FAILED) return NULL;
+    madvise(memory, bytes, MADV_HUGEPAGE);
+    return memory;
 }
 
 static void *weight_at(const lw_model *m, int64_t offset) {
@@ -294,7 +297,6 @@ static bool freeze(lw_model *m, function *f, void *handle, lw_error *error) {
     void **weights = calloc(count + 1, sizeof *weights);
     if (!weights || !(f->constants = map_zeros(f->constant_bytes = (size_t)constant_bytes() + 1)))
         return free(weights), NO_MEMORY;
-    madvise(f->constants, f->constant_bytes, MADV_HUGEPAGE);
     for (int n = 0; n < count; n++) weights[n] = weight_at(m, f->description->weight_offsets[n]);
     weights[count] = f->constants;
     const bool went_well = fill(&(lw_invocation){&m->host, weights, .threads = m->threads}, error);
@@ -331,7 +333,9 @@ static bool load_function(lw_model *m, function *f, const char *name, lw_error *
 }
 
 static int64_t state_count(const lw_model *m) { return m->shared ? m->shared->state_count : 0; }
-static size_t room_for(lw_span span) { return (size_t)(span.bytes + LW_CACHE_LINE - 1) / LW_CACHE_LINE * LW_CACHE_LINE; }
+static size_t room_for(lw_span span) {
+    return (size_t)(span.bytes + LW_CACHE_LINE - 1) / LW_CACHE_LINE * LW_CACHE_LINE;
+}
 
 static lw_session *make_session(lw_model *m, const char *from, lw_error *error);
 
@@ -390,16 +394,19 @@ static bool renew_state(lw_session *s, const char *from, lw_error *error) {
     if (!state) return NO_MEMORY;
     for (const function *f = m->functions; f < m->functions + m->function_count; f++) {
         const int count = f->description->weight_count;
-        for (int n = 0; n < count; n++) s->weights[f->first_weight + n] = weight_at(m, f->description->weight_offsets[n]);
+        for (int n = 0; n < count; n++)
+            s->weights[f->first_weight + n] = weight_at(m, f->description->weight_offsets[n]);
         s->weights[f->first_weight + count] = f->constants;
     }
     size_t at = 0;
     for (int64_t n = 0; n < state_count(m); at += room_for(m->shared->state[n++])) {
         const lw_span span = m->shared->state[n];
-        if (from || span.offset >= 0) memcpy(state + at, from ? from + at : weight_at(m, span.offset), (size_t)span.bytes);
+        if (from || span.offset >= 0)
+            memcpy(state + at, from ? from + at : weight_at(m, span.offset), (size_t)span.bytes);
         for (const function *f = m->functions; f < m->functions + m->function_count; f++)
             for (int place = 0; place < f->description->weight_count; place++)
-                if (f->description->weight_offsets[place] == span.offset) s->weights[f->first_weight + place] = state + at;
+                if (f->description->weight_offsets[place] == span.offset)
+                    s->weights[f->first_weight + place] = state + at;
     }
     if (s->state) munmap(s->state, m->state_bytes + 1);
     s->state = state;
@@ -528,7 +535,8 @@ bool lw_call_function(lw_session *s, const char *name, const lw_tensor *inputs, 
     bool is_given[output_count + 1];
     for (int n = 0; n < output_count; n++)
         if ((is_given[n] = outputs[n].data) && (unsigned)outputs[n].rank > LW_MOST_DIMENSIONS)
-            return refuse(error, "ValueError", "there is an impossible rank for output ", f->description->signature.outputs[n].name);
+            return refuse(error, "ValueError", "there is an impossible rank for output ",
+                          f->description->signature.outputs[n].name);
 
     call c = {&f->description->signature, inputs, outputs, is_given, NULL, NULL};
     const lw_invocation invocation = {&m->host, s->weights + f->first_weight, inputs, allocate_output, &c, m->threads};

@@ -181,6 +181,8 @@ static lw_slot *pass_tensors(const lw_invocation *v, const lw_tensor *inputs, lw
     return next;
 }
 
+void *lw_given_output(void *context, int32_t output, const lw_tensor *layout) { return ((void **)context)[output]; }
+
 int64_t lw_zero_bytes(void) { return package->zero_bytes; }
 
 int64_t lw_constant_bytes(void) { return package->constant_bytes; }

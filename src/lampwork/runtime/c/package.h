@@ -55,6 +55,9 @@ LW_EXPORT bool lw_freeze(const lw_invocation *invocation, lw_error *error);
 
 LW_EXPORT bool lw_invoke(const lw_invocation *invocation, lw_error *error);
 
+/* An `lw_allocate_output` whose context is an array with the address of each output. An older library lacks it. */
+LW_EXPORT void *lw_given_output(void *context, int32_t output, const lw_tensor *layout);
+
 /* ---- What generated code defines ---- */
 
 /* A size of an input is `factor * symbol + offset`. A dimension of -1 stands for the number that the input holds. */

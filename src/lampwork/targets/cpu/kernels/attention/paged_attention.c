@@ -1,8 +1,8 @@
 /* Attention over pages, with one order of arithmetic for every batch.
  *
  * A row is one query of one head. The keys are cut at fixed places into blocks. Each block gives a row a softmax of its
- * own, and those are merged from the first to the last. Every sum is one chain of multiply-adds, in which a key that the
- * row does not see adds zero. So it makes no difference which rows share a tile, or which thread takes a block.
+ * own, and those are merged from the first to the last. Every sum is one chain of multiply-adds, in which a key that
+ * the row does not see adds zero. So it makes no difference which rows share a tile, or which thread takes a block.
  */
 #include "pages.h"
 #include "tile.h"
@@ -28,8 +28,12 @@ typedef struct {
 
 typedef lw_paged_attention_problem problem;
 
-LW_INLINE int64_t softmax_bytes(const problem *p) { return sizeof(softmax) + sizeof(float) * lw_round_up(p->value_dim, SPARE); }
-LW_INLINE softmax *softmax_at(const problem *p, void *first, int64_t n) { return (softmax *)((char *)first + n * softmax_bytes(p)); }
+LW_INLINE int64_t softmax_bytes(const problem *p) {
+    return sizeof(softmax) + sizeof(float) * lw_round_up(p->value_dim, SPARE);
+}
+LW_INLINE softmax *softmax_at(const problem *p, void *first, int64_t n) {
+    return (softmax *)((char *)first + n * softmax_bytes(p));
+}
 LW_INLINE lw_vf *values_of(const softmax *s) { return (lw_vf *)(s + 1); }
 
 typedef struct {
@@ -64,7 +68,7 @@ static lw_range seen_in(const problem *p, const tile *t, lw_range rows, int64_t 
 /* What both multiply by: `count` segments, each of which has a pointer for each vector of the sums. */
 typedef struct {
     const char *vectors[BLOCK_PAGES][VECTORS];
-    int64_t ahead[BLOCK_PAGES]; /* how far beyond each element that is read to prefetch */
+    const char *ahead[BLOCK_PAGES][VECTORS]; /* what to prefetch in step with each */
     int64_t count, depth, last_depth, stride;
 } segments;
 
@@ -75,13 +79,13 @@ LW_INLINE void multiply_rows(lw_type type, const int rows, float *sums, int64_t 
     LW_UNROLL for (int r = 0; r < rows; r++) LW_UNROLL for (int c = 0; c < VECTORS; c++) held[r][c] = lw_fresh_zero();
     const int64_t step = right->stride * lw_bytes(type);
     for (int64_t s = 0; s < right->count; s++) {
-        const char *const *from = right->vectors[s];
-        const int64_t end = step * (s + 1 < right->count ? right->depth : right->last_depth), ahead = right->ahead[s];
+        const char *const *from = right->vectors[s], *const *ahead = right->ahead[s];
+        const int64_t end = step * (s + 1 < right->count ? right->depth : right->last_depth);
         for (int64_t at = 0; at < end; at += step, left++) {
             lw_vf loaded[VECTORS];
             LW_UNROLL for (int c = 0; c < VECTORS; c++) {
                 loaded[c] = lw_load(from[c] + at, type, LW_LANES);
-                if (rows < STRIP) __builtin_prefetch(from[c] + at + ahead, 0, 2);
+                if (rows < STRIP) __builtin_prefetch(ahead[c] + at, 0, 2);
             }
             LW_UNROLL for (int r = 0; r < rows; r++) {
                 const lw_vf factor = lw_splat(left[r * left_stride]);
@@ -112,7 +116,8 @@ typedef struct {
 static block_pages find_pages(const problem *p, const tile *t, int64_t block, lw_range keys) {
     const int64_t first = keys.first / LW_PAGE, end = lw_parts(keys.first + keys.count, LW_PAGE);
     const int64_t bytes = lw_bytes(p->pool.type), *table = p->table + t->sequence * p->width;
-    block_pages b = {.pages = {first, end - first}, LW_PAGE * p->value_dim * bytes, LW_PAGE * (p->value_dim + p->dim) * bytes};
+    block_pages b = {
+        .pages = {first, end - first}, LW_PAGE * p->value_dim * bytes, LW_PAGE * (p->value_dim + p->dim) * bytes};
     const char *head = (const char *)p->pool.data + t->key_head * p->pool.strides[1] * bytes;
     for (int64_t page = first, n = block * BLOCK_PAGES + first; page < end; page++, n++) {
         b.records[page] = head + table[n] * p->pool.strides[0] * bytes;
@@ -121,28 +126,34 @@ static block_pages find_pages(const problem *p, const tile *t, int64_t block, lw
     return b;
 }
 
-/* It prefetches the block's values. A vector past the last page repeats the last, and is never read. */
+/* It prefetches the first half of the next block's records. A vector past the last page repeats the last, and is never
+ * read. */
 static void score(const problem *p, const block_pages *b, int64_t rows, const float *queries, float *scores) {
     const int64_t end = (b->pages.first + b->pages.count) * PAGE_VECTORS, bytes = lw_bytes(p->pool.type);
-    segments keys = {.ahead = {-b->keys_at}, .count = 1, .last_depth = p->dim, .stride = LW_PAGE};
+    segments keys = {.count = 1, .last_depth = p->dim, .stride = LW_PAGE};
     for (int64_t first = b->pages.first * PAGE_VECTORS / VECTORS * VECTORS; first < end; first += VECTORS) {
         for (int c = 0; c < VECTORS; c++) {
             const int64_t v = lw_lesser(lw_greater(first + c, b->pages.first * PAGE_VECTORS), end - 1);
-            keys.vectors[0][c] = b->records[v / PAGE_VECTORS] + b->keys_at + v % PAGE_VECTORS * LW_LANES * bytes;
+            const int64_t lanes_at = v % PAGE_VECTORS * LW_LANES * bytes;
+            keys.vectors[0][c] = b->records[v / PAGE_VECTORS] + b->keys_at + lanes_at;
+            keys.ahead[0][c] = b->next_records[v / PAGE_VECTORS] + lanes_at;
         }
         multiply(p->pool.type, rows, scores + first * LW_LANES, BLOCK, queries, lw_round_up(p->dim, LW_LANES), &keys);
     }
 }
 
-/* It prefetches the next block's keys. A vector that runs past a token's values reads what follows them in the record. */
-static void add_values(const problem *p, const block_pages *b, int64_t rows, int64_t end, const float *weights, softmax *to) {
+/* It prefetches their second half. A vector that runs past a token's values reads what follows them in the record. */
+static void add_values(const problem *p, const block_pages *b, int64_t rows, int64_t end, const float *weights,
+                       softmax *to) {
     const int64_t vectors = lw_vectors(p->value_dim), bytes = lw_bytes(p->pool.type);
     segments values = {.count = b->pages.count, LW_PAGE, (end - 1) % LW_PAGE + 1, p->value_dim};
     for (int64_t first = 0; first < vectors; first += VECTORS) {
         for (int64_t s = 0, page = b->pages.first; s < values.count; s++, page++) {
-            values.ahead[s] = b->next_records[page] + b->keys_at - b->records[page];
-            for (int c = 0; c < VECTORS; c++)
-                values.vectors[s][c] = b->records[page] + lw_lesser(first + c, vectors - 1) * LW_LANES * bytes;
+            for (int c = 0; c < VECTORS; c++) {
+                const int64_t lanes_at = lw_lesser(first + c, vectors - 1) * LW_LANES * bytes;
+                values.vectors[s][c] = b->records[page] + lanes_at;
+                values.ahead[s][c] = b->next_records[page] + b->keys_at + lanes_at;
+            }
         }
         multiply(p->pool.type, rows, (float *)(values_of(to) + first), softmax_bytes(p) / sizeof(float),
                  weights + b->pages.first * LW_PAGE, BLOCK, &values);
@@ -159,7 +170,8 @@ static void weigh(const problem *p, const block_pages *b, lw_range seen, lw_vf *
     const int64_t first = b->pages.first * PAGE_VECTORS, end = first + b->pages.count * PAGE_VECTORS;
     const bool has_scales = p->pool.type == LW_INT8, sees_all = seen.count == b->pages.count * LW_PAGE;
     lw_vf largest = lw_splat(-LW_INFINITY), total = {0};
-#define SEES(v) (lw_first_lanes(seen.first + seen.count - (v) * LW_LANES) & ~lw_first_lanes(seen.first - (v) * LW_LANES))
+#define SEES(v)                                                                                                        \
+    (lw_first_lanes(seen.first + seen.count - (v) * LW_LANES) & ~lw_first_lanes(seen.first - (v) * LW_LANES))
     for (int64_t v = first; v < end; v++) {
         lw_vf score = has_scales ? scores[v] * scales_of(b, v, true) : scores[v];
         if (p->softcap) score = lw_tanh(score * (1 / p->softcap)) * p->softcap;
@@ -185,7 +197,8 @@ static void attend(const problem *p, const tile *t, lw_range rows, int64_t block
     const block_pages b = find_pages(p, t, block, keys);
     score(p, &b, rows.count, w->queries + rows.first * lw_round_up(p->dim, LW_LANES), w->scores);
     for (int64_t r = 0; r < rows.count; r++) {
-        const bool is_whole = keys.count == BLOCK && !p->window && seen_in(p, t, (lw_range){rows.first, 1}, block).count == BLOCK;
+        const bool is_whole =
+            keys.count == BLOCK && !p->window && seen_in(p, t, (lw_range){rows.first, 1}, block).count == BLOCK;
         weigh(p, &b, is_whole ? keys : seen_in(p, t, (lw_range){rows.first + r, 1}, block),
               (lw_vf *)(w->scores + r * BLOCK), softmax_at(p, to, r));
     }
@@ -198,7 +211,8 @@ static void merge(const problem *p, softmax *into, const softmax *next) {
     if (!next->has_keys) return;
     if (!into->has_keys) return (void)__builtin_memcpy(into, next, softmax_bytes(p));
     const float largest = next->largest > into->largest ? next->largest : into->largest;
-    const lw_vf weights = lw_softmax_weight((lw_vf){into->largest, next->largest} - (largest == -LW_INFINITY ? 0 : largest));
+    const lw_vf weights =
+        lw_softmax_weight((lw_vf){into->largest, next->largest} - (largest == -LW_INFINITY ? 0 : largest));
     const lw_vf old = lw_splat(weights[0]), new = lw_splat(weights[1]);
     into->largest = largest, into->total = into->total * old[0] + next->total * new[0];
     for (int64_t v = 0; v < lw_vectors(p->value_dim); v++)
@@ -246,7 +260,8 @@ static void attend_to_all_blocks(const problem *p, const tile *t, workspace *w) 
         for (int64_t first = 0; first < t->rows.count; first += STRIP) {
             const lw_range rows = {first, lw_lesser(t->rows.count - first, STRIP)};
             attend(p, t, rows, block, w, w->latest);
-            for (int64_t r = 0; r < rows.count; r++) merge(p, softmax_at(p, w->merged, first + r), softmax_at(p, w->latest, r));
+            for (int64_t r = 0; r < rows.count; r++)
+                merge(p, softmax_at(p, w->merged, first + r), softmax_at(p, w->latest, r));
         }
     }
     for (int64_t r = 0; r < t->rows.count; r++) write_row(p, t, r, softmax_at(p, w->merged, r));
@@ -268,7 +283,8 @@ static tile find_tile(const problem *p, int64_t number) {
     for (; number >= tiles_of(p, sequence) * p->key_heads; sequence++) number -= tiles_of(p, sequence) * p->key_heads;
     const int64_t tiles = tiles_of(p, sequence), queries = queries_of(p, sequence), place = number % tiles;
     /* Causal tiles grow in cost, so alternate them from the two ends: any run of them then costs about the same. */
-    const lw_range rows = lw_share(queries * (p->heads / p->key_heads), STRIP, place % 2 ? place / 2 : tiles - 1 - place / 2, tiles);
+    const lw_range rows =
+        lw_share(queries * (p->heads / p->key_heads), STRIP, place % 2 ? place / 2 : tiles - 1 - place / 2, tiles);
     return (tile){sequence, number / tiles, p->ends[sequence] - queries, queries, rows};
 }
 
@@ -281,8 +297,8 @@ static void attend_block_by_block(lw_thread *thread, const problem *p, int64_t t
     LW_FOR_TASKS(task, thread, tiles * blocks) {
         if (task / blocks != held) t = find_tile(p, held = task / blocks), read_queries(p, &t, w);
         for (int64_t first = 0; first < t.rows.count; first += STRIP)
-            attend(p, &t, (lw_range){first, lw_lesser(t.rows.count - first, STRIP)}, blocks_of(p, &t).first + task % blocks,
-                   w, softmax_at(p, thread->shared, task * rows + first));
+            attend(p, &t, (lw_range){first, lw_lesser(t.rows.count - first, STRIP)},
+                   blocks_of(p, &t).first + task % blocks, w, softmax_at(p, thread->shared, task * rows + first));
     }
     lw_barrier(thread);
     LW_FOR_TASKS(number, thread, tiles) {
@@ -299,7 +315,8 @@ static void attend_block_by_block(lw_thread *thread, const problem *p, int64_t t
 void lw_paged_attention(lw_thread *thread, const problem *p) {
     int64_t tiles = 0, blocks = 0, rows = 0;
     for (int64_t n = 0; n < p->sequences; n++) tiles += tiles_of(p, n) * p->key_heads;
-    for (int64_t number = 0; number < tiles && tiles < TASKS_PER_THREAD * thread->count && tiles % thread->count; number++) {
+    for (int64_t number = 0; number < tiles && tiles < TASKS_PER_THREAD * thread->count && tiles % thread->count;
+         number++) {
         const tile t = find_tile(p, number);
         blocks = lw_greater(blocks, blocks_of(p, &t).count), rows = lw_greater(rows, t.rows.count);
     }
