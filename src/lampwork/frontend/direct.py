@@ -122,7 +122,7 @@ def capture(
 
 def untraced() -> contextlib.AbstractContextManager[Any]:
     """Inside a capture, lets torch compute on real tensors."""
-    return torch._C.DisableTorchFunction()  # type: ignore[no-any-return]
+    return torch._C.DisableTorchFunction()
 
 
 @contextlib.contextmanager
@@ -254,7 +254,7 @@ class _Tracer(TorchFunctionMode):
         )
         return type(result)(list(parts))
 
-    def _describe(self, part: Any, operands: list[_Traced]) -> Hashable:
+    def _describe(self, part: Any, operands: list[_Traced]) -> object:
         if isinstance(part, Tensor):
             traced = self._find(part)
             first = next((n for n, one in enumerate(operands) if one.node is traced.node), len(operands))

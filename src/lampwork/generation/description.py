@@ -55,7 +55,8 @@ class Description:
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Description:
-        return cls(**stored | {"source": stored["source"] and Source(**stored["source"])})
+        source: Any = stored["source"] and Source(**stored["source"])
+        return cls(**stored | {"source": source})
 
     @property
     def end_tokens(self) -> list[int]:

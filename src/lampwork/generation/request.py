@@ -37,7 +37,7 @@ class Request:
         self,
         description: Description,
         settings: Settings,
-        start: Sequence[Sequence[int]] | list[int],
+        start: Sequence[Any],
         sources: Sequence[Any],
         output: Output | None,
         constraint: Constraint | None,
@@ -67,7 +67,7 @@ class Request:
         self.source = self._sources.pop(0) if self._sources else None
         self.is_encoded = self.source is None
         if self.source is None:
-            self.context, self._choices = Context(list(self._start)), []  # type: ignore[arg-type]
+            self.context, self._choices = Context(list(self._start)), list[Sequence[int]]()
         else:
             self.context, self._choices = Context([], source_keys=self._keys_of(self.source)), list(self._start)
             self._take_settled_tokens()

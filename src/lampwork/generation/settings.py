@@ -63,7 +63,8 @@ class Settings:
             _require_within("a bias of logit_bias", bias, numbers.Real, -100, 100)
         defaults = {name: config[name] for name in _RANGES.keys() & config.keys()}
         defaults["temperature"] = config.get("temperature", 1.0) if config.get("do_sample") else 0.0
-        return cls(**defaults | chosen | {"stop": tuple(stop)})
+        chosen["stop"] = tuple(stop)
+        return cls(**defaults | chosen)
 
 
 def _require_within(name: str, value: Any, kind: type, least: float, most: float) -> None:

@@ -84,9 +84,9 @@ class _Interpreter:
                 for value, tensor in zip(node.results, self.attend(node, operands), strict=False):
                     self.store(value, tensor)
             case nodes.StorePages():
-                pool, key, value, places = operands
-                record = pages.record_length(key.shape[2], value.shape[2], pool.dtype)
-                pages.store(pool.view(-1, key.shape[1], record), key, value, places)
+                pool, keys, values, places = operands
+                record = pages.record_length(keys.shape[2], values.shape[2], pool.dtype)
+                pages.store(pool.view(-1, keys.shape[1], record), keys, values, places)
             case nodes.PagedAttention():
                 query, pool, ends, lengths, table, *sinks = operands
                 indices, dim = (ends, lengths, table), self.size(node.result.shape[2])

@@ -27,12 +27,17 @@ STORE_PAGES: Operator = torch.ops.lampwork.store_pages.default
 ATTEND_TO_PAGES: Operator = torch.ops.lampwork.attend_to_pages.default
 
 
+def _attention(*given: Any) -> Tensor:
+    query, pool, ends, lengths, table, sinks, value_dim, *sight = given
+    return pages.attend(query, pool, ends, lengths, table, sinks, value_dim, Sight(*sight))
+
+
 def _fake_attention(query: Tensor, *rest: Any) -> Tensor:
     return query.new_empty(*query.shape[:2], rest[5])
 
 
 LIBRARY.impl(STORE_PAGES, pages.store, "CPU")
-LIBRARY.impl(ATTEND_TO_PAGES, lambda *given: pages.attend(*given[:7], Sight(*given[7:])), "CPU")
+LIBRARY.impl(ATTEND_TO_PAGES, _attention, "CPU")
 LIBRARY.impl(STORE_PAGES, lambda *_: None, "Meta")
 LIBRARY.impl(ATTEND_TO_PAGES, _fake_attention, "Meta")
 

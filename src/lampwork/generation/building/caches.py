@@ -45,9 +45,9 @@ class TracedCache(DynamicCache):  # type: ignore[misc]
 
     def __init__(self, used: Any, update: Update, past: Any, keys_before: Any) -> None:
         """A model adds `past` to the numbers of its tokens. A mask has `keys_before` more keys than queries."""
-        vars(self).update(vars(used))
+        self.__dict__.update(vars(used))
         self.layers = list(map(copy.copy, used.layers))
-        for attributes in map(vars, self.layers):
+        for attributes in (layer.__dict__ for layer in self.layers):
             for name, value in attributes.items():
                 if name in ("keys", "values"):
                     attributes[name] = None

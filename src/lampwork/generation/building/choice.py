@@ -29,7 +29,7 @@ def choose(make: Callable[[Method], Functions], trial: Trial, description: Descr
     subject = make(Method(False)).subject
     methods = [*[Method(True, gives_positions=True)] * subject.takes_positions, Method(True), Method(False)]
     try:
-        return _first_that_works({str(one): lambda one=one: _serve(make(one), trial, description) for one in methods})  # type: ignore[misc]
+        return _first_that_works({str(one): lambda one=one: _serve(make(one), trial, description) for one in methods})
     except Exception as error:
         reason = str(error) if isinstance(error, Unservable) else f"it cannot be traced: {first_line(error)}"
         raise refusal(subject.model, reason) from error

@@ -120,7 +120,7 @@ class Functions:
         if attention:
             # Each token gets a length of its own, so that a model which adds that to `arange` finds its position.
             positions = inputs["positions"]
-            past = shaped(positions) if in_rows else positions - torch.arange(positions.shape[0])
+            past: Tensor | int = shaped(positions) if in_rows else positions - torch.arange(positions.shape[0])
             own = TracedCache(self.example.cache, lambda key, value, _: (key, value), past, 0)
         else:
             past = inputs["earlier"].shape[0]

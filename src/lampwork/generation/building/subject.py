@@ -35,7 +35,7 @@ def refusal(model: Any, reason: str) -> UnsupportedError:
 def unchanged(model: nn.Module) -> Iterator[None]:
     """Puts back every attribute of the modules and their configs. A trace may leave fake tensors in them."""
     configs = [vars(one.config) for one in model.modules() if "config" in vars(one)]
-    spaces = [
+    spaces: list[dict[Any, Any]] = [
         *configs,
         *(space for one in model.modules() for space in (vars(one), one._buffers, one._forward_pre_hooks)),
     ]
@@ -121,7 +121,7 @@ class Subject:
 
     def call(self, tokens: Tensor, encoded: Tensor | None, cache: Any = None, positions: Tensor | None = None) -> Any:
         """Without a cache, the model makes its own."""
-        given = {f"{self._prefix}input_ids": tokens, "use_cache": True, "return_dict": True}
+        given: dict[Any, Any] = {f"{self._prefix}input_ids": tokens, "use_cache": True, "return_dict": True}
         given |= {} if cache is None else {self.cache_parameter: cache}
         given |= {} if positions is None else {f"{self._prefix}position_ids": positions}
         given |= {} if encoded is None else {"encoder_outputs": BaseModelOutput(last_hidden_state=encoded)}
@@ -129,7 +129,7 @@ class Subject:
 
     def cache_in(self, output: Any) -> tuple[Any, Any]:
         """The decoder's own cache, and that of its source or None."""
-        cache = next((output[name] for name in _CACHE_PARAMETERS if name in output), None)
+        cache: Any = next((output[name] for name in _CACHE_PARAMETERS if name in output), None)
         is_pair = isinstance(cache, EncoderDecoderCache)
         return (cache.self_attention_cache, cache.cross_attention_cache) if is_pair else (cache, None)
 
@@ -158,5 +158,6 @@ class Subject:
         if first is None:
             raise refusal(self.model, "its generation config has no decoder_start_token_id")
         languages, task = self.languages(), (getattr(given, "task_to_id", None) or {}).get("transcribe")
-        choices = [first], list(languages.values()), [task], [getattr(given, "no_timestamps_token_id", None)]
+        no_timestamps = getattr(given, "no_timestamps_token_id", None)
+        choices: list[list[Any]] = [[first], list(languages.values()), [task], [no_timestamps]]
         return [one for one in choices if one and None not in one]
