@@ -18,6 +18,7 @@ from lampwork.lowering.table import TABLE
 from lampwork.targets.cpu.target import CpuTarget
 from lampwork.targets.listing import Listing
 from tests import diffusion, libraries
+from tests.generation import models as generation_models
 
 pytestmark = pytest.mark.usefixtures("own_folder")
 
@@ -112,6 +113,17 @@ def for_recipes(monkeypatch):
     compiled = [names[name] for name in ("llm", "embedder", "classifier", "adapted", "small") if name in names]
     for report in map(lw.explain, (*compiled, names["pipeline"].unet)):
         assert (report.kernels > 0, report.fallback_ops, report.graph_breaks, report.ran_eagerly) == (True, [], [], [])
+
+
+def for_generation(monkeypatch):
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    generation_models.build("llama").save_pretrained(name)
+    generation_models.tokenizer().save_pretrained(name)
+    yield {}
+    assert len(lw.load("chat.lwp").generate([5, 6], max_new_tokens=1).tokens) == 1
+
+
+for_README = for_generation  # noqa: N816 (named after the page)
 
 
 def for_debugging(monkeypatch):
