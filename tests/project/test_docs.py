@@ -123,7 +123,7 @@ def for_generation(monkeypatch):
     assert len(lw.load("chat.lwp").generate([5, 6], max_new_tokens=1).tokens) == 1
 
 
-for_README = for_generation  # noqa: N816 (named after the page)
+for_README = for_generation
 
 
 def for_debugging(monkeypatch):

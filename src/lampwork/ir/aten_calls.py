@@ -14,6 +14,7 @@ import torch
 
 from lampwork.ir.nodes import SourceLine, SymbolSource
 from lampwork.ir.sizes import Shape, Size, Symbol
+from lampwork.support.pytorch import aten
 from lampwork.support.pytorch.aten import Operator
 from lampwork.support.trees import leaves, map_leaves
 
@@ -85,6 +86,22 @@ class AtenCall(NamedTuple):
     def sizes(self) -> list[Size]:
         return sizes_in((self.arguments, self.keywords, self.result))
 
+    @property
+    def read(self) -> set[int]:
+        """The storages that it takes."""
+        return storages_in((self.arguments, self.keywords))
+
+    @property
+    def written(self) -> set[int]:
+        """Those of them that it writes to."""
+        if not isinstance(self.operator, Operator):
+            return set()
+        return storages_in(aten.written(self.operator, self.arguments, self.keywords))
+
+
+def storages_in(tree: Any) -> set[int]:
+    return {leaf.storage for leaf in leaves(tree) if isinstance(leaf, Ref)}
+
 
 def sizes_in(tree: Any) -> list[Size]:
     parts = ((*x.shape, *x.strides, x.offset) if isinstance(x, Ref) else (x,) for x in leaves(tree))
@@ -112,6 +129,8 @@ class Expansion:
     """Pairs of arguments of which one operator writes the first and reads the second."""
     aliased: set[int] = field(default_factory=set)
     """The arguments that shared memory with another when they were traced."""
+    consumed: set[int] = field(default_factory=set)
+    """The arguments that the program may empty once it has read them for the last time."""
     is_faithful: bool = False
     """Whether the outputs are laid out as the graph's examples are. Those are wrong where torch's fake kernels are."""
     grad_mode: bool | None = None

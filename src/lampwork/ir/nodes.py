@@ -116,6 +116,8 @@ class Input(Node):
     """The memory of an argument, as one axis from its first element to its last."""
 
     position: int
+    is_consumed: bool = False
+    """Whether the program lets go of it after its last use."""
 
 
 @dataclass(eq=False)

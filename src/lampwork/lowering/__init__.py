@@ -3,6 +3,7 @@
 from lampwork.lowering import (  # noqa: F401 (each registers its rules)
     activations,
     attention,
+    bits,
     complex_arithmetic,
     convolution,
     counting,
@@ -13,6 +14,7 @@ from lampwork.lowering import (  # noqa: F401 (each registers its rules)
     fourier,
     gathers,
     linear,
+    linear_loss,
     losses,
     movement,
     norms,

@@ -19,7 +19,7 @@ def empty(b: Builder, out: Ref, *_: Any) -> Array:
     return b.empty(out.dtype, out.shape)
 
 
-lowers("zeros", "zeros_like", "new_zeros")(lambda b, out, *_: 0)
+lowers("zeros", "zeros_like", "new_zeros", "_new_zeros_with_same_feature_meta")(lambda b, out, *_: 0)
 lowers("ones", "ones_like", "new_ones")(lambda b, out, *_: 1)
 
 

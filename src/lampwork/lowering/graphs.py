@@ -69,7 +69,7 @@ class _Lowering:
         self.fallbacks: list[Fallback] = []
         for position, ref in expansion.all_inputs.items():
             self.require_known([*ref.shape, *ref.strides])
-            self.memory.add_argument(position, ref)
+            self.memory.add_argument(position, ref, position in expansion.consumed)
 
     def require_known(self, sizes: list[Size]) -> None:
         if unknown := symbols_of(*sizes) - self.builder.symbols:

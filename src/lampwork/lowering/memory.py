@@ -50,10 +50,10 @@ class Storages:
 
     # ---- new storages
 
-    def add_argument(self, position: int, ref: Ref) -> None:
+    def add_argument(self, position: int, ref: Ref, is_consumed: bool) -> None:
         memory = as_real(ref) if ref.dtype in COMPLEX else ref
         value = Array(memory.dtype, (span(memory.shape, memory.strides),), (1,))
-        self.builder.append(nodes.Input(position), (), value)
+        self.builder.append(nodes.Input(position, is_consumed), (), value)
         self.roots[ref.storage] = _Root(value, (1,), memory.offset, ref, is_argument=True)
 
     def define(self, ref: Ref, value: Array) -> None:

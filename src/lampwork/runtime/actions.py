@@ -127,6 +127,9 @@ def handlers(actions: Sequence[script.Action]) -> list[Handler]:
 def _handler(action: script.Action, *alike: Any) -> Handler:
     if isinstance(action, script.TorchCall):
         return _call(action)
+    if isinstance(action, script.EmptyArgument):
+        position = action.position
+        return lambda frame: aten.let_go(frame.arguments[position])
     slot = action.slot
     if isinstance(action, script.Release):
         return lambda frame: frame.tensors.__delitem__(slot)

@@ -6,7 +6,6 @@ import ctypes
 import functools
 import math
 import threading
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -34,11 +33,11 @@ class Bernoulli:
     def __call__(self, target: Tensor, probability: float = 0.5, *, generator: None = None) -> Tensor:
         is_usual = target.numel() >= _FEWEST_DRAWS and target.is_contiguous() and 0 <= probability <= 1
         if generator is None and is_usual and self.agrees_with_torch:
-            return target.copy_(self._draw(target.shape, probability, torch.default_generator))
+            mask = target if target.dtype == torch.bool else torch.empty_like(target, dtype=torch.bool)
+            return target.copy_(self._draw(mask, probability, torch.default_generator))
         return target.bernoulli_(probability, generator=generator)
 
-    def _draw(self, shape: Sequence[int], probability: float, generator: torch.Generator) -> Tensor:
-        mask = torch.empty(shape, dtype=torch.uint8, device="cpu")
+    def _draw(self, mask: Tensor, probability: float, generator: torch.Generator) -> Tensor:
         with _lock:
             state = generator.get_state()
             self._fill(state.data_ptr(), mask.data_ptr(), mask.numel(), math.ceil(probability * 2**53))
@@ -51,6 +50,6 @@ class Bernoulli:
         ours, theirs = (torch.Generator().manual_seed(1) for _ in range(2))
         if ours.get_state().numel() != _STATE_BYTES:
             return False
-        mask = self._draw((_FEWEST_DRAWS,), 0.3, ours)
+        mask = self._draw(torch.empty(_FEWEST_DRAWS, dtype=torch.bool, device="cpu"), 0.3, ours)
         is_same = mask.equal(torch.empty_like(mask).bernoulli_(0.3, generator=theirs))
         return is_same and ours.get_state().equal(theirs.get_state())

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from lampwork.runtime.accumulation import receiving
+from lampwork.runtime.batched_gradients import for_each_row
 from lampwork.runtime.executable import NeedsTracing, Run
 from lampwork.runtime.overlap import overlaps
 from lampwork.runtime.wrappers import laid_out
-from lampwork.support.errors import UnsupportedError
-from lampwork.support.pytorch import aten
+from lampwork.support.pytorch import aten, autograd
 from lampwork.support.pytorch.state import opaque_to_dynamo
 
 
@@ -43,18 +44,51 @@ class Junction:
     saved: list[int]
 
 
+class GraphRequest(NamedTuple):
+    """A backward pass of one part, under `create_graph`."""
+
+    present: tuple[int, ...]
+    tracked: tuple[bool, ...]
+    """Whether each of those roots' gradients has a history."""
+    wanted: tuple[bool, ...]
+    """Whether the gradient of each of the part's inputs will be used."""
+
+
+@dataclass(frozen=True)
+class StoredGraph:
+    """`frontend/autodiff/stored_graphs.py` writes and reads it."""
+
+    nodes: bytes = field(repr=False)
+    arguments: tuple[Any, ...]
+    modes: tuple[Any, ...]
+    fingerprint: str
+    backend: str
+
+
+Builder: TypeAlias = Callable[[tuple[int, ...] | GraphRequest], Run]
+
+
 @dataclass(eq=False)
 class Backward:
-    """A program for each set of a part's roots that may have gradients. Each is built when it is first needed."""
+    """A program for each set of a part's roots that may have gradients, and for each request for a graph.
 
-    built: dict[tuple[int, ...], Run] = field(default_factory=dict)
-    build: Callable[[tuple[int, ...]], Run] | None = field(default=None, metadata={"stored": False})
+    Each is built when it is first needed. One that was loaded must trace its graph again for that.
+    """
 
-    def __call__(self, present: tuple[int, ...]) -> Run:
-        if present not in self.built:
-            assert self.build is not None, "only a graph that has all its backward programs is stored"
-            self.built[present] = self.build(present)
-        return self.built[present]
+    built: dict[tuple[Any, ...], Run] = field(default_factory=dict)
+    graph: StoredGraph | None = None
+    build: Builder | None = field(default=None, metadata={"stored": False})
+
+    retrace: ClassVar[Callable[[StoredGraph], Builder]]
+    """The backends provide it."""
+
+    def __call__(self, key: tuple[int, ...] | GraphRequest) -> Run:
+        if key not in self.built:
+            if self.build is None:
+                assert self.graph is not None, "it is not stored without its graph"
+                self.build = Backward.retrace(self.graph)
+            self.built[key] = self.build(key)
+        return self.built[key]
 
 
 class Alias(torch.autograd.Function):
@@ -68,6 +102,19 @@ class Alias(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, grad: Tensor) -> Tensor:
         return grad
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> Tensor:
+        return cls.apply(tensor)  # type: ignore[no-untyped-call, no-any-return]
+
+
+class _History(Alias):
+    """A tensor's history without its memory. A second derivative is sent there."""
+
+    @staticmethod
+    def forward(context: Any, leaf: Tensor) -> Tensor:
+        context.set_materialize_grads(False)
+        return leaf.new_empty_strided(leaf.shape, (0,) * leaf.dim())
 
 
 @dataclass(eq=False)
@@ -99,7 +146,7 @@ class Differentiable:
             return self._tie(arguments, self.forward(*arguments))
 
     def _tie(self, arguments: Sequence[Any], results: Sequence[Any]) -> list[Any]:
-        tied = {Endpoint("argument", position): Alias.apply(arguments[position]) for position in self.rewritten}  # type: ignore[no-untyped-call]
+        tied = {Endpoint("argument", position): Alias.of(arguments[position]) for position in self.rewritten}
 
         def find(link: Endpoint) -> Any:
             if link not in tied:
@@ -114,7 +161,9 @@ class Differentiable:
             return base.as_strided(view.shape, view.stride(), view.storage_offset()) if route.is_view else base
 
         for part in self.parts:
-            roots = _Node.apply(self, part, results, *map(find, part.inputs))  # type: ignore[no-untyped-call]
+            inputs = list(map(find, part.inputs))
+            histories = [one if one.is_leaf else _History.of(one) for one in inputs]
+            roots = _Node.apply(self, part, results, histories, *inputs)  # type: ignore[no-untyped-call]
             for number, root in zip(part.roots, roots, strict=True):
                 if (position := self.rewrites.get(number)) is not None:
                     root = arguments[position].copy_(root)  # of memory onto itself: only the history moves
@@ -124,7 +173,9 @@ class Differentiable:
 
 class _Node(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, owner: Differentiable, part: Junction, results: Sequence[Any], *_: Tensor) -> Any:
+    def forward(
+        context: Any, owner: Differentiable, part: Junction, results: Sequence[Any], histories: Any, *_: Tensor
+    ) -> Any:
         first_root = len(owner.routes)
         first_saved = first_root + owner.roots
         saved = [
@@ -135,33 +186,45 @@ class _Node(torch.autograd.Function):
         context.strides = [tensor.stride() for tensor in saved] if aten.saved_tensor_hooks() else None
         context.programs, context.roots, context.saves = owner.backward, part.roots, bool(saved)
         context.sizes = results[first_saved + len(owner.saves_a_copy) :]
+        context.histories = histories
         context.set_materialize_grads(False)
         return tuple(results[first_root + root].detach() for root in part.roots)
 
     @staticmethod
     @opaque_to_dynamo
     def backward(context: Any, *grads: Tensor | None) -> Any:
-        if torch.is_grad_enabled():
-            raise UnsupportedError(
-                "create_graph=True asks for a second derivative, which compiled code does not give; "
-                "call the original function or module for this step"
-            )
         given = {root: _plain(grad) for root, grad in zip(context.roots, grads, strict=True) if grad is not None}
         if not given:
             return (None,) * len(context.needs_input_grad)
-        saved = context.saved_tensors if context.saves else ()  # like eager's, a node that saves nothing can run again
-        saved = map(laid_out, saved, context.strides) if context.strides else saved
-        return None, None, None, *context.programs(tuple(given))(*saved, *context.sizes, *given.values())
+        present, run = tuple(given), _with_graph if torch.is_grad_enabled() else _without_graph
+        if all(map(aten.has_memory, given.values())):
+            return None, None, None, None, *run(context, present, list(given.values()), is_only_run=True)
+        rows = for_each_row(lambda *row: run(context, present, row, is_only_run=False), list(given.values()))
+        return None, None, None, None, *rows
+
+
+def _saved(context: Any) -> list[Tensor]:
+    """Each is an alias, so that the program can let go of it."""
+    saved = context.saved_tensors if context.saves else ()  # like eager's, a node that saves nothing can run again
+    return [one.detach() for one in (map(laid_out, saved, context.strides) if context.strides else saved)]
+
+
+def _without_graph(context: Any, present: tuple[int, ...], grads: Sequence[Tensor], is_only_run: bool) -> list[Any]:
+    program, saved = context.programs(present), _saved(context)
+    if is_only_run and saved:
+        context.maybe_clear_saved_tensors()
+    may_accumulate = is_only_run and autograd.is_plain_backward()
+    return receiving(lambda: program(*saved, *context.sizes, *grads), context.histories, may_accumulate)
+
+
+def _with_graph(context: Any, present: tuple[int, ...], grads: Sequence[Tensor], is_only_run: bool) -> list[Any]:
+    wanted = tuple(autograd.wants_gradient(node) for node, _ in context.next_functions)
+    program = context.programs(GraphRequest(present, tuple(grad.requires_grad for grad in grads), wanted))
+    return list(program(*_saved(context), *context.sizes, *grads, *context.histories))
 
 
 def _plain(grad: Tensor) -> Tensor:
-    grad = grad if grad.layout == torch.strided else grad.to_dense()
-    if not aten.has_memory(grad):
-        raise UnsupportedError(
-            "compiled code takes no batched gradients, as from vectorize=True or is_grads_batched=True; "
-            "call the original function or module for this step"
-        )
-    return grad
+    return grad if grad.layout == torch.strided else grad.to_dense()
 
 
 def _copy(tensor: Tensor) -> Tensor:

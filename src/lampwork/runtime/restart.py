@@ -39,6 +39,8 @@ class Undoing:
     """The arguments that it writes to after reading them."""
     draws: bool
     written: tuple[int, ...]
+    only_after_checks: bool = False
+    """Whether it keeps no copy of what it writes after its last check, so that a lack of memory cannot be undone."""
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
         copies = (
@@ -53,6 +55,7 @@ class Undoing:
             if (
                 not self.is_possible
                 or _is_final(error)
+                or (self.only_after_checks and _is_lack_of_memory(error))
                 or any(x.grad_fn is not history for x, history, _ in copies)
                 or self._writes_aliases(arguments)
             ):
@@ -70,6 +73,10 @@ class Undoing:
             n for n, x in enumerate(arguments) if type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
         ]
         return overlaps(arguments, plain, set(self.written).difference(self.overwritten))
+
+
+def _is_lack_of_memory(error: Exception) -> bool:
+    return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
 def _is_final(error: Exception) -> bool:

@@ -71,6 +71,13 @@ class Release:
 
 
 @dataclass(frozen=True)
+class EmptyArgument:
+    """Lets go of an argument's memory. The caller has passed an alias for that purpose."""
+
+    position: int
+
+
+@dataclass(frozen=True)
 class Result:
     """One leaf of what a call returns. Its sizes are formulas, since the host may only just have learned a symbol."""
 
@@ -95,7 +102,7 @@ class TorchCall:
     results: tuple[Result, ...]
 
 
-Action: TypeAlias = Allocate | Release | TorchCall
+Action: TypeAlias = Allocate | Release | EmptyArgument | TorchCall
 
 
 @dataclass(frozen=True)

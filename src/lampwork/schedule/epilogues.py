@@ -60,6 +60,10 @@ def _grow(
         node = graph.nodes[position]
         if node.results and node.result in indices:
             continue
+        if _adds_in_place(node, indices) and position < deadline and not waiting and node.result not in claimed:
+            is_regular = stride_along(dot(indices[node.operands[1]], node.result.strides), axes(tile_shape)[-1]) == 1
+            if is_regular and writes.loops[node] == writes.loops[anchor] and not graph.is_constant(anchor):
+                return Epilogue(anchor, tile_shape, [*indices, node.result], indices[node.operands[1]])
         index = _index_of_result(node, indices)
         if index is None or node.result in claimed or position > deadline:
             break
@@ -89,6 +93,15 @@ def _tiling(anchor: nodes.Product) -> tuple[Shape, tuple[int, ...] | None]:
     if anchor.has_channels_last:
         return (1, shape[0] * product(shape[2:]), shape[1]), anchor.result.order
     return (*shape[:2], product(shape[2:])), None
+
+
+def _adds_in_place(node: Node, indices: dict[Value, Index]) -> bool:
+    """Whether it adds one of these values to memory of the same shape, as a sum of weight gradients does."""
+    if not isinstance(node, nodes.Scatter) or node.combine != "add" or len(node.operands) > 2:
+        return False
+    base, updates = node.operands
+    is_whole = base.shape == updates.shape and node.index == coordinates(base.shape)
+    return is_whole and updates in indices and base not in indices
 
 
 def _index_of_result(node: Node, indices: dict[Value, Index]) -> Index | None:

@@ -290,11 +290,14 @@ class _Fusion:
         builder = self.start(result.node)
         builder.is_epilogue = True
         builder.axes, _ = builder.nest(epilogue.tile_shape, keep_all=True)
-        term = builder.add(self.term(builder, result.node, epilogue.index))
-        if result in self.roundings:
-            self.stage(builder, result, epilogue.index, term, builder.axes[-1].expr)
+        node, index = result.node, epilogue.index
+        if isinstance(node, nodes.Scatter):
+            self.keep(node.operands[:1], builder.position)
+            self.store(builder, result, index, self.demand(builder, node.operands[1], index), node.combine)
+        elif result in self.roundings:
+            self.stage(builder, result, index, builder.add(self.term(builder, node, index)), builder.axes[-1].expr)
         else:
-            self.store(builder, result, epilogue.index, term)
+            self.store(builder, result, index, builder.add(self.term(builder, node, index)))
         self.read_in_place(epilogue.anchor, builder.position)
 
     def start_rounding(self, node: Node) -> None:

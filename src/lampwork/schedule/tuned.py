@@ -92,7 +92,8 @@ def attention(node: nodes.Attention, operands: Operands, used: set[Value]) -> La
     fused = kind(tuple(named.items()), buffers, node.pattern, node.softcap, node.fill)
     (*rows, dim), (*_, keys, value_dim) = named["query"].shape, named["value"].shape
     keys = keys * named["block_table"].shape[1] if "block_table" in named else keys
-    work = product(rows) * keys * (dim + value_dim) * _WORK_OF_A_PRODUCT
+    depth = 3 * dim + 2 * value_dim if kind is kernel.AttentionBackward else dim + value_dim
+    work = product(rows) * keys * depth * _WORK_OF_A_PRODUCT
     return Launch(fused, tuple(operands.buffers), tuple(results.values()), work, node.origin)
 
 

@@ -14,12 +14,14 @@ from typing import TypeAlias
 from lampwork.ir import nodes
 from lampwork.ir.kernel import Kernel, Launch, ScheduleItem
 from lampwork.ir.nodes import Graph, Value
-from lampwork.ir.sizes import Expr, Size, Symbol, symbols_of
+from lampwork.ir.sizes import Expr, Size, Symbol, estimate, symbols_of
 from lampwork.runtime.library import FIRST_ARGUMENT_SLOT
 from lampwork.schedule.arena import Arena, Cell
 from lampwork.schedule.scheduling import Schedule
 from lampwork.schedule.writes import Writes
 from lampwork.support.trees import leaves
+
+_BYTES_WORTH_A_STAGE = 4 << 20
 
 
 @dataclass(frozen=True)
@@ -128,7 +130,7 @@ class _Scope:
     """Its latest stage to begin with new symbols. That takes the memory of new cells, and works out new sizes."""
     known: frozenset[Symbol]
     measured: set[Size] = field(default_factory=set)
-    releases: list[HostAction] = field(default_factory=list)
+    releases: list[ReleaseValue] = field(default_factory=list)
     cells: set[Cell] = field(default_factory=set)
 
 
@@ -167,6 +169,8 @@ class _Planner:
 
     def add(self, step: ScheduleItem) -> None:
         if isinstance(step, Launch):
+            if self.stages[-1].launches and self.would_hold_too_much(step):
+                self.begin_stage()
             self.provide(step.buffers)
             self.stages[-1].launches.append(step)
             return
@@ -191,6 +195,12 @@ class _Planner:
                 self.new_slot(result)
             if step.learns:
                 self.begin_epoch(set(step.learns))
+
+    def would_hold_too_much(self, launch: Launch) -> bool:
+        """Whether it needs a new tensor while much waits to be released, which only the host can do."""
+        if not any(buffer.pinned is not None and buffer not in self.slots for buffer in launch.buffers):
+            return False
+        return sum(estimate(one.value.bytes) for one in self.scopes[-1].releases) >= _BYTES_WORTH_A_STAGE
 
     def begin_stage(self, loop: nodes.Loop | None = None) -> Stage:
         self.stages.append(Stage(loop=loop, depth=len(self.scopes) - 1))
@@ -255,7 +265,9 @@ class _Planner:
         for buffer in buffers:
             if buffer in self.cells:
                 self.arena.free(self.cells[buffer])
-            elif not (isinstance(buffer.node, nodes.Input) or buffer in self.graph.constants):
+            elif (
+                buffer.node.is_consumed if isinstance(buffer.node, nodes.Input) else buffer not in self.graph.constants
+            ):
                 self.scopes[-1].releases.append(ReleaseValue(buffer))
 
     def finish(self) -> Plan:

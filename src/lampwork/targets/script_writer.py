@@ -11,6 +11,7 @@ from lampwork.runtime.script import (
     Action,
     Allocate,
     Argument,
+    EmptyArgument,
     Failure,
     FrozenBuffer,
     Release,
@@ -104,7 +105,7 @@ class _Writer:
             return TorchCall(action.function, arguments, keywords, results)
         value, slot = action.value, self.plan.slot_of(action.value)
         if isinstance(action, planning.ReleaseValue):
-            return Release(slot)
+            return EmptyArgument(value.node.position) if isinstance(value.node, nodes.Input) else Release(slot)
         return Allocate(slot, value.dtype, *self.layout(value.shape, value.strides))
 
     def result(self, place: int, value: Value, call: nodes.HostCall) -> Result:

@@ -10,8 +10,10 @@ import torch
 from torch import fx
 
 from lampwork.dispatch.backends.eager import compile_eager
+from lampwork.ir.aten_calls import Unlowerable
 from lampwork.runtime.executable import Executable
-from lampwork.support.config import Options
+from lampwork.runtime.gradients import Backward, Builder, StoredGraph
+from lampwork.support.config import Options, resolve
 from lampwork.support.errors import UnsupportedError
 
 if TYPE_CHECKING:
@@ -33,12 +35,27 @@ def compile_graph(graph: fx.GraphModule, example_inputs: Sequence[Any], options:
     if name == "inductor":
         from lampwork.targets.inductor.backend import compile_inductor
 
+        if graph.graph.find_nodes(op="call_function", target=torch.autograd.grad):
+            raise Unlowerable("Inductor takes no call of the backward pass")
         return compile_inductor(graph, example_inputs, options)
     from lampwork.dispatch.backends.native import NativeBackend
 
     if name == "triton":
         options = dataclasses.replace(options, freeze=False)  # its kernels read weights best as they are
     return NativeBackend(options, target=own_target(devices, options)).for_graph(graph, example_inputs)
+
+
+def _retrace(stored: StoredGraph) -> Builder:
+    from lampwork.dispatch.backends.native import NativeBackend
+    from lampwork.frontend.aten.fake_run import devices_of
+    from lampwork.frontend.autodiff.stored_graphs import restored
+
+    options = resolve(backend=stored.backend)
+    with restored(stored) as (graph, inputs):
+        return NativeBackend(options, target=own_target(devices_of(graph), options)).retrace(graph, inputs, stored)
+
+
+Backward.retrace = _retrace
 
 
 def backend_for(devices: Sequence[torch.device], options: Options) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
@@ -13,13 +14,15 @@ from lampwork.dispatch.backends.weights import add_scalings, describe_weights
 from lampwork.frontend.aten import examples
 from lampwork.frontend.aten.fake_run import lift_held_tensors
 from lampwork.frontend.aten.unwrapping import unwrap
-from lampwork.frontend.autodiff.tracing import differentiate, needs_gradients
+from lampwork.frontend.autodiff import stored_graphs
+from lampwork.frontend.autodiff.tape import Differentiated, Tape
+from lampwork.frontend.autodiff.tracing import differentiate, needs_autograd
 from lampwork.ir.aten_calls import Expansion, Unlowerable
 from lampwork.ir.nodes import WeightFormat
 from lampwork.lowering.table import TABLE
 from lampwork.runtime import wrappers
 from lampwork.runtime.executable import UNGUARDED, Executable, Run
-from lampwork.runtime.gradients import Backward, Differentiable, Junction
+from lampwork.runtime.gradients import Backward, Builder, Differentiable, GraphRequest, Junction, StoredGraph
 from lampwork.schedule.passes.freezing import Freezing
 from lampwork.schedule.weight_formats import Choice
 from lampwork.support import logs
@@ -28,11 +31,15 @@ from lampwork.support.counters import counters
 from lampwork.support.errors import UnsupportedError, warn_of_performance
 from lampwork.support.phases import phase
 from lampwork.support.pytorch import subclasses
+from lampwork.support.pytorch.literals import Inexpressible
 from lampwork.targets.base import Built, Target
 from lampwork.targets.cpu.target import CpuTarget
 
 _NOT_FROZEN = "a graph needs gradients, so its weights are neither frozen nor quantized; call it under torch.no_grad()"
-_BACKWARD_VARIES = "its backward pass depends on which results of one operator get gradients"
+_TRACED_DIFFERENTLY = (
+    "this derivative was not in the cache, and the graph now traces differently, as after a change to torch's "
+    "attention backends; compile with cache=False"
+)
 
 
 class NativeBackend:
@@ -62,7 +69,7 @@ class NativeBackend:
                     raise Unlowerable("it returns a tensor subclass whose sizes vary")
                 lifted = unwrapped.graph
                 inputs = [attrgetter(path)(inputs[n]) if path else inputs[n] for n, path in unwrapped.arguments]
-            trains = needs_gradients(lifted, inputs)
+            trains = needs_autograd(lifted, inputs)
             run = self.for_training(lifted, inputs) if trains else self.for_inference(lifted)
         run = wrappers.Unwrapping(run, unwrapped.arguments, unwrapped.outputs) if unwrapped else run
         run = wrappers.holding(run, held, graph.forward) if held else run
@@ -96,36 +103,58 @@ class NativeBackend:
         if self.options.is_frozen:
             warn_of_performance(_NOT_FROZEN)
         traced = differentiate(graph, example_inputs, TABLE, self.for_branch)
-
-        def build_later(present: tuple[int, ...]) -> Run:
-            known = len(self.fallback_ops)
-            run = self.compile_unguarded(traced.backward(present))
-            counters.add("fallback_ops", len(self.fallback_ops) - known)
-            return run
-
         forward, written = self.compile(traced.forward)
-        backward, inputs = Backward(build=build_later), traced.forward.inputs
-        is_complete = all(len(part.roots) == 1 and tuple(part.roots) in traced.derivable for part in traced.parts)
-        for present in traced.derivable:
-            if is_complete and self.options.cache:
-                backward.built[present] = self.compile_unguarded(traced.backward(present))
+        run: Run = (joined := self.join(traced, forward, written, graph.forward))
+        tape, backward = traced.tape, joined.backward
+        for present in tape.derivable:
+            if self.options.cache:
+                backward.built[present] = self.compile_unguarded(self.backward_of(tape, present))
             else:  # when it is first needed is too late to find that it cannot be built
-                self.require_native(Traced(traced.backward(present)).lower(self.target))
+                self.require_native(Traced(self.backward_of(tape, present)).lower(self.target))
+        if tape.parts and self.options.cache:
+            try:
+                name = "native" if isinstance(self.target, CpuTarget) else "triton"
+                backward.graph = stored_graphs.store(graph, example_inputs, traced.forward, name)
+            except Inexpressible as reason:
+                run = wrappers.Unstorable(run, str(reason))
+        return _from_outside(run, graph, traced.forward, written)
+
+    def join(self, traced: Differentiated, forward: Run, written: set[int], eager: Run | None = None) -> Differentiable:
+        tape, inputs = traced.tape, traced.forward.inputs
+        places = {ref: place for place, ref in enumerate(tape.saved)}
         rewritten = {inputs[position].storage for position in traced.rewritten}
-        run: Run = Differentiable(
+        return Differentiable(
             forward,
-            backward,
+            Backward(build=functools.partial(self.build_backward, tape)),
             traced.routes,
-            traced.roots,
-            [Junction(part.roots, part.inputs, part.saved) for part in traced.parts],
+            len(tape.roots),
+            [Junction(part.roots, part.inputs, [places[ref] for ref in part.saved]) for part in tape.parts],
             traced.rewritten,
-            [ref.storage in rewritten for ref in traced.saved],
+            [ref.storage in rewritten for ref in tape.saved],
             list(inputs),
             frozenset(written),
-            graph.forward,
+            eager,
         )
-        run = run if is_complete else wrappers.Unstorable(run, _BACKWARD_VARIES)
-        return _from_outside(run, graph, traced.forward, written)
+
+    def backward_of(self, tape: Tape, present: tuple[int, ...]) -> Expansion:
+        # On a GPU, calls of the host would hold up the launches.
+        return tape.backward(present, is_lean=isinstance(self.target, CpuTarget))
+
+    def build_backward(self, tape: Tape, key: tuple[int, ...] | GraphRequest) -> Run:
+        known = len(self.fallback_ops)
+        if isinstance(key, GraphRequest):
+            traced = tape.differentiated(key)
+            run: Run = self.join(traced, self.compile_unguarded(traced.forward), set())
+        else:
+            run = self.compile_unguarded(self.backward_of(tape, key))
+        counters.add("fallback_ops", len(self.fallback_ops) - known)
+        return run
+
+    def retrace(self, graph: fx.GraphModule, example_inputs: Sequence[Any], stored: StoredGraph) -> Builder:
+        traced = differentiate(graph, example_inputs, TABLE, self.for_branch)
+        if stored_graphs.fingerprint(traced.forward) != stored.fingerprint:
+            raise UnsupportedError(_TRACED_DIFFERENTLY)
+        return functools.partial(self.build_backward, traced.tape)
 
     def compile_unguarded(self, expansion: Expansion) -> Run:
         return wrappers.Conforming.of(self.compile(expansion)[0], expansion, expansion.inputs, ())

@@ -46,6 +46,7 @@ def write_guards(builder: EntryBuilder, traced: Trace) -> None:
             if assumption.aspect == "truth":
                 aspects.keep(assumption)
 
+    aspects.check_tensor_keys()
     aspects.check_addresses()
     guard_methods(builder, traced.code, aspects.function, aspects.tie)
     write_observations(builder, traced.observations)
@@ -85,6 +86,8 @@ class Aspects:
         self._line = ""
         self._tensors: dict[int, int] = {}
         self._addresses: dict[int, int] = {}
+        self._tensor_keys: list[int] = []
+        self._aliases: set[int] = set()
         self._fingerprint = Fingerprints()
         self._dynamos: dict[Path, bool] = {}
 
@@ -110,6 +113,12 @@ class Aspects:
         """Two arguments that were different tensors must not become one, since the code may have asked."""
         if self._tensors:
             self._builder.check("distinct", tuple(self._tensors.values()))
+
+    def check_tensor_keys(self) -> None:
+        """A key that is known to be some other tensor, as those of an optimizer's state are, needs no identity."""
+        for step in self._tensor_keys:
+            if step not in self._aliases:
+                self.identity(step)
 
     def check_addresses(self) -> None:
         """Keys that differed must go on differing, from each other and from any number that came from outside."""
@@ -196,7 +205,8 @@ class Aspects:
             return
         self.length(step)
         for position, key in enumerate(keys):
-            (self.value if is_literal(key) else self.identity)(self._builder.read("key_at", (step,), position))
+            guard = self._tensor_keys.append if isinstance(key, torch.Tensor) else self.identity
+            (self.value if is_literal(key) else guard)(self._builder.read("key_at", (step,), position))
 
     def mapping_keys(self, step: int) -> None:
         self.value(self._builder.read("keys", (step,)))
@@ -229,6 +239,7 @@ class Aspects:
             self._builder.check(operation, (step, self._builder.named(key)), line=self._line)
 
     def alias(self, step: int, other: Path) -> None:
+        self._aliases.add(step)
         self._builder.check("alias", (step, self._builder.follow(other)), line=self._line)
 
     def tensor(self, step: int, shape: tuple[int | None, ...], strides: tuple[int | None, ...]) -> None:

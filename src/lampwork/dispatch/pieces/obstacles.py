@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor, fx
 
 from lampwork.dispatch.pieces.splitting import users_of_target
-from lampwork.frontend.aten.fake_run import TRANSFORMS, example_of, qualified_name, source_line
+from lampwork.frontend.aten.fake_run import example_of, is_transform, qualified_name, source_line
 from lampwork.frontend.aten.recorder import require_plain
 from lampwork.ir.aten_calls import Unlowerable
 from lampwork.support.pytorch import aten
@@ -16,10 +16,10 @@ def nodes_for_torch(graph: fx.GraphModule, obstacle: Unlowerable) -> list[fx.Nod
     calls = [node for node in graph.graph.nodes if node.op.startswith("call_")]
     found = {node for node in calls if not all(map(_is_plain, (node, *node.all_input_nodes)))}
 
-    # A transform is a state of torch's dispatcher, which must not see what is compiled.
-    marks = [
-        n for n, node in enumerate(calls) if TRANSFORMS.search(name := qualified_name(node)) or "tensors_hooks" in name
-    ]
+    # A transform is a state of torch's dispatcher, which must not see what is compiled. A leaf that it is taken
+    # with respect to must be a real one.
+    marks = [n for n, node in enumerate(calls) if is_transform(node) or "tensors_hooks" in qualified_name(node)]
+    marks = sorted(marks + [n for n, node in enumerate(calls) if marks and node.target == "requires_grad_"])
     found.update(calls[marks[0] : marks[-1] + 1] if marks else ())
 
     blamed = obstacle.node

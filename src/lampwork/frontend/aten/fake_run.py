@@ -32,7 +32,7 @@ LEAST_SIZES = "lampwork_least_sizes"
 
 _DEVICE_TYPES = ("cpu", "cuda")
 _FRAME = re.compile(r'File "(?P<file>.*)", line (?P<line>\d+), in .*\n?(?P<text>.*)')
-TRANSFORMS = re.compile(r"torch\.(_C\.)?_functorch\.(?!autograd_function)|forward_ad|torch\.autograd\.grad$")
+_TRANSFORMS = re.compile(r"torch\.(_C\.)?_functorch\.(?!autograd_function)|forward_ad|torch\.autograd\.grad$")
 
 
 def example_of(node: fx.Node) -> Any:
@@ -102,6 +102,8 @@ def symbolic_kernels() -> Iterator[None]:
 
 
 class FakeRun:
+    runs_transforms = False
+
     def __init__(self, graph: fx.GraphModule, rules: Rules, compile_branch: control.Compile) -> None:
         self.rules, self.compile_branch = rules, compile_branch
         self.examples = [example_of(node) for node in graph.graph.find_nodes(op="placeholder")]
@@ -164,6 +166,8 @@ class FakeRun:
                 if node.op == "output":
                     return args[0]
                 try:
+                    if not self.runs_transforms and is_transform(node):
+                        raise Unlowerable(f"it calls {qualified_name(node)}")
                     values[node] = self.call(node, function_of(node), args, dict(keywords))
                 except Unlowerable as obstacle:
                     obstacle.node = node  # the walk of the outermost graph has the last word
@@ -210,10 +214,15 @@ def qualified_name(node: fx.Node) -> str:
     return f"{getattr(node.target, '__module__', '')}.{getattr(node.target, '__name__', node.target)}"
 
 
+def is_transform(node: fx.Node) -> bool:
+    """Whether it is `torch.autograd.grad`, or a step of a transform of `torch.func`."""
+    return node.op == "call_function" and bool(_TRANSFORMS.search(qualified_name(node)))
+
+
 def function_of(node: fx.Node) -> Callable[..., Any]:
     target = node.target
     if node.op == "call_method":
         return lambda receiver, *args, **keywords: getattr(receiver, str(target))(*args, **keywords)
-    if TRANSFORMS.search(name := qualified_name(node)) or not callable(target):
-        raise Unlowerable(f"it calls {name}")
+    if not callable(target):
+        raise Unlowerable(f"it calls {qualified_name(node)}")
     return target

@@ -31,7 +31,7 @@ _QUESTIONS = (
     *(_aten.size, _aten.stride, _aten.numel, _aten.dim, _aten.storage_offset, _aten.is_contiguous, _aten.is_same_size),
     *(_aten.is_strides_like_format, _aten.is_non_overlapping_and_dense, torch.ops.prim.device, torch.ops.prim.layout),
     *(_aten.sym_constrain_range, _aten.sym_constrain_range_for_size, _aten._assert_tensor_metadata),
-    _aten._fused_sdp_choice,
+    *(_aten._fused_sdp_choice, _aten._has_same_storage_numel),
 )
 """Operators whose answer the guards have fixed."""
 

@@ -14,6 +14,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import graphlib
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +27,7 @@ from torch.autograd.graph import GradientEdge, Node
 Edge: TypeAlias = tuple[Node, int]
 """A node, and which of its forward results."""
 
-_ABOVE_ANY_NUMBER = 1 << 62
+_high_numbers = itertools.count(1 << 62)
 
 
 def edge_of(tensor: Tensor) -> Edge:
@@ -81,29 +82,42 @@ def partition(results: Sequence[Edge], ends: Collection[Edge]) -> list[Subgraph]
             elif (other := parts[nearest[edge[0]]]) is not part:
                 part.exits[edge] = other.entries[edge] = None
                 earlier_parts[other].append(part)
-    ordered = list(graphlib.TopologicalSorter(earlier_parts).static_order())
-    _prioritise(ordered)
-    return ordered
+    return list(graphlib.TopologicalSorter(earlier_parts).static_order())
 
 
-def _prioritise(parts: Sequence[Subgraph]) -> None:
-    """Torch's engine runs the ready node with the highest number. With these, it finishes one part at a time."""
-    nodes: list[Any] = [node for part in reversed(parts) for node in sorted(part.nodes, key=_number)]
-    for number, node in enumerate(nodes, _ABOVE_ANY_NUMBER):
-        node._set_sequence_nr(number)
+def reachable(results: Sequence[Edge], ends: Collection[Edge]) -> Subgraph:
+    """All that lies between the two, as one part."""
+    part = Subgraph(list(seen := dict.fromkeys(node for node, _ in results)), dict.fromkeys(results))
+    for node in part.nodes:
+        edges: Any = node.next_functions
+        for edge in edges:
+            if edge in ends:
+                part.exits[edge] = None
+            elif edge[0] is not None and edge[0] not in seen:
+                seen[edge[0]] = None
+                part.nodes.append(edge[0])
+    return part
 
 
-def _number(node: Node) -> int:
-    return node._sequence_nr()
+def _prioritise(part: Subgraph) -> None:
+    """Torch's engine runs the ready node with the highest number. With these, it finishes the part first."""
+    nodes: list[Any] = part.nodes
+    for node in sorted(nodes, key=lambda node: node.metadata.setdefault("first_number", node._sequence_nr())):
+        node._set_sequence_nr(next(_high_numbers))
 
 
 class _Finished(Exception):
     """The engine has reached a node of another part."""
 
 
-def run_backward(part: Subgraph, incoming: dict[Edge, Tensor]) -> list[Tensor | None]:
-    """The gradient at each exit. The engine alone would go on through one exit wherever that leads to another."""
+def run_backward(part: Subgraph, incoming: dict[Edge, Tensor], wanted: Sequence[bool] = ()) -> list[Tensor | None]:
+    """The gradient at each exit. If some are `wanted`, it is found only for those, and has a history.
+
+    The engine alone would go on through one exit wherever that leads to another.
+    """
     outgoing: dict[Edge, Tensor] = {}
+    exits = list(itertools.compress(part.exits, wanted or itertools.repeat(True)))
+    _prioritise(part)
 
     def divert(edges: Sequence[Any], grads: Sequence[Tensor | None], _: Any) -> tuple[Tensor | None, ...]:
         for edge, grad in zip(edges, grads, strict=True):
@@ -120,6 +134,8 @@ def run_backward(part: Subgraph, incoming: dict[Edge, Tensor]) -> list[Tensor | 
                 stack.enter_context(node.register_hook(functools.partial(divert, edges)))
         for node in {node for node, _ in part.exits}.difference(part.nodes):
             stack.enter_context(node.register_prehook(stop))
-        starts, ends = ([GradientEdge(*edge) for edge in edges] for edges in (incoming, part.exits))
-        torch.autograd.grad(starts, ends, list(incoming.values()), retain_graph=True, allow_unused=True)
-    return [outgoing.get(edge) for edge in part.exits]
+        starts, ends = ([GradientEdge(*edge) for edge in edges] for edges in (incoming, exits))
+        if ends:
+            torch.autograd.grad(starts, ends, list(incoming.values()), True, bool(wanted), allow_unused=True)
+    kept = {edge: outgoing.get(edge) for edge in exits}
+    return list(map(kept.get, part.exits))

@@ -26,6 +26,7 @@ _PATIENCE_WHEN_ASKED = 10
 # Dynamo's name for an argument of a whole call, or for a variable of a frame; then what is reached from it.
 _SOURCE = re.compile(r"L\[(?:'args'\]\[(?P<position>\d+)|(?:'kwargs'\]\[)?'(?P<name>\w+)')\](?P<rest>.*)")
 _ARGUMENTS = ("L['args']", "L['kwargs']")
+_LEARNING_RATE = re.compile(r"param_groups\[\d+\]\['lr'\]$")
 _INNER_INDEX = re.compile(r"\[\d+\](?=.)")
 
 
@@ -97,6 +98,8 @@ class SizeHistory:
 
     def first_record(self, source: str) -> pgo.FrameStateSizeEntry:
         match = _SOURCE.fullmatch(source)
+        if _LEARNING_RATE.search(source):
+            return pgo.FrameStateSizeEntry(pgo.auto_dynamic)
         if self.dynamic is True:
             # Numbers that are passed in are dynamic too. An attribute such as `eps` is not, until it changes.
             passed = match is not None and not match["rest"]

@@ -94,6 +94,7 @@ class Undo(NamedTuple):
     overwritten: tuple[int, ...] = ()
     draws: bool = False
     written: tuple[int, ...] = ()
+    only_after_checks: bool = False
 
 
 class Untraceable(Exception):

@@ -25,11 +25,14 @@ from lampwork.frontend.dynamo.break_path import BreakPath
 from lampwork.frontend.dynamo.dynamic_sizes import SizeHistory
 from lampwork.frontend.dynamo.fixes import ones
 from lampwork.frontend.dynamo.fixes.autograd import eagers_autograd
+from lampwork.frontend.dynamo.fixes.backward_calls import backward_in_the_graph
+from lampwork.frontend.dynamo.fixes.checkpoints import eagers_checkpoints
 from lampwork.frontend.dynamo.fixes.effects import UNDO, Effects, noting_effects
 from lampwork.frontend.dynamo.fixes.hooks import around, state_of
 from lampwork.frontend.dynamo.fixes.idle_comparisons import skipping_idle_comparisons
 from lampwork.frontend.dynamo.fixes.numpy_calls import numpys_semantics
 from lampwork.frontend.dynamo.fixes.operators import guarding_operators
+from lampwork.frontend.dynamo.fixes.optimizers import optimizers_as_plain_objects
 from lampwork.frontend.dynamo.fixes.reads import guarding_reads
 from lampwork.frontend.dynamo.fixes.results import taking_plain_integers
 from lampwork.frontend.dynamo.fixes.semantics import pythons_semantics
@@ -103,6 +106,9 @@ def fixes(*, is_restartable: bool) -> Iterator[None]:
         faithful_sets(),
         one_record_of_effects(),
         eagers_autograd(),
+        eagers_checkpoints(),
+        backward_in_the_graph(),
+        optimizers_as_plain_objects(),
         noting_effects(is_restartable=is_restartable),
     ):
         yield

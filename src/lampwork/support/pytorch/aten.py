@@ -170,6 +170,11 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def let_go(tensor: Tensor) -> None:
+    """Empties an alias. Unlike `set_`, this does not count as a write to the tensors that share its memory."""
+    tensor.data = tensor.new_empty(0)
+
+
 def without_ownership(storage: torch.UntypedStorage) -> torch.UntypedStorage:
     """The same memory, which the allocator may give to another once `storage` is gone."""
     found: Any = torch._C._construct_storage_from_data_pointer(storage.data_ptr(), storage.device, storage.nbytes())

@@ -86,6 +86,8 @@ class Effects(TorchDispatchMode):
         self.written: set[int] = set()
         self.overwritten: dict[int, bool] = {}
         """The storages that were written after they were read, and whether any such write was to all of a tensor."""
+        self.overwritten_early: set[int] = set()
+        """Those of them that were written before the last operator that may fail, or by it."""
         self.draws: set[torch.device] = set()
         self.may_fail = self.is_observed = self.communicates = False
         self.may_raise = False
@@ -142,6 +144,9 @@ class Effects(TorchDispatchMode):
             isinstance(x, Tensor) and aten.has_memory(x) and aten.memory_of(x) in self.overwritten for x in held
         )
         needed = [n for n, memory in memories.items() if memory in self.overwritten]
+        # An optimizer's writes follow all the checks, and copying the weights at each step would take longer than they.
+        spares_late = self.may_fail and bool(graph.graph.find_nodes(op="call_function", target=torch.autograd.grad))
+        needed = [n for n in needed if not spares_late or memories[n] in self.overwritten_early]
 
         def is_worth_copying(n: int) -> bool:
             is_small = statically_known_true(arguments[n].numel() * arguments[n].itemsize <= _SMALL_BYTES)
@@ -151,7 +156,7 @@ class Effects(TorchDispatchMode):
         if self.communicates or loses_held or not draws_are_kept or not all(map(is_worth_copying, needed)):
             return Undo(is_possible=False)
         written = tuple(n for n, memory in memories.items() if memory in self.written)
-        return Undo(True, tuple(needed), bool(self.draws), written)
+        return Undo(True, tuple(needed), bool(self.draws), written, spares_late)
 
 
 @contextlib.contextmanager
@@ -185,7 +190,7 @@ def _run_node(is_restartable: bool, original: Callable[..., Any], tracer: Any, n
     if may_raise and node.target is operator.getitem and isinstance(args[0], Tensor):
         node.op, node.target = "call_method", "__getitem__"  # Dynamo drops a `getitem` whose result is not used
     if may_raise or takes_size_from_data or python_numbers.range_condition(node.target, args, result) is not True:
-        effects.may_fail = True
+        effects.may_fail, effects.overwritten_early = True, set(effects.overwritten)
         effects.is_observed = effects.is_observed or _has_handler(tx) or bool(changed_objects(tx.output))
     elif effects.writes == writes:
         node.meta[HAS_EFFECTS] = False

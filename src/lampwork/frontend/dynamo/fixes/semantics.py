@@ -30,6 +30,7 @@ from lampwork.frontend.dynamo.fixes.hooks import (
     state_of,
 )
 from lampwork.frontend.dynamo.fixes.lazy_hooks import install_hooks_first
+from lampwork.frontend.dynamo.fixes.optimizers import substitute_for_step
 from lampwork.frontend.dynamo.fixes.reads import Reads, has_own_method
 from lampwork.frontend.dynamo.fixes.substitutes import SUBSTITUTES
 from lampwork.frontend.dynamo.observations import is_code, is_constant
@@ -192,7 +193,7 @@ def _inline(original: Callable[..., Any], tx: Any, callee: Any, args: Any, keywo
     if code.co_filename == random.Random.shuffle.__code__.co_filename:
         break_graph(_RANDOM)
     install_hooks_first(tx, code, args)
-    stand_in = SUBSTITUTES.get(code) or substitute_in_a_step(callee, args)
+    stand_in = SUBSTITUTES.get(code) or substitute_in_a_step(callee, args) or substitute_for_step(callee, args)
     if stand_in and tx.f_code is not stand_in.__code__:
         return original(tx, variables.UserFunctionVariable(stand_in), args, keywords, **options)  # type: ignore[arg-type]
     return NotImplemented

@@ -165,12 +165,6 @@ def test_retained_graph_runs_backward_twice():
     torch.testing.assert_close(x.grad, 4 * (x * 2).exp() * (x * 2).exp().cos())
 
 
-def test_second_derivative_is_refused():
-    x = torch.randn(9, requires_grad=True)
-    with pytest.raises(lw.UnsupportedError, match="second derivative"):
-        torch.autograd.grad(lw.compile(lambda x: x.sin().sum())(x), x, create_graph=True)
-
-
 def test_write_by_a_program_spoils_a_saved_tensor():
     x, weight = torch.randn(5), torch.randn(5, requires_grad=True)
     y = (x * weight).sum()
