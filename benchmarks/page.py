@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from benchmarks.output import RESULTS, heading
+from benchmarks.workloads import TRAINING
 
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
@@ -19,7 +20,8 @@ RUNS = {
     "inference": f"compare --engines inductor,{PEERS},lampwork",
     "untuned": f"compare --engines {PEERS},lampwork --skip-cold --workloads {UNTUNED}",
     "libraries": f"compare --engines {PEERS},lampwork --skip-cold --rounds 2 --workloads lstm,lstm-16,experts,speech",
-    "training": "compare --engines inductor,lampwork --workloads bert-train,resnet-train --rounds 2",
+    "training": f"compare --engines inductor,lampwork --rounds 2 --workloads {','.join(TRAINING)}",
+    "fine_tune": "fine_tune",
     "other_starts": f"compare --engines inductor,lampwork --rounds 1 --workloads {UNTUNED}",
     "breaks": "compare --engines inductor,lampwork --rounds 1 --workloads bert-break",
     "starts": "starts",

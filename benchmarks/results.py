@@ -74,7 +74,7 @@ class Comparison:
                 for name, (engines, figure) in self._timings().items()
             },
             "failures": self.failures(),
-            "tables": {**self._timing_tables(), "growth": self._growth_table()},
+            "tables": {**self._timing_tables(), "growth": self._growth_table(), "step": self._step_table()},
         }
 
     def as_markdown(self) -> str:
@@ -134,6 +134,14 @@ class Comparison:
             for name, row in self.results.items()
         ]
         return markdown_table(["MB", "Weights", *(ENGINES[engine].title for engine in self.engines)], rows)
+
+    def _step_table(self) -> str:
+        rows = []
+        for name, row in self.results.items():
+            peaks = {engine: (result.warm or {}).get("step_peak_bytes") for engine, result in row.items()}
+            share = peaks[SUBJECT] / peaks[REFERENCE] if peaks.get(SUBJECT) and peaks[REFERENCE] else None
+            rows.append([name, *map(_megabytes, peaks.values()), _number(share)])
+        return markdown_table(["MB", *(ENGINES[engine].title for engine in self.engines), "Of eager's"], rows)
 
     def _timing_table(self, engines: list[str], figure: Figure, show: Callable[[Result], str] | None = None) -> str:
         columns = {"Workload": [*self.workloads, "Geometric mean"]}

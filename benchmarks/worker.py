@@ -17,7 +17,7 @@ from benchmarks.engines import ENGINES, REFERENCE
 
 _NO_TELEMETRY = {"HF_HUB_DISABLE_TELEMETRY": "1", "ORT_DISABLE_TELEMETRY": "1", "CI": "true"}  # the last is OpenVINO's
 _AVX2_ONLY = {"ATEN_CPU_CAPABILITY": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
-_CHECKED_CALLS, _CALIBRATING_CALLS = 4, 32
+_CHECKED_CALLS, _CALIBRATING_CALLS, _GRADIENT_STRIDE = 4, 32, 101
 
 
 class WorkerError(Exception):
@@ -107,8 +107,16 @@ class Trial:
             "output_bytes": output.nbytes,
             "growth_bytes": growth,
             "call_peak_bytes": measure.peak_bytes(self._call),
+            "step_peak_bytes": self._step_peak(before["anonymous"]) if self.trains else None,
             **self.engine.describe(self.runner),
         }
+
+    def _step_peak(self, at_first: int) -> int | None:
+        """The most that a step holds beside the weights, with all that the engine keeps between steps."""
+        self.model.zero_grad()
+        kept = measure.resident_bytes()["anonymous"] - at_first
+        rise = measure.peak_bytes(self._call)
+        return rise and kept + rise
 
     def round(self) -> dict[str, float]:
         return {"ms": measure.median_ms(self._call), "relative_error": self._error([self._checked(self._call())])}
@@ -119,12 +127,15 @@ class Trial:
         )
 
     def _checked(self, output: torch.Tensor) -> torch.Tensor:
-        """For a training step, the loss and the last layer's gradient.
+        """For a training step, the loss and a sample of every gradient; or with ReLUs, of the last layer's.
 
         Deeper down, rounding flips some ReLUs, and in ResNet-50 eager's own gradient is then 2% off float64's.
         """
-        last_layer = list(self.model.parameters())[-2:]
-        return torch.cat([output[None], *(weight.grad.flatten() for weight in last_layer)]) if self.trains else output
+        if not self.trains:
+            return output
+        grads = [weight.grad.flatten() for weight in self.model.parameters() if weight.grad is not None]
+        has_kinks = any(isinstance(module, torch.nn.ReLU) for module in self.model.modules())
+        return torch.cat([output[None], *(grads[-2:] if has_kinks else (grad[::_GRADIENT_STRIDE] for grad in grads))])
 
     def _results(self, first: torch.Tensor) -> list[torch.Tensor]:
         return [self._checked(first), *(self.runner(*inputs) for inputs in self.more)]

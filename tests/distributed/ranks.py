@@ -104,6 +104,16 @@ class Wide(nn.Module):
 
 
 @case
+def data_parallel_accumulates_between_reductions():
+    models = [DistributedDataParallel(wrap(Wide())) for wrap in (lw.compile, lambda model: model)]
+    for model in models:
+        with model.no_sync():
+            model(own(8, 512)).sum().backward()
+        model(own(8, 512) * 2).sum().backward()
+    assert_close(*([weight.grad for weight in one.parameters()] for one in models), rtol=1e-4, atol=1e-4)
+
+
+@case
 def torch_compile_cuts_the_graph_at_buckets():
     x, eager = own(8, 512), DistributedDataParallel(Wide())
     fast = torch.compile(DistributedDataParallel(Wide(), bucket_cap_mb=1), backend="lampwork", options={"strict": True})

@@ -19,6 +19,7 @@ from lampwork.targets.cpu.target import CpuTarget
 from lampwork.targets.listing import Listing
 from tests import diffusion, libraries
 from tests.generation import models as generation_models
+from tests.training import checks
 
 pytestmark = pytest.mark.usefixtures("own_folder")
 
@@ -89,10 +90,17 @@ def for_caching(monkeypatch):
     yield {"model": nn.GELU()}
 
 
-def for_semantics(monkeypatch):
-    model = nn.Bilinear(4, 4, 1)
-    yield {"model": model, "x": torch.randn(4), "y": torch.randn(4), "optimiser": torch.optim.SGD(model.parameters())}
-    assert model.weight.grad is not None
+def for_training(monkeypatch):
+    from accelerate.state import AcceleratorState
+
+    checks.llama().save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(96, (4, 8))]
+    try:
+        names = yield {"rows": rows}
+    finally:
+        AcceleratorState._reset_state(reset_partial_state=True)
+    for report in map(lw.explain, (names["step"], names["loss_of"], names["prepared"], names["task"].network)):
+        assert (report.kernels > 0, report.fallback_ops, report.graph_breaks) == (True, [], [])
 
 
 def for_recipes(monkeypatch):

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import SGD, Adam, AdamW
 
 import lampwork as lw
-from tests.training.checks import close, on_our_kernels
+from tests.training.checks import close, llama, on_our_kernels
 
 OPTIMIZERS = {
     "SGD": functools.partial(SGD, lr=0.1),
@@ -127,3 +127,26 @@ def test_the_loss_of_a_step_cannot_be_used_again():
     close(weight.grad, 2 * weight.cos())
     with pytest.raises(RuntimeError, match="a second time"):
         step(False).backward()
+
+
+@pytest.mark.parametrize("is_mixed", [False, True], ids=["float32", "bfloat16"])
+def test_transformers_trainer_follows_eager(is_mixed, tmp_path):
+    import transformers
+    from accelerate.state import AcceleratorState
+
+    rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(96, (12, 8))]
+    settings = {"max_steps": 3, "per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "logging_steps": 1}
+
+    def losses(compile):
+        torch.manual_seed(0)
+        arguments = transformers.TrainingArguments(
+            tmp_path, use_cpu=True, bf16=is_mixed, learning_rate=0.01, **settings
+        )
+        (trainer := transformers.Trainer(compile(llama()), arguments, train_dataset=rows)).train()
+        AcceleratorState._reset_state(reset_partial_state=True)
+        return [entry["loss"] for entry in trainer.state.log_history[:-1]]
+
+    with lw.counters.expect(graphs=1):
+        assert losses(lw.compile(strict=True)) == pytest.approx(
+            losses(lambda model: model), rel=1e-2 if is_mixed else 1e-4
+        )

@@ -14,11 +14,14 @@ from torch import Tensor
 from lampwork.ir.nodes import SymbolSource
 from lampwork.ir.sizes import Atom, evaluate
 from lampwork.runtime import library, script
+from lampwork.runtime.blocks import prefer_huge_pages_at
 from lampwork.support.errors import FakeKernelError
 from lampwork.support.pytorch import aten
 from lampwork.support.trees import leaves
 
 _data_ptr = Tensor.data_ptr
+_ALWAYS_MAPPED = 32 << 20
+"""From this size on, glibc maps each allocation afresh."""
 
 
 class Frame:
@@ -42,6 +45,8 @@ class Frame:
     def allocate(self, slot: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: torch.dtype) -> None:
         self.tensors[slot] = tensor = aten.allocate_quickly(shape, strides, dtype)
         self.slots[slot] = _data_ptr(tensor)
+        if tensor.nbytes >= _ALWAYS_MAPPED:
+            prefer_huge_pages_at(_data_ptr(tensor), tensor.nbytes)
 
     def hold(self, slot: int, tensor: Tensor) -> None:
         self.tensors[slot] = tensor

@@ -1,4 +1,4 @@
-"""Memory for what a frozen program keeps."""
+"""Large blocks of memory, such as what a frozen program keeps."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ import mmap
 from collections.abc import Iterable
 
 _ALIGNMENT = 64
+_libc = ctypes.PyDLL(None)
 
 
 def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
@@ -22,6 +23,13 @@ def lay_out(sizes: Iterable[int]) -> tuple[list[int], int]:
 def prefer_huge_pages(memory: mmap.mmap) -> None:
     with contextlib.suppress(AttributeError, OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
+
+
+def prefer_huge_pages_at(address: int, size: int) -> None:
+    """For a new tensor that has a mapping of its own, where each small page would cost a fault."""
+    if hasattr(mmap, "MADV_HUGEPAGE"):
+        start = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
+        _libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), mmap.MADV_HUGEPAGE)
 
 
 class Block:

@@ -35,6 +35,15 @@ static void temper(const uint32_t *words, uint32_t *tempered) {
     }
 }
 
+#define ODD_LANE(i) (LW_EVEN_LANE(i) + 1)
+
+LW_INLINE lw_vi are_below(const uint32_t *pairs, uint64_t limit) {
+    const lw_vu first = load(pairs), second = load(pairs + LW_LANES);
+    const lw_vu high = LW_SHUFFLE(first, second, LW_EVEN_LANE) & ((1u << (FRACTION_BITS - 32)) - 1);
+    const lw_vu low = LW_SHUFFLE(first, second, ODD_LANE);
+    return (lw_vi)((high < (uint32_t)(limit >> 32)) | ((high == (uint32_t)(limit >> 32)) & (low < (uint32_t)limit)));
+}
+
 /* Each draw takes two words, and is true if their low 53 bits are less than the limit. */
 LW_EXPORT void lw_bernoulli(generator *state, uint8_t *mask, int64_t count, uint64_t limit) {
     uint32_t words[2 * WORDS], space[1 + WORDS], *tempered = space + 1;
@@ -49,6 +58,8 @@ LW_EXPORT void lw_bernoulli(generator *state, uint8_t *mask, int64_t count, uint
             temper(words, tempered);
             next -= WORDS;
         }
+        for (; done + LW_LANES <= count && next + 2 * LW_LANES <= WORDS; done += LW_LANES, next += 2 * LW_LANES)
+            lw_store_bool(mask + done, are_below(tempered + next, limit), LW_LANES);
         for (; done < count && next + 2 <= WORDS; done++, next += 2) {
             uint64_t bits = (uint64_t)tempered[next] << 32 | tempered[next + 1];
             mask[done] = (bits & ((UINT64_C(1) << FRACTION_BITS) - 1)) < limit;

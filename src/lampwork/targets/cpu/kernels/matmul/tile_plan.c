@@ -5,7 +5,7 @@ enum {
     GROUP_ROWS = 48,             /* whole strips of either register tile, and whole vectors */
     MOST_JOINED_GROUPS = 6,      /* a transposed vector of their columns must fit in LW_SPARE_FLOATS */
     STREAMED_BYTES = 512 << 10,  /* a group of dot products reads about this much */
-    MOST_GROUP_DEPTH = 1024,     /* where a whole group of the left factor is copied */
+    MOST_GROUP_DEPTH = 512,      /* where a whole group of the left factor is copied */
     SHALLOW_DEPTH = 128,
     FEW_ROWS = 128,
     ROWS_TO_REPAY_PACKING = 192,
@@ -38,13 +38,16 @@ static int64_t room_for_a_block(const lw_product *p) { return p->panels.data ? P
 
 /* Leftover columns are dot products, which need a left factor that is contiguous along the depth. */
 static int64_t choose_leftovers(const lw_product *p, lw_matrix left) {
-    const bool can_be_dots = !p->panels.data && p->depth >= LEAST_LEFTOVER_DEPTH && (!left.data || left.column_stride == 1);
+    const bool can_be_dots =
+        !p->panels.data && p->depth >= LEAST_LEFTOVER_DEPTH && (!left.data || left.column_stride == 1);
     return can_be_dots && p->columns % LW_LANES <= MOST_LEFTOVERS ? p->columns % LW_LANES : 0;
 }
 
 /* A block has the whole depth if that leaves it wide enough. One that must repay a copy of the left has to be wider. */
 static int64_t most_vectors_in_a_block(const lw_product *p, lw_matrix left, int64_t vectors) {
     const int64_t enough = choose_feed(left, vectors) >= COPIED_STRIPS ? MOST_COLUMNS / 2 / LW_LANES : LEAST_VECTORS;
+    if (choose_feed(left, vectors) == COPIED_GROUPS && lw_parts(p->depth, MOST_GROUP_DEPTH) == 2)
+        return MOST_COLUMNS / LW_LANES;
     int64_t fitting = lw_lesser(room_for_a_block(p) / lw_greater(p->depth, 1), MOST_COLUMNS) / LW_LANES;
     if (fitting < lw_lesser(vectors, enough)) return MOST_COLUMNS / LW_LANES;
     while (fitting < vectors && fitting % lw_strip_vectors(fitting * LW_LANES)) fitting--;
@@ -75,7 +78,7 @@ static int64_t deepest_cut(const lw_product *p, feed feed, int64_t width) {
     /* Only a shallow block of a factor that is contiguous across the depth can be prefetched whole. */
     const bool right_dominates = p->rows <= FEW_ROWS && p->depth * p->columns > PACKED_FLOATS;
     if (right_dominates && p->right(p, 0).column_stride == 1) return SHALLOW_DEPTH;
-    if (feed == COPIED_GROUPS && p->depth > MOST_GROUP_DEPTH) return SHALLOW_DEPTH;
+    if (feed == COPIED_GROUPS) return p->depth > 2 * MOST_GROUP_DEPTH ? SHALLOW_DEPTH : MOST_GROUP_DEPTH;
     if (p->depth * width <= room_for_a_block(p)) return MOST_DEPTH;
     return lw_lesser(MOST_DEPTH, room_for_a_block(p) * 3 / 4 / width / LW_LANES * LW_LANES);
 }
@@ -98,7 +101,8 @@ static int64_t tallest_row_blocks(const lw_product *p, const plan *plan, int64_t
 static int64_t choose_shared_floats(const lw_product *p, const plan *plan, int64_t width, int threads) {
     const int64_t blocks = p->batches * plan->column_blocks, sums = p->rows * (width + LW_LANES) + LW_LANES;
     if (plan->depth_blocks == 1 || blocks < threads || blocks * sums * sizeof(float) > LW_SHARED_BYTES) return 0;
-    if (tallest_row_blocks(p, plan, width) == 1 && (threads == 1 || blocks >= TALL_TASKS_PER_THREAD * threads)) return 0;
+    if (tallest_row_blocks(p, plan, width) == 1 && (threads == 1 || blocks >= TALL_TASKS_PER_THREAD * threads))
+        return 0;
     const int64_t work_of_a_cut = p->batches * p->rows * p->columns * (p->depth / plan->depth_blocks);
     return work_of_a_cut >= LEAST_WORK_OF_A_CUT * threads ? sums : 0;
 }
@@ -112,7 +116,8 @@ static int64_t choose_row_blocks(const lw_product *p, const plan *plan, int64_t 
     }
     if (threads == 1) return 1;
     const int64_t groups = lw_parts(p->rows, plan->group_rows);
-    const int64_t by_groups = plan->group_rows > GROUP_ROWS && p->rows > GROUP_ROWS ? lw_round_up(groups, threads) : groups;
+    const int64_t by_groups =
+        plan->group_rows > GROUP_ROWS && p->rows > GROUP_ROWS ? lw_round_up(groups, threads) : groups;
     const int64_t by_work = p->rows * width * (p->depth / plan->depth_blocks) / LEAST_TASK_WORK;
     return lw_lesser(lw_parts(TASKS_PER_THREAD * threads, blocks), lw_lesser(by_groups, by_work));
 }
