@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import transformers
@@ -84,6 +85,21 @@ def small_swin() -> Workload:
     return vision(transformers.SwinModel(transformers.SwinConfig(depths=[2, 2, 2, 2])), 1, 224, 224)
 
 
+def of_type(kind: str, head: str = "AutoModel", **sizes: Any) -> transformers.PreTrainedModel:
+    """With random weights."""
+    return getattr(transformers, head).from_config(transformers.AutoConfig.for_model(kind, **sizes))
+
+
+def small_text_model(model: transformers.PreTrainedModel, batch: int, length: int, **constants: Any) -> Workload:
+    return FirstOutput(model, "input_ids", "attention_mask", **constants), padded_tokens(batch, length, pad_id=0)
+
+
+def vocoder() -> Workload:
+    """Transposed and dilated convolutions. With its default weights, only the biases would show."""
+    config = transformers.SpeechT5HifiGanConfig(upsample_initial_channel=256, initializer_range=0.04)
+    return transformers.SpeechT5HifiGan(config).eval(), (torch.randn(1, 37, config.model_in_dim),)
+
+
 def lstm(batch: int) -> Workload:
     model = torch.nn.LSTM(256, 512, num_layers=2, bidirectional=True, batch_first=True)
     return FirstOutput(model, "input"), (torch.randn(batch, 100, 256),)
@@ -99,6 +115,18 @@ def speech() -> Workload:
     model = Transcriber()
     return model, (0.1 * torch.randn(1, model.samples),)
 
+
+_SMALL = {
+    "hidden_size": 384,
+    "num_hidden_layers": 6,
+    "num_attention_heads": 6,
+    "intermediate_size": 1536,
+    "vocab_size": 30000,
+}
+_RELATIVE = {"relative_attention": True, "pos_att_type": ["p2c", "c2p"], "position_buckets": 64, "share_att_key": True}
+_TINY_VIT = {"hidden_size": 192, "num_attention_heads": 3, "intermediate_size": 768}
+_RESNET_18 = {"layer_type": "basic", "depths": [2, 2, 2, 2], "hidden_sizes": [64, 128, 256, 512]}
+_NARROW_GROUPS = {"depths": [1, 3, 6, 6], "hidden_sizes": [48, 104, 208, 440], "groups_width": 8}
 
 MODELS: dict[str, Callable[[], Workload]] = {
     "distilbert": lambda: text_encoder("distilbert/distilbert-base-uncased", 3, 37),
@@ -118,6 +146,25 @@ MODELS: dict[str, Callable[[], Workload]] = {
     "efficientnet": small_efficientnet,
     "segformer": lambda: vision(transformers.SegformerModel(transformers.SegformerConfig()), 1, 288, 224),
     "swin": small_swin,
+    "mobilenetv3-16": lambda: (MobileNetV3(), (torch.randn(16, 3, 128, 128),)),
+    "minilm-16": lambda: text_encoder("sentence-transformers/all-MiniLM-L6-v2", 16, 48),
+    "resnet18-16": lambda: with_batch_norms(of_type("resnet", **_RESNET_18), 16, 96, 96),
+    "regnet": lambda: with_batch_norms(of_type("regnet", **_NARROW_GROUPS), 1, 224, 224),
+    "mobilevit": lambda: with_batch_norms(of_type("mobilevit"), 1, 256, 256),
+    "levit": lambda: with_batch_norms(of_type("levit"), 2, 224, 224),
+    "poolformer": lambda: vision(of_type("poolformer", layer_scale_init_value=0.1), 1, 224, 224),
+    "deeplab": lambda: with_batch_norms(
+        of_type("mobilenet_v2", "AutoModelForSemanticSegmentation", output_stride=8), 1, 257, 257
+    ),
+    "yolos": lambda: vision(
+        of_type("yolos", "AutoModelForObjectDetection", **_TINY_VIT, image_size=[256, 320]), 1, 256, 320
+    ),
+    "deberta": lambda: small_text_model(of_type("deberta-v2", **_SMALL, **_RELATIVE), 3, 71),
+    "albert": lambda: small_text_model(of_type("albert", **_SMALL), 16, 21),
+    "qwen": lambda: small_text_model(
+        of_type("qwen3", **_SMALL, num_key_value_heads=2, head_dim=32), 5, 13, use_cache=False
+    ),
+    "vocoder": vocoder,
     "lstm": lambda: lstm(1),
     "lstm-16": lambda: lstm(16),
     "experts": mixture_of_experts,

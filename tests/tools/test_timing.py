@@ -61,3 +61,13 @@ def test_a_kernel_in_a_loop_counts_for_each_step():
     assert [(one.launches, one.operations) for one in kernels if one.shape == (1, 1, 64, 64)] == [
         (11, 11 * 2 * 64 * 64)
     ]
+
+
+def test_a_larger_team_is_simulated():
+    layer, x = torch.nn.Linear(512, 2048).requires_grad_(False), torch.randn(256, 512)
+    compiled, results = lw.compile(layer), []
+    few, many = (lw.time_kernels(lambda: results.append(compiled(x)), repeats=1, threads=n) for n in (1, 16))
+    torch.testing.assert_close(results, [layer(x)] * 4, rtol=1e-4, atol=1e-4)
+    assert max(few.kernels[0].tasks, 15) < many.kernels[0].tasks
+    assert few.busy_share == pytest.approx(1)
+    assert "16 simulated threads" in str(many)

@@ -115,6 +115,21 @@ def test_a_gradient_goes_on_past_an_argument_with_a_history():
     close(run(lw.compile), run(lambda function: function))
 
 
+@pytest.mark.parametrize("route", ["backward", "grad"])
+def test_every_one_of_several_equal_blocks_gets_its_gradients(route):
+    model, ids = llama(), torch.randint(96, (2, 8))
+
+    def gradients():
+        model.zero_grad()
+        loss, weights = model(ids, labels=ids).loss, list(model.parameters())
+        if route == "grad":
+            return torch.autograd.grad(loss, weights, allow_unused=True)
+        loss.backward()
+        return [weight.grad for weight in weights]
+
+    close(lw.compile(gradients, strict=True)(), gradients())
+
+
 def test_the_loss_of_a_step_cannot_be_used_again():
     weight = torch.ones(3, requires_grad=True)
 

@@ -61,7 +61,7 @@ def _compiler(options: Options) -> Iterator[Diagnostic]:
             [_PROBE], runnable_instruction_sets()[0].flags, dataclasses.replace(options, cache=False)
         )
     except lw.ToolchainError as error:
-        remedy = "Install gcc 12 or clang 14 or later, with the C library's headers, or name one in LAMPWORK_CC"
+        remedy = "Run pip install 'lampwork[cc]'; or install gcc 12 or clang 14 or later, with the C library's headers"
         yield Diagnostic("C compiler", "failed", str(error).partition("\n")[0].partition(". ")[0], remedy)
     else:
         yield Diagnostic("C compiler", "ok", command)

@@ -33,7 +33,7 @@ def timing(log: CompileLog) -> Iterator[list[TimedRun]]:
     with stopwatch() as runs:
         yield runs
     seconds = time.perf_counter() - start - (sum(log.seconds.values()) - compiling)
-    log.share = min(sum(taken for run in runs for _, taken, _ in run.launches) / 1e9 / max(seconds, 1e-9), 1.0)
+    log.share = min(sum(one.nanoseconds for run in runs for one in run.launches) / 1e9 / max(seconds, 1e-9), 1.0)
 
 
 @contextlib.contextmanager
@@ -92,4 +92,4 @@ def _is_in(frame: Frame, function: Any) -> bool:
 
 def _operations(run: TimedRun) -> int:
     values: Any = {symbol: run.slots[slot] for symbol, slot in run.workload.symbols}
-    return sum(evaluate(run.workload.jobs[job].operations, values) * repeats for job, _, repeats in run.launches)
+    return sum(evaluate(run.workload.jobs[one.job].operations, values) * one.repeats for one in run.launches)

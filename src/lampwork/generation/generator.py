@@ -26,8 +26,8 @@ from lampwork.packaging.loaded import Session
 from lampwork.packaging.opened import Opened
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int] | np.ndarray[Any, Any]
-Retarget: TypeAlias = Callable[[Sequence[str] | None], tuple[list[str], dict[str, bytes]]]
-"""Builds the libraries for some instruction sets. Returns their names, and the members."""
+Retarget: TypeAlias = Callable[[Sequence[str] | None], tuple[dict[str, Any], dict[str, bytes]]]
+"""Builds the libraries for some instruction sets. Returns what the manifest says of them, and the members."""
 
 
 class Generator:
@@ -110,8 +110,8 @@ class Generator:
         manifest, members, weights, _ = self._opened.contents
         manifest = {key: value for key, value in manifest.items() if key != "checksum"}
         if self._retarget:
-            names, libraries = self._retarget(targets)
-            manifest["targets"] = names
+            described, libraries = self._retarget(targets)
+            manifest |= described
             members = {
                 name: one for name, one in members.items() if not name.startswith(("libraries/", "source/"))
             } | libraries

@@ -29,6 +29,7 @@ from lampwork.support.errors import PackageError
 from lampwork.support.phases import phase
 from lampwork.targets.cpu.instruction_sets import (
     InstructionSet,
+    architecture,
     choose_instruction_set,
     instruction_sets_to_build,
 )
@@ -55,13 +56,13 @@ def export(
     args, kwargs: an example call. An `ExportedProgram` needs none.
     dynamic_shapes: which sizes may vary, as for `torch.export.export`.
     op_libraries: shared libraries of custom operators, to go in the package. They bind it to this version of torch.
-    targets: the instruction sets to build for. By default `cpu_target` if that is set, or else all; but Inductor
-        builds for one, by default this CPU's best.
+    targets: the instruction sets to build for. By default `cpu_target` if that is set, or else all of this
+        architecture's; but Inductor builds for one, by default this CPU's best.
     calibration, keep_float: as for `quantize`, with the option of that name.
     """
     destination, resolved = container.checked_path(path), config.resolve(**options)
     chosen, examples = (
-        instruction_sets_to_build(targets, resolved.cpu_target),
+        instruction_sets_to_build(targets, resolved.cpu_target, resolved.glibc),
         _examples(model, args, kwargs or {}, dynamic_shapes),
     )
     _check_request(destination, resolved)
@@ -84,6 +85,8 @@ def export(
             payload.members |= build_libraries(sources, chosen, resolved)
         elif isinstance(model, Mapping):
             raise PackageError("only the native backend, on the CPU, can package several functions")
+        elif resolved.glibc or chosen[0].architecture != architecture():
+            raise PackageError("only the native backend can build for another architecture or glibc")
         elif backends == {"triton"}:
             payload = triton_payload(*functions[ONLY_FUNCTION], resolved)
         else:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import platform
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from lampwork.packaging.container import ONLY_FUNCTION
 from lampwork.packaging.interface import Function, FunctionPayload, Payload, describe_port
 from lampwork.packaging.tracing import weight_name
 from lampwork.support.version import VERSION
-from lampwork.targets.cpu.instruction_sets import InstructionSet
+from lampwork.targets.cpu.instruction_sets import InstructionSet, platform_of
 
 
 def write_manifest(
@@ -38,8 +37,7 @@ def write_manifest(
     names = (pair for flat, _ in functions.values() for pair in flat.names.items())
     return (described[ONLY_FUNCTION] if list(described) == [ONLY_FUNCTION] else {"functions": described}) | {
         "lampwork": VERSION,
-        "platform": [platform.system(), platform.machine()],
-        "targets": [target.name for target in targets],
+        **describe_targets(targets),
         "weight_names": {weight_name(name): weight_name(first) for name, first in names},
         "zeros": {name: (place.dtype.name, place.shape) for name, place in payload.stored.zeros.items()},
         "quantized": payload.quantized,
@@ -47,3 +45,7 @@ def write_manifest(
         "state": payload.state,
         "writes_weights": any(part.tables.writes_weights for part in payload.functions.values()),
     }
+
+
+def describe_targets(targets: Sequence[InstructionSet]) -> dict[str, Any]:
+    return {"platform": platform_of(targets[0]), "targets": [target.name for target in targets]}

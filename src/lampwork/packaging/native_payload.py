@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import platform
 from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -28,7 +27,7 @@ from lampwork.support.pytorch import aten
 from lampwork.targets.base import Target
 from lampwork.targets.cpu import c_files
 from lampwork.targets.cpu.emitter import program as c_program
-from lampwork.targets.cpu.instruction_sets import InstructionSet, instruction_sets_of_this_architecture
+from lampwork.targets.cpu.instruction_sets import InstructionSet, instruction_sets_of_this_architecture, platform_of
 from lampwork.targets.cpu.target import CpuTarget
 from lampwork.targets.cpu.toolchain import build_library
 from lampwork.targets.planning import Plan
@@ -157,7 +156,7 @@ def build_libraries(sources: Sequence[Source], targets: Sequence[InstructionSet]
                 members[f"source/tables{f'_{number}' if number else ''}.c"] = function.tables.encode()
             members[f"source/{target.name}/{number}.c"] = source.text.encode()
             members |= {f"source/{path.name}": path.read_bytes() for path in source.support}
-            name = container.library_name(platform.machine(), target.name, number)
+            name = container.library_name(platform_of(target)[1], target.name, number)
             jobs[name] = pool.submit(
                 build_library, units + source.units(_UNITS), target.flags, options, support=source.support
             )

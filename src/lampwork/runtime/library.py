@@ -131,10 +131,10 @@ class Library:
         """Fills in the constants of a frozen program."""
         return self._entry("lw_prepare")
 
-    def timer(self, nanoseconds: array[int]) -> EntryPoint:
+    def timer(self, nanoseconds: array[int], *, simulates: bool) -> EntryPoint:
         """Like `run`, and adds each launch's time to its element of `nanoseconds`."""
         parameters = ctypes.c_void_p, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p, ctypes.c_int
-        timed = self.function("lw_run_timed", ctypes.c_int, *parameters)
+        timed = self.function("lw_simulate" if simulates else "lw_run_timed", ctypes.c_int, *parameters)
         return functools.partial(timed, nanoseconds.buffer_info()[0], self.host)
 
     def _entry(self, name: str) -> functools.partial[int]:

@@ -26,29 +26,43 @@ _FIRST_ARGUMENT_BYTE = library.FIRST_ARGUMENT_SLOT * _SLOT_BYTES
 _data_ptr, _threads = Tensor.data_ptr, torch.get_num_threads
 
 
+class TimedLaunch(NamedTuple):
+    job: int
+    nanoseconds: int
+    repeats: int
+    tasks: int
+    busy_nanoseconds: int
+
+
 class TimedRun(NamedTuple):
     """One timed run of a program."""
 
     workload: Workload
     slots: array[int]
     nanoseconds: array[int]
-    """The time that each launch took, and then how often each ran."""
+    """For each launch in turn: its time; then how often each ran; and in a simulation its tasks, and their time."""
 
     @property
-    def launches(self) -> Iterator[tuple[int, int, int]]:
-        """The job, nanoseconds and repeats of each that ran. Those of a frozen program's preparation do not."""
-        jobs = self.workload.launches
-        found = zip(jobs, self.nanoseconds, self.nanoseconds[len(jobs) :], strict=False)
-        return ((job, taken, max(repeats, 1)) for job, taken, repeats in found if taken)  # older packages do not count
+    def launches(self) -> Iterator[TimedLaunch]:
+        """Each that ran. Those of a frozen program's preparation do not."""
+        for number, job in enumerate(jobs := self.workload.launches):
+            taken, repeats, tasks, busy = self.nanoseconds[number :: len(jobs)]
+            if taken or tasks:
+                yield TimedLaunch(job, taken, max(repeats, 1), tasks, busy)  # older packages do not count repeats
 
 
-_timed_runs: ContextVar[list[TimedRun] | None] = ContextVar("lampwork_timed_runs", default=None)
+class _Stopwatch(list[TimedRun]):
+    threads: int | None
+
+
+_timed_runs: ContextVar[_Stopwatch | None] = ContextVar("lampwork_timed_runs", default=None)
 
 
 @contextlib.contextmanager
-def stopwatch() -> Iterator[list[TimedRun]]:
-    """Times the programs that run inside the block, on this thread."""
-    token = _timed_runs.set(timed_runs := list[TimedRun]())
+def stopwatch(threads: int | None = None) -> Iterator[list[TimedRun]]:
+    """Times the programs that run inside the block, on this thread; or simulates them on some number of threads."""
+    token = _timed_runs.set(timed_runs := _Stopwatch())
+    timed_runs.threads = threads
     try:
         yield timed_runs
     finally:
@@ -154,12 +168,16 @@ class Program:
         if enter and (status := enter(frame, frame.slots.buffer_info()[0], torch.get_num_threads())):
             raise _failure(self.script, status, frame)
 
-    def _timed(self, frame: Frame, timed_runs: list[TimedRun]) -> EntryPoint | None:
+    def _timed(self, frame: Frame, timed_runs: _Stopwatch) -> EntryPoint | None:
         workload = self.script.workload
         if self.placed or not (self.library and workload.launches):
             return self._enter
-        timed_runs.append(TimedRun(workload, frame.slots, array("q", [0, 0] * len(workload.launches))))
-        return self.library.timer(timed_runs[-1].nanoseconds)
+        timed_runs.append(TimedRun(workload, frame.slots, array("q", [0] * 4 * len(workload.launches))))
+        timer, simulated = (
+            self.library.timer(timed_runs[-1].nanoseconds, simulates=bool(timed_runs.threads)),
+            timed_runs.threads,
+        )
+        return lambda frame, slots, threads: timer(frame, slots, simulated or threads)
 
     def _preparation(self) -> Prepare:
         program, built, tensors = self.script, self.library, self._tensors

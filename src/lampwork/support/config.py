@@ -49,6 +49,7 @@ class Options:
     compile_sizes: tuple[int, ...] = ()
     cpu_target: str = "auto"
     cc: str | None = None
+    glibc: str | None = None
     debug: int = 0
     recipe: Any = None
     """What `calibration` and `keep_float` have settled for each weight. Users do not give it."""
@@ -130,6 +131,12 @@ def _flag(value: Any) -> bool:
     if isinstance(value, int | str) and (word := str(value).lower()) in _FLAG_WORDS:
         return _FLAG_WORDS[word]
     raise ValueError("true or false")
+
+
+def _glibc(value: Any) -> str | None:
+    if value is None or (isinstance(value, str) and re.fullmatch(r"2\.(1[7-9]|[2-9]\d)", value)):
+        return value
+    raise ValueError('a version of glibc as text, from "2.17" on')
 
 
 def _count(value: Any) -> int:
@@ -269,5 +276,6 @@ _PARSERS: dict[str, Callable[[Any], Any]] = {
     "compile_sizes": _sizes,
     "cpu_target": _one_of("auto", "avx512", "avx2", "neon", "baseline"),
     "cc": _command,
+    "glibc": _glibc,
     "debug": _debug_level,
 }

@@ -23,7 +23,7 @@ from lampwork.generation.description import FOR_C, PAGE, TOKENIZER, Description,
 from lampwork.generation.generator import Generator, Retarget
 from lampwork.generation.text import describe_tokenizer
 from lampwork.packaging.interface import Function, Stored
-from lampwork.packaging.manifest import write_manifest
+from lampwork.packaging.manifest import describe_targets, write_manifest
 from lampwork.packaging.native_payload import Source, build_libraries, native_payload
 from lampwork.packaging.opened import Contents, Opened
 from lampwork.packaging.sharing import unify_names
@@ -132,10 +132,10 @@ def _settings_for_c(description: Description) -> bytes:
 
 
 def _retargeter(sources: Sequence[Source], options: Options) -> Retarget:
-    def retarget(names: Sequence[str] | None) -> tuple[list[str], dict[str, bytes]]:
-        targets = instruction_sets_to_build(names, options.cpu_target)
+    def retarget(names: Sequence[str] | None) -> tuple[dict[str, Any], dict[str, bytes]]:
+        targets = instruction_sets_to_build(names, options.cpu_target, options.glibc)
         for_c = {f"source/{path.name}": path.read_bytes() for path in c_files.find("generate.c")}
-        return [target.name for target in targets], build_libraries(sources, targets, options) | for_c
+        return describe_targets(targets), build_libraries(sources, targets, options) | for_c
 
     return retarget
 

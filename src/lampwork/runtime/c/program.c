@@ -2,8 +2,8 @@
 #include "program.h"
 
 #include <pthread.h>
+#include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
 #if defined(__SANITIZE_ADDRESS__)
 #include <sanitizer/asan_interface.h>
@@ -45,6 +45,7 @@ typedef struct {
     lw_slot *slots;
     int threads;
     int64_t *nanoseconds; /* for each launch, or NULL */
+    lw_simulation *simulation; /* or NULL */
     const lw_launch *own_launch; /* one that is not the program's, or NULL */
     block *blocks;
     char *workspace; /* the team's shared memory, each thread's scratch, then the team's counters */
@@ -114,23 +115,31 @@ typedef struct {
     atomic_int begun; /* the launches that any thread has begun, and the bit STOPPING */
 } region;
 
-static int64_t now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+enum { TIME, REPEATS, TASKS, BUSY_TIME };
+
+static void tally(const frame *frame, const lw_launch *launch, int kind, int64_t amount) {
+    const lw_stage *last = lw_this_program.stages + lw_this_program.stage_count - 1;
+    frame->nanoseconds[kind * (last->first_launch + last->launches) + (launch - lw_this_program.launches)] += amount;
 }
 
-static void note_time(int64_t *nanoseconds, int64_t launch, int64_t taken) {
-    const lw_stage *last = lw_this_program.stages + lw_this_program.stage_count - 1;
-    nanoseconds[launch] += taken;
-    nanoseconds[last->first_launch + last->launches + launch]++;
+static void run_launch(const frame *frame, lw_thread *thread, const lw_launch *launch) {
+    lw_simulation *s = frame->simulation;
+    const bool is_timed = frame->nanoseconds && thread->index == 0;
+    const int64_t start = s ? s->end : is_timed ? lw_nanoseconds() : 0;
+    launch->kernel(thread, &(lw_call){frame->slots, lw_this_program.buffers + launch->first_buffer, launch->check});
+    if (launch->barrier || (frame->nanoseconds && !s)) lw_barrier(thread);
+    if (!is_timed) return;
+    tally(frame, launch, TIME, (s ? s->end : lw_nanoseconds()) - start), tally(frame, launch, REPEATS, 1);
+    if (!s) return;
+    tally(frame, launch, TASKS, s->tasks), tally(frame, launch, BUSY_TIME, s->busy);
+    s->tasks = s->busy = 0;
 }
 
 /* Threads wait for each other's tasks, so when they stop, all of them finish the launches that any has begun. */
 static bool may_begin(region *region, int launch, int64_t *last_look) {
-    if (last_look && now() - *last_look > NANOSECONDS_BETWEEN_LOOKS) {
+    if (last_look && lw_nanoseconds() - *last_look > NANOSECONDS_BETWEEN_LOOKS) {
         if (!(region->begun & STOPPING) && handler_raises()) region->begun |= STOPPING;
-        *last_look = now();
+        *last_look = lw_nanoseconds();
     }
     for (int begun = region->begun; launch >= (begun & ~STOPPING);) {
         if (begun & STOPPING) return false;
@@ -149,16 +158,14 @@ static void walk(void *argument) {
         .shared = frame->workspace,
         .scratch = frame->workspace + LW_SHARED_BYTES + (int64_t)index * LW_SCRATCH_BYTES,
         .team = region->team,
+        .simulation = frame->simulation,
     };
     const lw_launch *launch =
         (frame->own_launch ? frame->own_launch : lw_this_program.launches) + region->stage->first_launch;
-    int64_t last_look = region->can_stop ? now() : 0;
+    int64_t last_look = region->can_stop ? lw_nanoseconds() : 0;
     for (int number = 0; number < region->stage->launches; number++, launch++) {
         if (region->can_stop && !may_begin(region, number, index == 0 ? &last_look : NULL)) return;
-        const int64_t start = frame->nanoseconds && index == 0 ? now() : 0;
-        launch->kernel(&thread, &(lw_call){frame->slots, lw_this_program.buffers + launch->first_buffer, launch->check});
-        if (launch->barrier || frame->nanoseconds) lw_barrier(&thread);
-        if (start) note_time(frame->nanoseconds, launch - lw_this_program.launches, now() - start);
+        run_launch(frame, &thread, launch);
         /* A late thread may see a later check's failure, but the others may be waiting for its tasks before that. */
         if (launch->check && launch->check == __atomic_load_n(&frame->slots[LW_STATUS_SLOT].size, __ATOMIC_RELAXED))
             return;
@@ -178,7 +185,7 @@ static bool run_launches(frame *frame, const lw_stage *stage) {
 
     region region = {frame, stage, team, pthread_self(), 0,
                      frame->slots[stage->work].size >= WORK_WORTH_STOPPING && runs_handlers(), 0};
-    if (frame->threads > 1 && frame->slots[stage->work].size >= WORK_WORTH_A_TEAM)
+    if (frame->threads > 1 && !frame->simulation && frame->slots[stage->work].size >= WORK_WORTH_A_TEAM)
         frame->host->parallel(walk, &region, (unsigned)frame->threads, 0);
     else
         walk(&region);
@@ -220,9 +227,9 @@ static int run_loop(frame *frame, const lw_stage *loop, void *context, duties du
         const int status = run_stages(frame, loop + 1, loop->body, context, duties);
         if (status != LW_DONE) return status;
         give_back(frame, before);
-        if (step && runs_handlers() && now() - last_look > NANOSECONDS_BETWEEN_LOOKS) {
+        if (step && runs_handlers() && lw_nanoseconds() - last_look > NANOSECONDS_BETWEEN_LOOKS) {
             if (last_look && handler_raises()) return LW_INTERRUPTED;
-            last_look = now();
+            last_look = lw_nanoseconds();
         }
     }
     return LW_DONE;
@@ -235,7 +242,7 @@ void lw_limit_threads(const lw_limit *limit) { limit_in_force = limit; }
 static int run(frame frame, void *context, duties duties) {
     const lw_limit *limit = limit_in_force;
     lw_host limited;
-    if (limit && frame.threads > limit->threads) {
+    if (limit && !frame.simulation && frame.threads > limit->threads) {
         limited = *frame.host, limited.parallel = limit->parallel;
         frame.host = &limited, frame.threads = limit->threads;
     }
@@ -259,6 +266,14 @@ int lw_prepare(const lw_host *host, void *context, lw_slot *slots, int threads) 
 
 int lw_run_timed(int64_t *nanoseconds, const lw_host *host, void *context, lw_slot *slots, int threads) {
     return run((frame){host, slots, threads, .nanoseconds = nanoseconds}, context, EVERYTHING);
+}
+
+int lw_simulate(int64_t *nanoseconds, const lw_host *host, void *context, lw_slot *slots, int threads) {
+    lw_simulation *simulation = calloc(1, sizeof *simulation + threads * sizeof(int64_t));
+    if (!simulation) return LW_OUT_OF_MEMORY;
+    const int status = run((frame){host, slots, threads, nanoseconds, .simulation = simulation}, context, EVERYTHING);
+    free(simulation);
+    return status;
 }
 
 int lw_play(const lw_host *host, void *context, lw_slot *slots, int threads) {

@@ -48,6 +48,10 @@ LW_EXPORT int lw_prepare(const lw_host *host, void *context, lw_slot *slots, int
  * follow, which count how often each ran. */
 LW_EXPORT int lw_run_timed(int64_t *nanoseconds, const lw_host *host, void *context, lw_slot *slots, int threads);
 
+/* The same for a team of any size, whose tasks the caller runs alone. Barriers cost nothing, and come only where the
+ * program has them. Two more runs of elements get each launch's tasks, and the nanoseconds that those took together. */
+LW_EXPORT int lw_simulate(int64_t *nanoseconds, const lw_host *host, void *context, lw_slot *slots, int threads);
+
 /* For calls that repeat their sizes, in a program that has no loop and takes none from data.
  * `lw_measure` works out all sizes, and
  * leaves in each cell's slot its bytes. The caller puts memory there instead, aligned to 64 bytes, and can then play

@@ -2,8 +2,26 @@
 
 #include <sched.h>
 #include <stdbool.h>
+#include <time.h>
 
 enum { SPINS_BEFORE_YIELD = 2000 };
+
+int64_t lw_nanoseconds(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return time.tv_sec * INT64_C(1000000000) + time.tv_nsec;
+}
+
+/* A task goes to the thread that is idle first, as stealing has it. A loop's only task is thread 0's. */
+static void simulate_task(lw_thread *thread) {
+    lw_simulation *s = thread->simulation;
+    const int64_t taken = lw_nanoseconds() - s->began;
+    int64_t *first = s->idle_from;
+    for (int i = 1; i < thread->count && thread->tasks > 1; i++)
+        if (s->idle_from[i] < *first) first = s->idle_from + i;
+    s->tasks++, s->busy += taken, *first += taken;
+    if (*first > s->end) s->end = *first;
+}
 
 /* Takes the next task of one thread's share. A counter left from an earlier loop reads as zero, and one from a later
  * loop as spent, so counters are never reset. */
@@ -34,7 +52,10 @@ static int64_t claim_any(lw_thread *thread) {
         /* Or each late thread of a large team would look into every share of every loop. */
         if (thread->shares_emptied > 1 && has_caught_up(thread, memory_order_relaxed)) break;
         int64_t task = claim(thread, (thread->index + thread->shares_emptied) % thread->count);
+        if (task >= 0 && thread->simulation) thread->simulation->began = lw_nanoseconds();
         if (task >= 0) return task;
+        if (thread->simulation && thread->shares_emptied + 1 < thread->count)
+            thread->packed_in = 0; /* the next share's thread would have to pack for itself */
     }
     if (thread->finished)
         atomic_fetch_add_explicit(&thread->team->finished.value, (uint64_t)thread->finished, memory_order_release);
@@ -48,6 +69,7 @@ int64_t lw_first_task(lw_thread *thread, int64_t tasks) {
     thread->finished = 0;
     if (tasks == 1) { /* always thread 0's, so that a run of tiny kernels stays in one cache */
         thread->shares_emptied = thread->count;
+        if (thread->simulation) thread->simulation->began = lw_nanoseconds();
         return thread->index == 0 ? 0 : -1;
     }
     thread->shares_emptied = 0;
@@ -56,10 +78,13 @@ int64_t lw_first_task(lw_thread *thread, int64_t tasks) {
 
 int64_t lw_next_task(lw_thread *thread) {
     thread->finished++;
+    if (thread->simulation) simulate_task(thread);
     return claim_any(thread);
 }
 
 void lw_barrier(lw_thread *thread) {
+    for (int i = 0; thread->simulation && i < thread->count; i++)
+        thread->simulation->idle_from[i] = thread->simulation->end;
     for (int spins = 0; !has_caught_up(thread, memory_order_acquire);) {
         if (spins < SPINS_BEFORE_YIELD) {
             spins++;

@@ -30,6 +30,13 @@ typedef struct {
     lw_counter claimed[]; /* for each thread's share: the loop's number above, the tasks taken from it below */
 } lw_team;
 
+/* One thread takes all of a larger team's tasks, and notes when each would have ended on a core of its own. */
+typedef struct {
+    int64_t tasks, busy, end; /* so far: how many, their nanoseconds, and when the last ends */
+    int64_t began;            /* by the real clock, the task in hand */
+    int64_t idle_from[];      /* for each thread */
+} lw_simulation;
+
 typedef struct {
     int index, count;
     void *scratch; /* this thread's own, aligned to a page */
@@ -40,6 +47,7 @@ typedef struct {
     int64_t tasks, finished;
     int shares_emptied;
     uint64_t packed_in; /* the last loop in which a product used the scratch */
+    lw_simulation *simulation; /* or NULL */
 } lw_thread;
 
 /* Each returns a task number, or -1 when all of the loop's tasks are taken. */
@@ -52,6 +60,8 @@ int64_t lw_next_task(lw_thread *thread);
 
 /* Returns once every task of every earlier loop has finished. */
 void lw_barrier(lw_thread *thread);
+
+int64_t lw_nanoseconds(void);
 
 static inline void lw_relax(void) {
 #if defined(__x86_64__)

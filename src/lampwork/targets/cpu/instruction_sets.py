@@ -6,7 +6,7 @@ import functools
 import platform
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 COMMON_FLAGS = (
@@ -20,6 +20,9 @@ COMMON_FLAGS = (
     "-fno-strict-aliasing",
     "-ffunction-sections",  # so that the linker can drop the kernels of a batch that a program does not use
 )
+
+OTHER_SYSTEM, OLDEST_GLIBC = "--target=", "2.17"
+"""Only zig takes that flag, since it alone brings the headers and libraries of other systems."""
 
 
 @dataclass(frozen=True)
@@ -99,12 +102,27 @@ def _macos_features() -> list[str]:
     return subprocess.run(command, capture_output=True, text=True, check=False).stdout.lower().split()
 
 
-def instruction_sets_to_build(names: Sequence[str] | None, cpu_target: str) -> list[InstructionSet]:
-    """For a package. By default `cpu_target` if that is set, or else all."""
-    known = {target.name: target for target in instruction_sets_of_this_architecture()}
+def instruction_sets_to_build(names: Sequence[str] | None, cpu_target: str, glibc: str | None) -> list[InstructionSet]:
+    """For a package, which is for one architecture. By default `cpu_target` if that is set, or else all of this one's.
+
+    Each has its architecture filled in. One for another architecture, or for a given glibc, has a flag that says so.
+    """
+    known = {target.name: target for target in INSTRUCTION_SETS}
     if names is None:
-        names = list(known) if cpu_target == "auto" else [cpu_target]
+        names = [one.name for one in instruction_sets_of_this_architecture()] if cpu_target == "auto" else [cpu_target]
     names = [names] if isinstance(names, str) else list(names)
     if not names or not set(names) <= known.keys():
         raise ValueError(f"targets must be some of {', '.join(known)}, not {names!r}")
-    return [target for name, target in known.items() if name in names]
+    machine, *others = sorted({kind for name in names if (kind := known[name].architecture)}) or [architecture()]
+    if others:
+        raise ValueError(f"targets must be for one architecture, and {names!r} are for {machine} and {others[0]}")
+    is_for_elsewhere = glibc is not None or machine != architecture()
+    flags = (f"{OTHER_SYSTEM}{machine}-linux-gnu.{glibc or OLDEST_GLIBC}",) if is_for_elsewhere else ()
+    return [replace(one, flags=one.flags + flags, architecture=machine) for name, one in known.items() if name in names]
+
+
+def platform_of(target: InstructionSet) -> list[str]:
+    """As a package's manifest has it."""
+    if any(flag.startswith(OTHER_SYSTEM) for flag in target.flags):
+        return ["Linux", str(target.architecture)]
+    return [platform.system(), platform.machine()]

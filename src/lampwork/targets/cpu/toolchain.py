@@ -5,6 +5,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import functools
+import importlib.util
 import os
 import shlex
 import shutil
@@ -24,7 +25,7 @@ from lampwork.support.cores import usable_cores
 from lampwork.support.counters import counters
 from lampwork.support.errors import ToolchainError
 from lampwork.targets.cpu import c_files, prebuilt
-from lampwork.targets.cpu.instruction_sets import COMMON_FLAGS
+from lampwork.targets.cpu.instruction_sets import COMMON_FLAGS, OTHER_SYSTEM
 from lampwork.targets.cpu.source import HEADERS, CSource, in_batches
 
 LINK_FLAGS = ("-shared", "-pthread", "-lm", *(("-undefined", "dynamic_lookup") if sys.platform == "darwin" else ()))
@@ -33,8 +34,8 @@ DEFAULT_COMPILERS = ("cc", "gcc", "clang")
 MESSAGE_LINES = 30
 
 _HOW_TO_INSTALL = (
-    "Install gcc or clang (Debian, Ubuntu: `apt install gcc`; Fedora: `dnf install gcc`; macOS: "
-    "`xcode-select --install`), or name a compiler in the `cc` option or in $CC"
+    "Run `pip install 'lampwork[cc]'`, or install gcc or clang (Debian, Ubuntu: `apt install gcc`; Fedora: "
+    "`dnf install gcc`; macOS: `xcode-select --install`), or name a compiler in the `cc` option or in $CC"
 )
 
 
@@ -81,12 +82,18 @@ class CCompiler:
         return identity
 
 
-def find_compiler(options: Options) -> CCompiler:
-    """The `cc` option, else $CC, else the first of the usual names that is installed."""
+def find_compiler(options: Options, flags: Sequence[str] = ()) -> CCompiler:
+    """The `cc` option, else $CC, else the first of the usual names that is installed, else the `cc` extra's."""
+    if any(flag.startswith(OTHER_SYSTEM) for flag in flags):
+        if zig := _find_zig(flags):
+            return zig
+        raise ToolchainError("a package for another architecture or glibc needs zig: `pip install 'lampwork[cc]'`")
     origin, named = ("the `cc` option", options.cc) if options.cc else ("$CC", os.environ.get("CC", "").strip())
     if not named:
         if path := next(filter(None, map(shutil.which, DEFAULT_COMPILERS)), None):
             return CCompiler((str(Path(path).absolute()),))
+        if zig := _find_zig(flags):
+            return zig
         raise ToolchainError(f"found no C compiler (looked for {', '.join(DEFAULT_COMPILERS)}). {_HOW_TO_INSTALL}")
     with contextlib.suppress(ValueError):  # an unclosed quotation mark
         program, *arguments = [named] if shutil.which(named) else shlex.split(named)
@@ -95,11 +102,19 @@ def find_compiler(options: Options) -> CCompiler:
     raise ToolchainError(f"{origin} names the C compiler {named!r}, which was not found. {_HOW_TO_INSTALL}")
 
 
+def _find_zig(flags: Sequence[str]) -> CCompiler | None:
+    """By default it adds debugging information and builds for this very CPU. Only a CPU can give it wide vectors."""
+    if not ((spec := importlib.util.find_spec("ziglang")) and spec.origin):
+        return None
+    cpu = "x86_64_v4" if "-mavx512f" in flags else "baseline"
+    return CCompiler((str(Path(spec.origin).with_name("zig")), "cc", "-g0", f"-mcpu={cpu}"))
+
+
 class _Build:
     """One request's compiler, flags and cache, and the compiler processes that it has started."""
 
     def __init__(self, flags: Sequence[str], options: Options, counted: bool) -> None:
-        self.compiler = find_compiler(options)
+        self.compiler = find_compiler(options, flags)
         self.flags = (*COMMON_FLAGS, *flags)
         self.store = open_store(options)
         self.counted, self.compiler_was_named = counted, bool(options.cc)

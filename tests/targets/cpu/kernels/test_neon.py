@@ -1,7 +1,6 @@
 """A sample of the NEON path under qemu, and whole programs. `make test-slow` adds every other test of this folder."""
 
 import dataclasses
-import platform
 import shlex
 import subprocess
 import zipfile
@@ -95,13 +94,13 @@ class Mixture(nn.Module):
         return scores.softmax(-1), scores.sin().amax(1), image > 0, levels.sum(), (levels < 0).any(), *halves
 
 
-@pytest.mark.parametrize("compiler", [GCC, CLANG])
-def test_a_package_called_from_c_agrees_with_eager(compiler, monkeypatch, tmp_path):
+@needs_tools("gcc")
+def test_a_package_exported_here_and_called_from_c_agrees_with_eager(tmp_path):
     model = Mixture().eval().requires_grad_(False)
     inputs = torch.randn(2, 3, 9, 11), torch.rand(99, 99) < 0.7, torch.randint(-128, 128, [99], dtype=torch.int8)
-    with monkeypatch.context() as patch:
-        patch.setattr(platform, "machine", lambda: "aarch64")
-        package = lw.export(model, inputs, path=tmp_path / "model.lwp", targets=["neon"], cc=compiler)
+    package, compiler = lw.export(model, inputs, path=tmp_path / "model.lwp", targets=["neon"]), COMPILERS["gcc"]
+    with pytest.raises(lw.PackageError, match="it is for Linux on aarch64"):
+        lw.load(package)
     assert "libraries/aarch64/neon/0.so" in zipfile.ZipFile(package).namelist()
 
     program, launcher = c_caller.build(c_caller.CALLER, package, tmp_path, shlex.split(compiler)), tmp_path / "launcher"

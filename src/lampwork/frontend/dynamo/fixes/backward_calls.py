@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo import variables
+from torch._dynamo import exc, variables
 from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource
@@ -20,7 +20,7 @@ from torch._dynamo.utils import proxy_args_kwargs
 from torch._dynamo.variables.builder import wrap_fx_proxy
 
 from lampwork.frontend.aten.fake_run import example_of
-from lampwork.frontend.dynamo.fixes.hooks import around, break_graph, value_at
+from lampwork.frontend.dynamo.fixes.hooks import Replays, around, break_graph, state_of, value_at
 from lampwork.frontend.dynamo.fixes.sources import is_guardable
 from lampwork.support.pytorch import autograd
 
@@ -120,6 +120,10 @@ def _arguments(tx: Any) -> list[Any]:
 
 def _arguments_behind(tx: Any, outputs: Sequence[Any]) -> tuple[list[Any], bool]:
     """Those that gradients would reach, and whether they would reach any other leaf."""
+    if switch_off := state_of(tx.output, Replays).switch_off:  # a replay's tensors have the first block's history
+        switch_off()
+        tx.speculation_log.clear()
+        raise exc.RestartAnalysis
     arguments = {autograd.node_of(_example(one)): one for one in _arguments(tx)}
     nodes = list(seen := {autograd.node_of(_example(one)) for one in outputs if _example(one).requires_grad})
     for node in nodes:

@@ -49,6 +49,12 @@ def state_of(output: Any, kind: type[_State]) -> _State:
     return states[kind]  # type: ignore[no-any-return]
 
 
+class Replays:
+    """The part of a trace's state that says whether any repeated block has been replayed."""
+
+    switch_off: Callable[[], None] | None = None
+
+
 def around(owner: Any, name: str, hook: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:
     """Has `hook` called in place of a function or method, with the original as its first argument."""
     original = vars(owner).get(name)

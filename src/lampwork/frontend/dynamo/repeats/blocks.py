@@ -10,7 +10,7 @@ from typing import Any
 
 from torch._dynamo import exc, variables
 
-from lampwork.frontend.dynamo.fixes.hooks import around, frames, state_of
+from lampwork.frontend.dynamo.fixes.hooks import Replays, around, frames, state_of
 from lampwork.frontend.dynamo.fixes.sources import is_guardable
 from lampwork.frontend.dynamo.records import is_fixed
 from lampwork.frontend.dynamo.repeats.arguments import Arguments
@@ -40,13 +40,13 @@ class _Templates(defaultdict[Hashable, deque[Template]]):
 
 class _Blocks:
     def __init__(self) -> None:
-        self.journal = Journal()
+        self.journal, self.is_off = Journal(), False
         self._irregular: set[type] = set()
         """The classes for which a replay went wrong half way. This outlasts the restart that it causes."""
 
     def call(self, original: Callable[..., Any], block: Any, tx: Any, args: Any, keywords: Any) -> Any:
         output, journal, kind = tx.output, self.journal, type(block.value)
-        if kind in self._irregular or not is_guardable(block.source) or not _is_in_plain_code(tx):
+        if self.is_off or kind in self._irregular or not is_guardable(block.source) or not _is_in_plain_code(tx):
             return original(block, tx, args, keywords)
 
         # An operator is blamed on the innermost line that is not torch's own.
@@ -59,6 +59,7 @@ class _Blocks:
 
         templates, (key, arguments) = state_of(output, _Templates), describe()
         if replay := self._find(tx, templates[key], block, arguments):
+            state_of(output, Replays).switch_off = self._switch_off
             try:
                 return replay.run()
             except Unlike as reason:
@@ -79,6 +80,9 @@ class _Blocks:
         else:
             _log.debug("%s cannot be replayed, because it changes %s", block.source.name, changes)
         return result
+
+    def _switch_off(self) -> None:
+        self.is_off = True
 
     def _find(self, tx: Any, templates: deque[Template], block: Any, arguments: Arguments) -> Replay | None:
         for template in list(templates):
