@@ -103,10 +103,10 @@ def find_compiler(options: Options, flags: Sequence[str] = ()) -> CCompiler:
 
 
 def _find_zig(flags: Sequence[str]) -> CCompiler | None:
-    """By default it adds debugging information and builds for this very CPU. Only a CPU can give it wide vectors."""
+    """By default it adds debugging information, and builds for this very CPU."""
     if not ((spec := importlib.util.find_spec("ziglang")) and spec.origin):
         return None
-    cpu = "x86_64_v4" if "-mavx512f" in flags else "baseline"
+    cpu = "x86_64_v4" if "-mavx512f" in flags else "baseline"  # in some versions, only a CPU enables 512 bits
     return CCompiler((str(Path(spec.origin).with_name("zig")), "cc", "-g0", f"-mcpu={cpu}"))
 
 

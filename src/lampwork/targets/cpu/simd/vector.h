@@ -105,8 +105,10 @@ LW_INLINE bool lw_any(lw_vi mask) {
 LW_INLINE lw_vf lw_fma(lw_vf a, lw_vf b, lw_vf c) {
 #if LW_AVX512
     return __builtin_ia32_vfmaddps512_mask(a, b, c, 0xffff, 4);
-#elif LW_AVX2
+#elif LW_AVX2 && __has_builtin(__builtin_ia32_vfmaddps256)
     return __builtin_ia32_vfmaddps256(a, b, c);
+#elif LW_AVX2
+    return __builtin_elementwise_fma(a, b, c);
 #elif defined(__aarch64__)
     __asm__("fmla %0.4s, %1.4s, %2.4s" : "+w"(c) : "w"(a), "w"(b));
     return c;
@@ -139,7 +141,7 @@ LW_INLINE lw_vf lw_accumulate_splat(lw_vf sum, lw_vf a, lw_vf b) {
 /* A zero that costs no arithmetic unit. Given several, gcc would clear one register and copy it. */
 LW_INLINE lw_vf lw_fresh_zero(void) {
     lw_vf zero = {0};
-#if LW_AVX512 || LW_AVX2
+#if (LW_AVX512 || LW_AVX2) && !defined(__clang__) /* clang 22 gives it a scalar register if the zero is not used */
     __asm__ volatile("vxorps %x0, %x0, %x0" : "=v"(zero));
 #endif
     return zero;

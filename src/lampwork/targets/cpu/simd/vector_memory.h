@@ -38,7 +38,9 @@ LW_INLINE lw_vf lw_widen_f16(lw_vh h) {
 #if LW_AVX512
     return __builtin_ia32_vcvtph2ps512_mask(h, (lw_vf){0}, 0xffff, 4);
 #elif LW_AVX2
-    return __builtin_ia32_vcvtph2ps256(h);
+    lw_vf x;
+    __asm__("vcvtph2ps %1, %0" : "=x"(x) : "x"(h));
+    return x;
 #elif LW_NEON
     lw_vf x;
     __asm__("fcvtl %0.4s, %1.4h" : "=w"(x) : "w"(h));
