@@ -25,6 +25,7 @@ RUNS = {
     "other_starts": f"compare --engines inductor,lampwork --rounds 1 --workloads {UNTUNED}",
     "breaks": "compare --engines inductor,lampwork --rounds 1 --workloads bert-break",
     "starts": "starts",
+    "occupancy": "occupancy",
     "int8": "int8",
     "accuracy": "accuracy",
     "footprint": "footprint",

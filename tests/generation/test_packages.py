@@ -1,6 +1,7 @@
 """A generator as one file: without torch, from C, and through the command."""
 
 import os
+import platform
 import re
 import subprocess
 import sys
@@ -93,3 +94,12 @@ def test_other_kinds_of_model_from_c(name, tmp_path):
     program = c_caller.build(EXAMPLE, package, tmp_path, ["cc"], "generate.c")
     prompts = [prompt(20), prompt(20) + eager(model, prompt(20), 9) + prompt(4, 1), prompt(7)]
     assert from_c(program, package, prompts, 9) == ([eager(model, one, 9) for one in prompts], "")
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="it was built for x86-64 Linux")
+def test_a_stored_generator_opens():
+    """The file must load for ever, so never write it again. The tokens are those that eager gave its model."""
+    reply = lw.load(Path(__file__).with_name("stored_llama.lwp")).generate(
+        [{"role": "user", "content": "Hello"}], max_new_tokens=6
+    )
+    assert reply.tokens == [77, 144, 112, 223, 250, 217]

@@ -45,3 +45,17 @@ class Quantized(nn.Module):
     @staticmethod
     def example():
         return torch.arange(256.0).square().double().cos().float().view(2, 128)
+
+
+class Counter(nn.Module):
+    """Its two methods are the functions of `version_3_functions.lwp`."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight, self.total = nn.Buffer(torch.arange(4.0).cos()), nn.Buffer(torch.ones(4))
+
+    def add(self, x):
+        return self.total.add_((x * self.weight).sum(0)).clone()
+
+    def share(self, x):
+        return x / self.total

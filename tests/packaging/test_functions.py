@@ -1,6 +1,8 @@
 """Packages with several functions, and sessions."""
 
+import platform
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,7 +11,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import lampwork as lw
-from tests.packaging import c_caller
+from tests.packaging import c_caller, stored
 from tests.packaging.zips import ONE_TARGET, manifest_of
 
 HERE = Path(__file__).parent
@@ -140,3 +142,9 @@ def test_a_package_of_one_function_has_sessions_and_an_older_one_says_why_not(tm
 def test_bad_requests(functions, options, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         lw.export(functions, path=tmp_path / "bad.lwp", **options)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64" or sys.platform != "linux", reason="it was built for x86-64 Linux")
+def test_a_stored_package_of_version_3_opens():
+    model, session, x = stored.Counter(), lw.load(HERE / "version_3_functions.lwp").session(), stored.example(2)[0]
+    assert_close([session.add(x), session.fork().share(x)], [model.add(x), model.share(x)])

@@ -17,7 +17,7 @@ LAYERS = {
     "gelu": (lambda: nn.GELU(), (ROWS, 16), 1),
     "layer norm": (lambda: nn.LayerNorm(16), (ROWS, 16), 1.2),
     "dropout": (lambda: nn.Sequential(nn.SiLU(), nn.Dropout(0.3)), (ROWS, 16), 1.04),
-    "batch norm": (lambda: nn.Sequential(nn.BatchNorm1d(3), nn.ReLU(inplace=True)), (ROWS, 3, 16), 1.01),
+    "batch norm": (lambda: nn.Sequential(nn.BatchNorm1d(3), nn.ReLU(inplace=True)), (ROWS, 3, 16), 1.02),
 }
 
 
@@ -47,6 +47,17 @@ def test_what_eager_does_not_save_may_be_changed_before_the_backward_pass():
         return ((hidden * 2).sin() + (other.cos() + shift).square()).sum(), hidden
 
     close(gradient(lw.compile(function, strict=True)), gradient(function))
+
+
+def test_a_norms_weight_that_is_changed_through_data_before_the_backward_pass():
+    def run(compile):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), nn.LayerNorm(8), nn.Linear(8, 8))
+        loss = compile(model)(torch.randn(50, 8)).square().sum()
+        model[1].weight.data.mul_(2)
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    close(run(lw.compile), run(lambda model: model))
 
 
 @torch.library.custom_op("lampwork_tests::observe", mutates_args=())

@@ -175,7 +175,9 @@ class Recomputation:
         calls = [self._steps[number][0] for number in sorted(found.numbers)]
         cost = len(calls) + sum(self._recipes[one].cost for one in found.sources & self._recipes.keys())
         # Eager lets the caller change what it has not saved. A quantized weight is as good as saved, as its floats are.
-        exempt = {*self._wanted, *self._recording.recorder.constants}
+        # A norm's weights are copied even so, since a write through `data` would pass unnoticed.
+        exempt = {one for one in found.sources if one in self._wanted and not self._is_much_smaller(one, target)}
+        exempt.update(self._recording.recorder.constants)
         exempt.update(*(call.read for call in calls if _dequantizes(call)))
         copied = {one for one in found.sources - exempt if one in self._visible or one in self._given}
         added = (found.sources - self._kept - self._given - self._recipes.keys()) | (copied - self._copies.keys())
@@ -202,7 +204,7 @@ class Recomputation:
         is_cheap = storage not in self._given and all(map(self._is_cheap, writers))
         if storage != target and storage not in self._restated and writers == self._writers[storage]:
             is_at_hand = storage in self._wanted or storage in self._kept
-            if is_at_hand or not is_cheap or self._bytes(storage) * _MUCH_SMALLER <= self._bytes(target):
+            if is_at_hand or not is_cheap or self._is_much_smaller(storage, target):
                 found.sources.add(storage)
                 return True
         if not is_cheap:
@@ -233,6 +235,9 @@ class Recomputation:
     def _new(self, like: Ref, dtype: torch.dtype) -> Ref:
         strides = like.strides if _is_dense(like) else dense_strides(like.shape)
         return self._recording.new_like(Ref(0, dtype, like.shape, strides, 0, device=like.device))
+
+    def _is_much_smaller(self, storage: int, other: int) -> bool:
+        return self._bytes(storage) * _MUCH_SMALLER <= self._bytes(other)
 
     def _bytes(self, storage: int) -> int:
         ref = self._recording.whole(storage)

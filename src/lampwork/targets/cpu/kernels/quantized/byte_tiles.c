@@ -11,7 +11,10 @@ enum {
 };
 
 /* The bound is fixed because clang fails to unroll a loop around one that runs once. */
-#define EACH(i, count) LW_UNROLL for (int i = 0; i < MOST_ROWS; i++) if (i < (count))
+#define EACH_OF(most, i, count) LW_UNROLL for (int i = 0; i < (most); i++) if (i < (count))
+#define EACH(i, count) EACH_OF(MOST_ROWS, i, count)
+/* Clang unrolls to the bound before it drops any copy, which in nested loops would take it minutes. */
+#define EACH_VECTOR(v, count) EACH_OF(VECTORS > 2 ? VECTORS : 2, v, count)
 
 /* How a tile sums its products. */
 typedef enum {
@@ -53,11 +56,11 @@ LW_INLINE void multiply_step(const kind kind, const int rows, const lw_strip *s,
                              const int step) {
     const int32_t flip = trades_signs(kind) ? (int32_t)0x80808080 : 0;
     lw_vi weights[VECTORS];
-    EACH(v, VECTORS) weights[v] = lw_read_lanes(vector_at(s, at->line + step * LW_LINE, v)) ^ flip;
+    EACH_VECTOR(v, VECTORS) weights[v] = lw_read_lanes(vector_at(s, at->line + step * LW_LINE, v)) ^ flip;
     EACH(row, rows) {
         const lw_vi bytes = left_at(at, row, step);
-        EACH(v, (kind == DOTS) * VECTORS) totals[row][v] = lw_add_dots(totals[row][v], bytes, weights[v]);
-        EACH(v, (kind == PAIRS) * VECTORS) {
+        EACH_VECTOR(v, (kind == DOTS) * VECTORS) totals[row][v] = lw_add_dots(totals[row][v], bytes, weights[v]);
+        EACH_VECTOR(v, (kind == PAIRS) * VECTORS) {
             const lw_vi pairs = flip ? lw_pair_products(weights[v], bytes) : lw_pair_products(bytes, weights[v]);
             totals[row][v] = lw_add_lanes(totals[row][v], lw_add_up_halves(pairs));
         }
@@ -81,7 +84,7 @@ LW_INLINE void multiply_run_row(const lw_strip *s, lw_vi totals[VECTORS], const 
           "x"((lw_vi){0} + 0x10001));
 #else
     const lw_vi first = lw_splat_bytes(left), second = lw_splat_bytes(left + STEP);
-    EACH(v, VECTORS) {
+    EACH_VECTOR(v, VECTORS) {
         const lw_vi more = lw_pair_products(second, lw_read_lanes(vector_at(s, next_line, v)));
         totals[v] = lw_add_lanes(totals[v], lw_add_up_halves(lw_add_halves(lw_pair_products(first, weights[v]), more)));
     }
@@ -91,7 +94,7 @@ LW_INLINE void multiply_run_row(const lw_strip *s, lw_vi totals[VECTORS], const 
 LW_INLINE void multiply_run(const int rows, const lw_strip *s, const position *at, row_totals *totals, const int step) {
     const char *line = at->line + step * LW_LINE;
     lw_vi weights[VECTORS];
-    EACH(v, VECTORS) weights[v] = lw_read_lanes(vector_at(s, line, v));
+    EACH_VECTOR(v, VECTORS) weights[v] = lw_read_lanes(vector_at(s, line, v));
     EACH(row, rows) multiply_run_row(s, totals[row], at->left[row] + at->k + step * STEP, weights, line + LW_LINE);
 }
 
@@ -99,18 +102,19 @@ LW_INLINE void multiply_chunk(const kind kind, const int rows, const lw_strip *s
                               row_totals *totals) {
     lw_vi halves[MOST_ROWS][VECTORS];
     lw_grid grids[VECTORS];
-    EACH(v, (kind != CHUNKS) * VECTORS)
+    EACH_VECTOR(v, (kind != CHUNKS) * VECTORS)
         grids[v] = lw_chunk_grid(vector_at(s, at->block, v), (uint64_t)(at->k - at->block_start) / LW_CHUNK);
     EACH(step, LW_CHUNK / STEP) {
         lw_vi weights[VECTORS];
-        EACH(v, (kind == CHUNKS) * VECTORS) weights[v] = lw_read_lanes(vector_at(s, at->line + step * LW_LINE, v));
-        EACH(v, (kind != CHUNKS) * VECTORS) {
+        EACH_VECTOR(v, (kind == CHUNKS) * VECTORS)
+        weights[v] = lw_read_lanes(vector_at(s, at->line + step * LW_LINE, v));
+        EACH_VECTOR(v, (kind != CHUNKS) * VECTORS) {
             const lw_vi nibbles = lw_nibbles(lw_read_lanes(vector_at(s, at->line + step / 2 * LW_LINE, v)), step % 2);
             weights[v] = kind == INT4_DOTS ? lw_widened(nibbles, grids[v]) : lw_centred(nibbles, grids[v]);
         }
         EACH(row, rows) {
             const lw_vi bytes = left_at(at, row, step);
-            EACH(v, VECTORS) {
+            EACH_VECTOR(v, VECTORS) {
                 if (kind == INT4_DOTS) totals[row][v] = lw_add_dots(totals[row][v], bytes, weights[v]);
                 else if (step) halves[row][v] = lw_add_halves(halves[row][v], lw_pair_products(bytes, weights[v]));
                 else halves[row][v] = lw_pair_products(bytes, weights[v]);
@@ -118,7 +122,7 @@ LW_INLINE void multiply_chunk(const kind kind, const int rows, const lw_strip *s
         }
         __asm__ volatile("" ::: "memory"); /* or a line would be kept for its second step, and something else spilled */
     }
-    EACH(v, (kind != INT4_DOTS) * VECTORS) {
+    EACH_VECTOR(v, (kind != INT4_DOTS) * VECTORS) {
         const lw_vi multipliers =
             kind == CHUNKS
                 ? lw_read_lanes(vector_at(s, at->line + CHUNK_LINES * LW_LINE, v))
@@ -133,7 +137,7 @@ LW_INLINE void multiply_chunk(const kind kind, const int rows, const lw_strip *s
 
 LW_INLINE void start_block(const kind kind, const int rows, const lw_strip *s, const position *at, int64_t b,
                            row_totals *totals) {
-    EACH(v, VECTORS) EACH(row, rows) {
+    EACH_VECTOR(v, VECTORS) EACH(row, rows) {
         totals[row][v] = trades_signs(kind) ? lw_splat_bytes(at->left[row] + s->blocks * (s->block + 4) + b * 4)
                                             : lw_block_starts(lw_read_lanes(vector_at(s, at->block, v)));
     }
@@ -144,15 +148,15 @@ LW_INLINE void multiply_lines(const kind kind, const int rows, const lw_strip *s
                               row_totals *totals) {
     prefetch(s, at, 4);
     if (is_by_chunks(kind)) multiply_chunk(kind, rows, s, at, totals);
-    EACH(run, (kind == RUNS) * 4 / LW_LONG_RUN) multiply_run(rows, s, at, totals, run * LW_LONG_RUN);
-    EACH(step, (kind == DOTS || kind == PAIRS) * 4) multiply_step(kind, rows, s, at, totals, step);
+    EACH_OF(2, run, (kind == RUNS) * 4 / LW_LONG_RUN) multiply_run(rows, s, at, totals, run * LW_LONG_RUN);
+    EACH_OF(4, step, (kind == DOTS || kind == PAIRS) * 4) multiply_step(kind, rows, s, at, totals, step);
 }
 
 /* The first block adds to the panel's own starting line, and each later one to the sums. */
 LW_INLINE void end_block(const kind kind, const int rows, const lw_strip *s, const position *at, int64_t b, float *sums,
                          row_totals *totals) {
     lw_vf scales[VECTORS];
-    EACH(v, VECTORS) scales[v] = lw_block_scales(lw_read_lanes(vector_at(s, at->block, v)));
+    EACH_VECTOR(v, VECTORS) scales[v] = lw_block_scales(lw_read_lanes(vector_at(s, at->block, v)));
     const bool has_scales = (kind != DOTS && kind != RUNS) || s->has_scales;
     const float *before = b ? sums : (const float *)(at->block - LW_LINE);
     const int64_t before_stride = b ? s->sums_stride : 0,
@@ -160,7 +164,7 @@ LW_INLINE void end_block(const kind kind, const int rows, const lw_strip *s, con
     EACH(row, rows) {
         const lw_vf scale =
             has_scales ? (lw_vf)lw_splat_bytes(at->left[row] + s->blocks * s->block + b * 4) : lw_splat(1);
-        EACH(v, VECTORS) {
+        EACH_VECTOR(v, VECTORS) {
             const lw_vf total = __builtin_convertvector(totals[row][v], lw_vf),
                         both = has_scales ? scales[v] * scale : scales[v];
             lw_store_f32(sums + v * LW_LANES, lw_fma(total, both, lw_load_f32(before + v * apart, LW_LANES)), LW_LANES);
@@ -180,7 +184,7 @@ LW_INLINE void multiply_tile(const kind kind, const int rows, const int streams,
     const int bits = kind == INT4_DOTS || kind == INT4_RUNS ? 4 : 8, header_lines = is_by_chunks(kind) ? 3 : 1;
     position at = {.line = s.right + LW_LINE, .ahead = s.ahead}, one;
     EACH(row, rows) at.left[row] = s.left + row * s.left_stride;
-#define EACH_STREAM(statement) EACH(n, streams) one = in_stream(at, n * s.next_stream), statement
+#define EACH_STREAM(statement) EACH_OF(4, n, streams) one = in_stream(at, n * s.next_stream), statement
     for (int64_t b = 0; b < s.blocks; b++) {
         row_totals totals[MOST_ROWS];
         at.block_start = at.k, at.block = at.line, at.line += lw_block_header_bytes(bits, s.block);
