@@ -22,7 +22,7 @@ from lampwork.lowering.table import TABLE
 from lampwork.runtime.executable import Run
 from lampwork.schedule.passes.freezing import Freezing
 from lampwork.schedule.passes.quantization import use_quantized_weights, weight_quantization
-from lampwork.schedule.passes.simplify import join_views, remove_dead_nodes
+from lampwork.schedule.passes.simplify import remove_dead_nodes
 from lampwork.schedule.scheduling import Schedule
 from lampwork.targets.base import Built, Target
 
@@ -61,7 +61,7 @@ class Lowered:
         if self.freezing and self.freezing.quantize:
             passes.append(weight_quantization(self.freezing))
         if len(passes) > len(target.first_passes) or any(isinstance(node, Dequantize) for node in self.graph.nodes):
-            passes += use_quantized_weights, join_views, remove_dead_nodes
+            passes += use_quantized_weights, remove_dead_nodes
         passes += target.passes
         if self.freezing:
             passes += self.freezing.find_constants, *target.frozen_passes, remove_dead_nodes

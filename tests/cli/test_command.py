@@ -112,7 +112,9 @@ def test_the_demo_checks_the_result(factor, status, verdict):
     assert "Speed-up" in outcome.stdout
 
 
-@pytest.mark.parametrize(("variable", "cause"), [("LAMPWORK_CPU_TARGET", "must be one of"), ("LAMPWORK_CC", "Install")])
+@pytest.mark.parametrize(
+    ("variable", "cause"), [("LAMPWORK_CPU_TARGET", "must be one of"), ("LAMPWORK_CC", "lampwork[cc]")]
+)
 def test_a_bad_setting_in_the_environment(monkeypatch, variable, cause):
     monkeypatch.setenv(variable, "no-such-thing")
     assert_refused(["demo"], cause)

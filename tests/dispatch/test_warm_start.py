@@ -199,10 +199,11 @@ def test_an_item_of_another_format_is_passed_over(content, monkeypatch):
 
 
 def test_what_cannot_be_stored_is_traced_again_and_reported():
-    fast, x = lw.compile(lambda x: torch.var_mean(x.sin(), 0)), X.clone().requires_grad_()
+    fast = lw.compile(lambda x: x * torch.cond(X.sum() > 0, torch.sin, torch.cos, (X,)))
+    x = X.clone().requires_grad_()
     with torch.enable_grad(), lw.counters.expect(traces=2):
         fast(x), lw.reset(), fast(x)
-    assert "was not stored, because its backward pass depends on which results" in str(lw.explain(fast))
+    assert "was not stored, because it calls cond" in str(lw.explain(fast))
 
 
 class TwoHeads(nn.Module):

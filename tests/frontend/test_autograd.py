@@ -263,4 +263,4 @@ def test_backward_inside_the_call_does_not_trace_the_compiler():
 
     steps = []
     agree(story)
-    assert (len(lw.explain(steps[-1]).graph_breaks), lw.explain(steps[-1]).graphs) == (1, 1)
+    assert (len(lw.explain(steps[-1]).graph_breaks), lw.explain(steps[-1]).graphs) == (0, 1)

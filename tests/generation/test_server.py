@@ -203,6 +203,7 @@ def test_many_clients_get_their_own_replies(client, chat):
     wait_until(client, running=0, pages_in_use=0)
 
 
+@pytest.mark.slow
 def test_speech_and_embeddings(tmp_path):
     from sentence_transformers import SentenceTransformer
 

@@ -186,11 +186,6 @@ def test_a_sparse_gradient_comes_in():
     assert_story_agrees(story)
 
 
-def test_batched_gradients_are_refused():
-    with pytest.raises(lw.UnsupportedError, match="batched gradients"):
-        torch.autograd.functional.jacobian(lw.compile(lambda x: x.sin()), torch.randn(4), vectorize=True)
-
-
 @pytest.mark.filterwarnings("ignore:Anomaly Detection")
 @pytest.mark.parametrize(
     "context",

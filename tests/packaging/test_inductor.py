@@ -179,7 +179,7 @@ def test_what_inductor_cannot_do_is_refused_by_name(tmp_path):
         export(torch.sin, (torch.ones(3),), tmp_path, quantize="int8")
     with pytest.raises(ValueError, match="built by the native backend, by triton or by inductor, not by 'eager'"):
         lw.export(torch.sin, (torch.ones(3),), path=tmp_path / "model.lwp", backend="eager")
-    with pytest.raises(lw.PackageError, match="it has a tensor on meta"):
+    with pytest.raises(lw.PackageError, match="not on meta"):
         lw.export(torch.sin, (torch.ones(3, device="meta"),), path=tmp_path / "model.lwp")
     with pytest.raises(lw.PackageError, match="native backend runs on the CPU, and the model has tensors on meta"):
         lw.export(torch.sin, (torch.ones(3, device="meta"),), path=tmp_path / "model.lwp", backend="native")

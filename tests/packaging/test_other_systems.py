@@ -1,6 +1,5 @@
 """The `cc` extra: machines with no compiler, and packages for an older glibc."""
 
-import importlib.util
 import re
 import sys
 import zipfile
@@ -43,10 +42,7 @@ def test_zig_compiles_where_there_is_no_other_compiler(monkeypatch):
 
 @pytest.mark.parametrize("options", [{}, {"glibc": "2.28"}])
 def test_without_the_extra_the_error_names_it(options, monkeypatch, tmp_path):
-    find_spec = importlib.util.find_spec
-    monkeypatch.setattr(
-        importlib.util, "find_spec", lambda name, *rest: None if name == "ziglang" else find_spec(name, *rest)
-    )
+    monkeypatch.setitem(sys.modules, "ziglang", None)
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CC", raising=False)
     with pytest.raises(lw.ToolchainError, match=re.escape("lampwork[cc]")):

@@ -93,6 +93,7 @@ def for_caching(monkeypatch):
 def for_training(monkeypatch):
     from accelerate.state import AcceleratorState
 
+    monkeypatch.setattr(torch, "compile", torch.compile)  # Lightning wraps it on import
     checks.llama().save_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
     rows = [{"input_ids": ids, "labels": ids} for ids in torch.randint(96, (4, 8))]
     try:

@@ -27,7 +27,7 @@ def resized_result(y):
 
 OBSTACLES = {
     "unique rows": lambda y: torch.unique(y.round(), dim=0),
-    "vmap": lambda y: torch.vmap(torch.outer)(y, y).sum(0),
+    "vmap of a resize": lambda y: torch.vmap(torch.outer)(y, resized_result(y)).sum(0),
     "nested": lambda y: torch.nested.to_padded_tensor(
         torch.nested.as_nested_tensor([y[0], y[1, :3]], layout=torch.jagged), 0.0, (2, 8)
     ),

@@ -22,7 +22,7 @@ LAYERS = {
 
 
 @pytest.mark.parametrize("name", LAYERS)
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_only_the_input_of_cheap_work_is_saved(name, dynamic):
     make, shape, copies = LAYERS[name]
     model, x = nn.Sequential(nn.Linear(16, 16), make(), nn.Linear(16, 1)), torch.randn(shape)
@@ -126,7 +126,7 @@ def test_a_selective_policy_is_honoured(kept, products):
     assert saved_bytes(fast, x, *model.parameters()) - torch.get_rng_state().nbytes == products * x.nbytes
 
 
-@pytest.mark.parametrize("is_reentrant", [False, True])
+@pytest.mark.parametrize("is_reentrant", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_transformers_gradient_checkpointing(is_reentrant):
     model, ids = llama(attention_dropout=0.1), torch.randint(96, (4, 32))
     whole = saved_bytes(lambda: lw.compile(model)(ids, labels=ids), *model.parameters())
@@ -179,7 +179,7 @@ def test_logits_that_are_changed_on_the_way_to_the_loss():
     close(gradients(layer, lw.compile(loss, strict=True)), gradients(layer, loss))
 
 
-@pytest.mark.parametrize("format", ["int8", "int4"])
+@pytest.mark.parametrize("format", [pytest.param("int8", marks=pytest.mark.slow), "int4"])
 def test_lora_over_quantized_weights_keeps_no_floats_of_them(format):
     import peft
 

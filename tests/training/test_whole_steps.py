@@ -57,7 +57,9 @@ class Run:
         return self.model.state_dict(), self.optimizer.state_dict()["state"], grads
 
 
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.slow] * (name in ("SGD", "Nesterov"))) for name in OPTIMIZERS]
+)
 def test_a_step_is_one_program_for_every_learning_rate(name):
     ours, eager = Run(OPTIMIZERS[name], lw.compile(strict=True)), Run(OPTIMIZERS[name])
     close(ours.steps(2), eager.steps(2))
@@ -83,7 +85,16 @@ def test_a_bad_batch_changes_no_weight():
     close(*(run.state() for run in runs))
 
 
-@pytest.mark.parametrize("change", ["tensor hook", "hook after", "optimizer hook", "frozen", "other optimizer"])
+@pytest.mark.parametrize(
+    "change",
+    [
+        "tensor hook",
+        pytest.param("hook after", marks=pytest.mark.slow),
+        pytest.param("optimizer hook", marks=pytest.mark.slow),
+        pytest.param("frozen", marks=pytest.mark.slow),
+        pytest.param("other optimizer", marks=pytest.mark.slow),
+    ],
+)
 def test_a_change_between_steps_takes_effect(change):
     runs = Run(OPTIMIZERS["SGD"], lw.compile), Run(OPTIMIZERS["SGD"])
     for run in runs:
@@ -115,7 +126,7 @@ def test_a_gradient_goes_on_past_an_argument_with_a_history():
     close(run(lw.compile), run(lambda function: function))
 
 
-@pytest.mark.parametrize("route", ["backward", "grad"])
+@pytest.mark.parametrize("route", ["backward", pytest.param("grad", marks=pytest.mark.slow)])
 def test_every_one_of_several_equal_blocks_gets_its_gradients(route):
     model, ids = llama(), torch.randint(96, (2, 8))
 
@@ -144,7 +155,11 @@ def test_the_loss_of_a_step_cannot_be_used_again():
         step(False).backward()
 
 
-@pytest.mark.parametrize("is_mixed", [False, True], ids=["float32", "bfloat16"])
+@pytest.mark.parametrize(
+    "is_mixed",
+    [pytest.param(False, marks=pytest.mark.slow), pytest.param(True, marks=pytest.mark.slow)],
+    ids=["float32", "bfloat16"],
+)
 def test_transformers_trainer_follows_eager(is_mixed, tmp_path):
     import transformers
     from accelerate.state import AcceleratorState

@@ -62,6 +62,9 @@ def _plain_matmul(left: Array, right: Array, batch: Shape) -> Array:
 
 @lowers("_int_mm")
 def product_of_bytes(b: Builder, out: Ref, left: Array, right: Array) -> Array:
+    if (left.dtype, right.dtype) == (torch.uint8, torch.int8):  # as torchao has it where the CPU has VNNI
+        centred = (left.to(torch.int32) - 128).to(torch.int8)
+        return _plain_matmul(centred, right, ()) + b.reduce("sum", right.to(torch.int32), [0]) * 128
     common = left.dtype if left.dtype == right.dtype else torch.int32
     return _plain_matmul(left.to(common), right.to(common), ())
 

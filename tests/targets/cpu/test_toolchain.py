@@ -143,6 +143,7 @@ def test_the_option_beats_the_environment_and_may_carry_arguments(options, monke
 def test_no_compiler_says_what_to_install(options, support, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setitem(sys.modules, "ziglang", None)
     options = replace(options, cc=None)
     prepare_support(support, [], options)
     with pytest.raises(ToolchainError, match="found no C compiler.*apt install gcc"):

@@ -14,7 +14,7 @@ from lampwork.schedule.passes.channels import put_channels_last
 from lampwork.schedule.passes.density import copy_dense_operands
 from lampwork.schedule.passes.heads import share_repeated_heads
 from lampwork.schedule.passes.padding import absorb_padding
-from lampwork.schedule.passes.simplify import remove_dead_nodes, simplify
+from lampwork.schedule.passes.simplify import join_views, remove_dead_nodes, simplify
 from lampwork.schedule.rewriter import Pass
 from lampwork.schedule.scheduling import Schedule
 from lampwork.support import logs
@@ -55,6 +55,8 @@ class CpuTarget:
         read_bytes_in_place,
         remove_dead_nodes,
         put_channels_last,
+        join_views,
+        remove_dead_nodes,
         orient_factors,
         copy_dense_operands,
         split_reductions,

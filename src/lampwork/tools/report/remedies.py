@@ -35,7 +35,7 @@ _FOR_RECOMPILES = {
 
 _FOR_EAGER_CODE = {
     r"sparse|nested": "Make the tensor dense before the call.",
-    r"torch\.func|functorch": "Write the batch dimension out, or apply the transform outside the compiled call.",
+    r"torch\.func|functorch": "Apply the transform inside the compiled call, to code that compiles without it.",
     r"in place|other memory|resizes": "Make a new tensor rather than change the shape of one.",
     r"runs in torch": "Nothing needs changing unless that part is slow; if so, write it with other operators.",
     r"": "It follows from a graph break; see the remedy for that.",
