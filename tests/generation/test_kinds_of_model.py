@@ -90,7 +90,7 @@ def test_refusals_give_their_reason(llama):
     recurrent = transformers.RwkvForCausalLM(transformers.RwkvConfig(vocab_size=9, hidden_size=8, num_hidden_layers=2))
     for model, reason in (
         (mixing, "computed in parts"),
-        (reading, "reads a number from a tensor.*test_models.py"),
+        (reading, "reads a number from a tensor.*test_kinds_of_model.py"),
         (tiny_models.build("transformers/bert")[0], "no head for generating"),
         (recurrent, "takes no cache"),
     ):
