@@ -119,6 +119,8 @@ static int64_t choose_row_blocks(const lw_product *p, const plan *plan, int64_t 
     const int64_t by_groups =
         plan->group_rows > GROUP_ROWS && p->rows > GROUP_ROWS ? lw_round_up(groups, threads) : groups;
     const int64_t by_work = p->rows * width * (p->depth / plan->depth_blocks) / LEAST_TASK_WORK;
+    if (groups > 1 && blocks * by_groups < threads)
+        return lw_lesser(threads / blocks, by_work); /* or some would idle */
     return lw_lesser(lw_parts(TASKS_PER_THREAD * threads, blocks), lw_lesser(by_groups, by_work));
 }
 
