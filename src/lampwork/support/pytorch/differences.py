@@ -34,6 +34,9 @@ SKIPPED_SEQUENCE_FUNCTIONS = ("pack_padded_sequence", *["pad_packed_sequence"] *
 
 AOT_INDUCTOR_SETTINGS = {"aot_inductor.enable_line_tables": False} if _VERSION >= (2, 13) else {}
 
+READ_ATTRIBUTE = "tp_getattro_impl" if _VERSION >= (2, 14) else "var_getattr"
+"""The method of Dynamo's variables that takes the translator and an attribute's name."""
+
 TRACING_CLEARS_FUNCTION_MODES = _VERSION < (2, 12)
 """Whether `compile_frame` takes them off the stack itself. Otherwise its caller must."""
 

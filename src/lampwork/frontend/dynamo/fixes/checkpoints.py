@@ -16,6 +16,7 @@ from torch._dynamo.variables.base import is_side_effect_safe
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 
 from lampwork.frontend.dynamo.fixes.hooks import around, break_graph, current_frame
+from lampwork.support.pytorch.differences import READ_ATTRIBUTE
 from lampwork.support.pytorch.patches import patched
 
 
@@ -45,7 +46,7 @@ def _checkpoint(original: Callable[..., Any], variable: Any, tx: Any, args: Any,
         ):
             return original(effects, item, name, value, *rest, **more)
         if (id(item), name) not in changes:
-            changes[id(item), name] = [item.var_getattr(current_frame(), name)] * 2
+            changes[id(item), name] = [getattr(item, READ_ATTRIBUTE)(current_frame(), name)] * 2
         changes[id(item), name][1] = value
         with patched(SideEffects, check_allowed_side_effect=lambda *_: True):
             return original(effects, item, name, value, *rest, **more)

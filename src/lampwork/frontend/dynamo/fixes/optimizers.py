@@ -21,6 +21,7 @@ from torch.optim import SGD, Adam, AdamW, lr_scheduler
 from torch.optim.optimizer import Optimizer, _use_grad_for_differentiable
 
 from lampwork.frontend.dynamo.fixes.hooks import around
+from lampwork.support.pytorch.differences import READ_ATTRIBUTE
 from lampwork.support.pytorch.patches import patched
 
 _STEP = _use_grad_for_differentiable(print).__code__
@@ -52,7 +53,7 @@ def _wrap(original: Callable[..., Any], builder: Any, value: Any) -> Any:
 
 
 class _OptimizerVariable(variables.UserDefinedObjectVariable):
-    def var_getattr(self, tx: Any, name: str) -> Any:
+    def read_attribute(self, tx: Any, name: str) -> Any:
         optimizer: Any = self.value
         if name == "zero_grad" and getattr(optimizer.zero_grad, "__func__", None) is Optimizer.zero_grad:
             return variables.UserMethodVariable(zero_grad, self)
@@ -60,7 +61,10 @@ class _OptimizerVariable(variables.UserDefinedObjectVariable):
             code = AttrSource(AttrSource(self.source, "step"), "__code__")
             install_guard(AttrSource(code, "co_filename").make_guard(GuardBuilder.CONSTANT_MATCH))
             return variables.UserMethodVariable(scheduled_step, self)
-        return super().var_getattr(tx, name)
+        return getattr(super(), READ_ATTRIBUTE)(tx, name)
+
+
+setattr(_OptimizerVariable, READ_ATTRIBUTE, _OptimizerVariable.read_attribute)
 
 
 def _is_wrapped_by_a_scheduler(optimizer: Optimizer) -> bool:
