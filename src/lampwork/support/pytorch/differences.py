@@ -37,6 +37,9 @@ AOT_INDUCTOR_SETTINGS = {"aot_inductor.enable_line_tables": False} if _VERSION >
 READ_ATTRIBUTE = "tp_getattro_impl" if _VERSION >= (2, 14) else "var_getattr"
 """The method of Dynamo's variables that takes the translator and an attribute's name."""
 
+CHECKS_OF_NEW_LEAVES = ("_check_requires_grad_intermediate_outputs",) if _VERSION >= (2, 12) else ()
+"""The methods of `OutputGraph` that refuse a result which depends on a leaf that the call has made."""
+
 TRACING_CLEARS_FUNCTION_MODES = _VERSION < (2, 12)
 """Whether `compile_frame` takes them off the stack itself. Otherwise its caller must."""
 

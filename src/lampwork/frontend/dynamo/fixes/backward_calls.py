@@ -22,7 +22,7 @@ from torch._dynamo.variables.builder import wrap_fx_proxy
 from lampwork.frontend.aten.fake_run import example_of
 from lampwork.frontend.dynamo.fixes.hooks import Replays, around, break_graph, state_of, value_at
 from lampwork.frontend.dynamo.fixes.sources import is_guardable
-from lampwork.support.pytorch import autograd
+from lampwork.support.pytorch import autograd, differences
 
 _IN_TORCH = "The backward pass is run by torch, because"
 _BACKWARD, _GRAD = inspect.signature(Tensor.backward), inspect.signature(torch.autograd.grad)
@@ -33,8 +33,10 @@ def backward_in_the_graph() -> Iterator[None]:
     with (
         around(variables.TensorVariable, "method_backward", _backward),
         around(variables.TorchInGraphFunctionVariable, "call_function", _call),
-        around(OutputGraph, "_check_requires_grad_intermediate_outputs", _check_new_leaves),
+        contextlib.ExitStack() as stack,
     ):
+        for name in differences.CHECKS_OF_NEW_LEAVES:
+            stack.enter_context(around(OutputGraph, name, _check_new_leaves))
         yield
 
 
