@@ -27,7 +27,7 @@ _COSTLY_TERM = 8
 def write_kernel(name: str, body: Kernel, symbol_slots: Mapping[Symbol, int], lanes: int) -> str:
     function = _Function(symbol_slots, lanes)
     if isinstance(body, kernel.Product):
-        function.epilogue(f"{name}_tile", body.epilogue)
+        function.epilogue(f"{name}_tile", body.epilogue, _has_aligned_tiles(body))
     with function.out.block(signature(name)):
         function.declare_symbols(body)
         match body:
@@ -82,7 +82,7 @@ class _Function:
         with self.out.block(f"lw_{name}{f'_{form}' if form else ''}(thread, &(lw_{name}_problem)", ");"):
             self.out.line(*(f".{field} = {value}," for field, value in fields.items()))
 
-    def epilogue(self, name: str, loops: Loops) -> None:
+    def epilogue(self, name: str, loops: Loops, aligned: bool) -> None:
         statements = Statements(Scopes(loops, is_epilogue=True), self.out, self.lanes)
         batch, row, column = loops.axes
         with self.out.block(f"static void {name}(const void *context, const lw_tile *tile)"):
@@ -100,7 +100,7 @@ class _Function:
             with statements.loop(row, "tile->row", "end_row"):
                 if loops.rounding:  # the tile is scratch memory, so its results can take the place of its sums
                     self.out.line("float *const staged = (float *)tile_row;")
-                with statements.loop(column, "first_column", "end_column", aligned=False):
+                with statements.loop(column, "first_column", "end_column", aligned):
                     pass
                 self.out.line("tile_row += stride;")
             if loops.rounding:
@@ -146,6 +146,11 @@ class _Function:
             if loops.rounding:
                 tile = f"&(lw_tile){{staged, .row = row, .rows = 1, .columns = {loops.rounding.activations.width}}}"
                 self.out.line(problems.round_tile(loops.rounding, tile))
+
+
+def _has_aligned_tiles(body: Kernel) -> bool:
+    """Whether each tile starts on a whole vector, and ends on one or with its row."""
+    return isinstance(body, kernel.QuantizedProduct) and body.layout.groups == 1
 
 
 def _has_fold(scopes: Scopes, axis: Axis) -> bool:

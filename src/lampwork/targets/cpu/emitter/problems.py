@@ -63,6 +63,8 @@ def _epilogue(name: str, loops: Loops) -> str:
             layout = as_strides(term.at, loops.axes)
             if layout and layout[0][1] != 0 and layout[0][2] == 1:
                 touched.append(_operand(Strided(term.buffer, term.dtype, shape, *layout)))
+    if (rounding := loops.rounding) and rounding.activations.rounding == "fixed":
+        touched.append(_operand(Strided(rounding.rounded, torch.int8, shape, (0, shape[2], 1), 0)))
     return f"{{{name}, call, {{{', '.join(touched[:_MOST_TOUCHED]) or '{0}'}}}}}"
 
 

@@ -240,7 +240,8 @@ static const family *family_of(lw_byte_method method, const lw_strip *s) {
     return s->run ? &int8_by_runs : &int8_by_pairs;
 }
 
-int64_t lw_byte_tile_rows(lw_byte_method method) {
+int64_t lw_byte_tile_rows(lw_byte_method method, int64_t rows) {
+    if (lw_has_wide_strips(method, rows)) return LW_WIDE_STRIP_ROWS;
     return method == LW_BY_PAIRS ? PAIR_ROWS : method == LW_BY_MATRICES && LW_LANES == 16 ? 32 : DOT_ROWS;
 }
 

@@ -37,10 +37,23 @@ LW_INLINE bool lw_trades_signs(lw_byte_method method, int run) {
     return LW_LEFT_OFFSET && method == LW_BY_PAIRS && !run;
 }
 
-/* The rows of a method's tallest tile. */
-int64_t lw_byte_tile_rows(lw_byte_method method);
+/* The rows of the tallest tile that a method has for this many. */
+int64_t lw_byte_tile_rows(lw_byte_method method, int64_t rows);
 
 void lw_multiply_strip(lw_byte_method method, lw_strip strip, int64_t rows);
+
+/* For LW_BY_DOTS with AVX-512: a strip of twice the width, in 8 bits. It prefetches `ahead_bytes` from the strip's
+ * `ahead`, and its own rows of whichever `touched` have data. */
+enum { LW_WIDE_PANELS = 4, LW_WIDE_STRIP = LW_WIDE_PANELS * LW_PANEL, LW_WIDE_STRIP_ROWS = 6, LW_FEWEST_WIDE_ROWS = 8 };
+void lw_multiply_wide_strip(lw_strip strip, int64_t rows, int64_t ahead_bytes, const lw_matrix touched[LW_TOUCHED]);
+
+LW_INLINE bool lw_has_wide_strips(lw_byte_method method, int64_t rows) {
+#if LW_AVX512
+    return method == LW_BY_DOTS && rows >= LW_FEWEST_WIDE_ROWS;
+#else
+    return (void)method, (void)rows, false;
+#endif
+}
 
 /* A core reads memory faster in several streams than in one. This multiplies one row by four strips, or one or two rows
  * by two. */

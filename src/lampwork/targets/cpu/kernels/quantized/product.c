@@ -6,7 +6,7 @@
 #include "byte_tiles.h"
 
 enum {
-    MOST_ROWS = 128,
+    MOST_ROWS = 132,
     LEAST_ROWS = 8,
     MOST_DEPTH = 1 << 16,
     LEFT_BYTES = LW_L2_BYTES / 2,
@@ -85,8 +85,11 @@ LW_INLINE void gather_tap(const problem *p, const workspace *w, const left_rows 
     }
 }
 
-static void gather(const problem *p, workspace *w, const left_rows *left) {
+/* Returns a range of pixels that has all of those that were read. */
+static lw_range gather(const problem *p, workspace *w, const left_rows *left) {
     const lw_layout *l = &p->layout;
+    const bool taps_are_neighbours = !lw_is_rotated(l) && l->groups == 1 && p->dilation[2] == 1;
+    int64_t first = INT64_MAX, end = 0;
     const int64_t tap_blocks = lw_parts(l->channels, l->block), *in = p->in_size;
     for (int64_t c = 0; c < l->channels && !lw_is_rotated(l); c++)
         w->zero_points[c] = (uint8_t)p->scaling[(l->groups + left->group) * l->channels + c] ^ LW_FIXED_FLIP;
@@ -101,6 +104,15 @@ static void gather(const problem *p, workspace *w, const left_rows *left) {
             for (int64_t j = 0, y = corner[1]; j < p->window[1]; j++, y += p->dilation[1]) {
                 const uint64_t width = z >= 0 && z < in[0] && y >= 0 && y < in[1] ? in[2] : 0;
                 const int64_t line = ((image * in[0] + z) * in[1] + y) * in[2];
+                const int64_t reach = corner[2] + (p->window[2] - 1) * p->dilation[2] + 1;
+                if (width) first = lw_lesser(first, line + lw_greater(corner[2], 0));
+                if (width) end = lw_greater(end, line + lw_lesser(reach, width));
+                if (taps_are_neighbours && corner[2] >= 0 && reach <= (int64_t)width) {
+                    const uint8_t *from = (const uint8_t *)p->rounded + (line + corner[2]) * l->channels;
+                    copy_bytes(row + tap * l->channels, from, p->window[2] * l->channels);
+                    tap += p->window[2];
+                    continue;
+                }
                 for (int64_t i = 0, x = corner[2]; i < p->window[2]; i++, x += p->dilation[2])
                     gather_tap(p, w, left, row, tap++, (uint64_t)x < width ? line + x : -1, tap_blocks);
             }
@@ -108,16 +120,20 @@ static void gather(const problem *p, workspace *w, const left_rows *left) {
         for (; axis >= 0 && ++at[axis] == p->out_size[axis]; axis--) at[axis] = 0;
         image += axis < 0;
     }
+    return (lw_range){lw_lesser(first, end), lw_greater(end - first, 0)};
 }
 
 static bool has_non_finite(const uint8_t *bytes, int64_t count) {
     return __builtin_memchr(bytes, LW_FIXED_FLIP, count);
 }
 
-/* Fixed rounding has no scale to carry a NaN, so the rows that have one are found here. */
-static void find_spoiled_rows(const problem *p, workspace *w, left_rows *left) {
-    const int64_t depth = p->layout.taps * p->layout.channels;
-    if (left->stride == depth && !has_non_finite(left->bytes, left->rows.count * depth)) return;
+/* Fixed rounding has no scale to carry a NaN, so the rows that have one are found here. Where windows overlap, it is
+ * quicker to see that their pixels have none. */
+static void find_spoiled_rows(const problem *p, workspace *w, left_rows *left, lw_range pixels) {
+    const int64_t depth = p->layout.taps * p->layout.channels, width = p->layout.groups * p->layout.channels;
+    if (pixels.count * width <= left->rows.count * depth &&
+        !has_non_finite((const uint8_t *)p->rounded + pixels.first * width, pixels.count * width))
+        return;
     for (int64_t r = 0; r < left->rows.count; r++)
         left->any_is_spoiled |= w->is_spoiled[r] = has_non_finite(left->bytes + r * left->stride, depth);
 }
@@ -148,42 +164,40 @@ static left_rows find_left_rows(const problem *p, workspace *w, int64_t group, l
     const int64_t row_bytes = lw_row_bytes(l->block, lw_block_count(l)), planes = lw_planes(l->rounding);
     const int64_t own_bytes = lw_is_rotated(l) ? row_bytes : l->channels;
     left_rows left = {w->gathered, gathered_stride(l), group, rows, false};
+    lw_range pixels = rows;
     if (reads_own_pixels(p) && (planes == 1 || l->groups == 1)) {
         left.bytes = (const uint8_t *)p->rounded + (rows.first * l->groups + group) * planes * own_bytes;
         left.stride = l->groups * own_bytes;
     } else {
-        gather(p, w, &left);
+        pixels = gather(p, w, &left);
     }
-    if (!lw_is_rotated(l)) find_spoiled_rows(p, w, &left);
+    if (!lw_is_rotated(l)) find_spoiled_rows(p, w, &left, pixels);
     if (lw_trades_signs(lw_best_byte_method(), l->run)) trade_signs(l, w, &left);
     return left;
 }
 
 /* ---- A task ---- */
 
-static void deliver(const problem *p, workspace *w, const left_rows *left, lw_range columns, int64_t stride) {
+static void deliver(const problem *p, workspace *w, const left_rows *left, const lw_tile *tile) {
     const int64_t planes = lw_planes(p->layout.rounding);
-    for (int64_t r = 0; r < left->rows.count && (planes > 1 || left->any_is_spoiled); r++) {
-        const lw_block sums = lw_row_major(w->sums + r * planes * stride, stride);
-        for (int64_t v = 0; v < lw_vectors(columns.count); v++) {
+    for (int64_t r = 0; r < tile->rows && (planes > 1 || left->any_is_spoiled); r++) {
+        const lw_block sums = lw_row_major(w->sums + r * tile->stride, tile->stride / planes);
+        for (int64_t v = 0; v < lw_vectors(tile->columns); v++) {
             if (planes > 1) *lw_at(sums, 0, v) += *lw_at(sums, 1, v);
             else if (w->is_spoiled[r]) *lw_at(sums, 0, v) = lw_splat(__builtin_nanf(""));
         }
     }
-    const lw_tile tile = {w->sums, planes * stride, 0, left->rows.first, left->rows.count,
-                          left->group * p->layout.columns + columns.first, columns.count};
-    p->epilogue.apply(p->epilogue.context, &tile);
+    p->epilogue.apply(p->epilogue.context, tile);
 }
 
 /* Int4 is unpacked once for all of a strip's tiles, rather than by each. */
-static void unpack_if_it_pays(lw_byte_method method, lw_strip *strip, workspace *w, int64_t rows) {
-    const int64_t bytes =
-        LW_LINE + strip->blocks * (lw_block_bytes(8, strip->block) + strip->block / LW_CHUNK * LW_LINE);
-    if (strip->bits != 4 || rows < FEWEST_ROWS_TO_UNPACK || LW_STRIP_PANELS * bytes > UNPACKED_BYTES) return;
-    lw_unpack_panel(method, w->unpacked, strip->right, strip->block, strip->blocks);
-    if (strip->next_panel)
-        lw_unpack_panel(method, w->unpacked + bytes, strip->right + strip->next_panel, strip->block, strip->blocks);
-    strip->right = w->unpacked, strip->bits = 8, strip->next_panel = strip->next_panel ? bytes : 0;
+static lw_strip unpacked_if_it_pays(lw_byte_method method, lw_strip s, workspace *w, int64_t rows, int64_t panels) {
+    const int64_t bytes = LW_LINE + s.blocks * (lw_block_bytes(8, s.block) + s.block / LW_CHUNK * LW_LINE);
+    if (s.bits != 4 || rows < FEWEST_ROWS_TO_UNPACK || panels * bytes > UNPACKED_BYTES) return s;
+    for (int64_t panel = 0; panel < panels; panel++)
+        lw_unpack_panel(method, w->unpacked + panel * bytes, s.right + panel * s.next_panel, s.block, s.blocks);
+    s.right = w->unpacked, s.bits = 8, s.next_panel = s.next_panel ? bytes : 0;
+    return s;
 }
 
 static void move_on(lw_strip *s, int64_t strips, int64_t panel_bytes) {
@@ -201,23 +215,42 @@ static void multiply_columns(lw_byte_method method, workspace *w, lw_strip s, in
         columns -= each * streams * LW_STRIP;
     }
     for (; columns > 0; columns -= LW_STRIP, move_on(&s, 1, panel_bytes)) {
-        lw_strip strip = s;
-        if (columns <= LW_PANEL) strip.next_panel = 0;
-        unpack_if_it_pays(method, &strip, w, rows);
-        lw_multiply_strip(method, strip, rows);
+        if (columns <= LW_PANEL) s.next_panel = 0;
+        lw_multiply_strip(method, unpacked_if_it_pays(method, s, w, rows, s.next_panel ? 2 : 1), rows);
     }
+}
+
+/* Takes as many of a tile's first columns as make wide strips, and says how many that was. */
+static int64_t multiply_wide_columns(const problem *p, workspace *w, lw_strip *s, int64_t rows, lw_tile tile) {
+    const int64_t panel_bytes = s->next_panel, all = tile.columns;
+    for (; tile.columns > LW_WIDE_STRIP - LW_PANEL; tile.columns -= LW_WIDE_STRIP, tile.column += LW_WIDE_STRIP) {
+        lw_strip strip = unpacked_if_it_pays(LW_BY_DOTS, *s, w, rows, LW_WIDE_PANELS);
+        if (strip.bits != 8) break;
+        lw_matrix touched[LW_TOUCHED] = {0};
+        for (int i = 0; i < LW_TOUCHED && rows == tile.rows; i++) touched[i] = lw_touched(&p->epilogue, i, &tile).matrix;
+        strip.ahead = s->right + LW_WIDE_PANELS * panel_bytes;
+        lw_multiply_wide_strip(strip, rows, LW_WIDE_PANELS * panel_bytes, touched);
+        move_on(s, LW_WIDE_STRIP / LW_STRIP, panel_bytes);
+    }
+    return all - tile.columns;
+}
+
+/* Tiles start at multiples of this. */
+static int64_t column_quantum(const problem *p, int64_t rows) {
+    const int64_t strip = lw_has_wide_strips(lw_best_byte_method(), rows) ? LW_WIDE_STRIP : LW_STRIP;
+    return p->whole_columns > LW_STRIP ? p->whole_columns : strip;
 }
 
 static void multiply(const problem *p, workspace *w, const left_rows *left, lw_range columns) {
     const lw_layout *l = &p->layout;
     const lw_byte_method method = lw_best_byte_method();
-    const int64_t rows = left->rows.count * lw_planes(l->rounding), tiles = lw_parts(rows, lw_byte_tile_rows(method));
-    const int64_t panel_bytes = lw_panel_bytes(l), quantum = lw_greater(p->whole_columns, LW_STRIP);
+    const int64_t rows = left->rows.count * lw_planes(l->rounding), tiles = lw_parts(rows, lw_byte_tile_rows(method, rows));
+    const int64_t panel_bytes = lw_panel_bytes(l), quantum = column_quantum(p, rows);
     const int64_t widest = lw_greater(SUM_FLOATS / rows / quantum, 1) * quantum, end = columns.first + columns.count;
     for (int64_t first = columns.first; first < end; first += widest) {
         const int64_t count = lw_lesser(end - first, widest), stride = lw_round_up(count, LW_STRIP);
         const char *right = (const char *)p->packed + lw_column_offset(l, left->group, first);
-        const lw_strip strip = {
+        lw_strip strip = {
             left->bytes,
             lw_is_rotated(l),
             left->stride,
@@ -232,8 +265,11 @@ static void multiply(const problem *p, workspace *w, const left_rows *left, lw_r
             .ahead = right + (tiles == 1 ? LEAD_BYTES : LW_STRIP_PANELS * panel_bytes),
             .ahead_step = lw_parts(LW_LINE, tiles),
         };
-        multiply_columns(method, w, strip, rows, count, panel_bytes);
-        deliver(p, w, left, (lw_range){first, count}, stride);
+        const lw_tile tile = {w->sums, lw_planes(l->rounding) * stride, 0, left->rows.first, left->rows.count,
+                              left->group * l->columns + first, count};
+        const int64_t taken = lw_has_wide_strips(method, rows) ? multiply_wide_columns(p, w, &strip, rows, tile) : 0;
+        multiply_columns(method, w, strip, rows, count - taken, panel_bytes);
+        deliver(p, w, left, &tile);
     }
 }
 
@@ -243,8 +279,8 @@ void lw_quantized_product(lw_thread *thread, const problem *p) {
     const lw_layout *l = &p->layout;
     const int64_t rows = p->batch * volume(p->out_size), planes = lw_planes(l->rounding);
     if (rows <= 0) return;
-    const int64_t depth = lw_block_count(l) * l->block, quantum = lw_greater(p->whole_columns, LW_STRIP);
-    const int64_t tile_rows = lw_parts(lw_byte_tile_rows(lw_best_byte_method()), planes);
+    const int64_t depth = lw_block_count(l) * l->block, quantum = column_quantum(p, rows * planes);
+    const int64_t tile_rows = lw_parts(lw_byte_tile_rows(lw_best_byte_method(), rows * planes), planes);
 
     int64_t tallest = lw_lesser(LEFT_BYTES / gathered_stride(l), MOST_ROWS);
     if (depth * l->columns <= RESIDENT_BYTES) tallest = lw_lesser(tallest, lw_greater(SUM_FLOATS / l->columns, 32));
