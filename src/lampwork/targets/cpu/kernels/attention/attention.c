@@ -159,12 +159,16 @@ void lw_attention_with(lw_thread *thread, const lw_attention_problem *a, const l
     if (queries == 0) return;
     const plan p = make_plan(a, thread->count);
     if (p.key_shares > 1) lw_barrier(thread);
+    const int64_t tasks = count_tasks(a, &p);
     int64_t copied_head = -1;
     lw_operand key = {0}, value = {0};
-    LW_FOR_TASKS(number, thread, count_tasks(a, &p)) {
-        lw_attention_task task;
+    lw_attention_task task = {.key.head = -1}, before, next;
+    LW_FOR_TASKS(number, thread, tasks) {
+        before = task;
         if (!describe_task(a, &p, number, thread->shared, &task)) continue;
-        task.pairs = pairs;
+        const bool is_few = are_few(a, task.queries.sizes[LW_LAST]);
+        const bool has_next = !is_few && number + 1 < tasks && describe_task(a, &p, number + 1, thread->shared, &next);
+        task.pairs = pairs, task.next = has_next ? &next : NULL, task.keys_are_cached = lw_has_same_keys(&before, &task);
         if (p.copies_heads && !pairs) {
             int64_t head = task.keys.batch * a->key_heads + task.key.head;
             if (head != copied_head) {
@@ -174,7 +178,7 @@ void lw_attention_with(lw_thread *thread, const lw_attention_problem *a, const l
             }
             copied_head = head, task.key.operand = &key, task.value.operand = &value;
         }
-        (are_few(a, task.queries.sizes[LW_LAST]) ? lw_attend_few : lw_attend_many)(a, &task, thread->scratch);
+        (is_few ? lw_attend_few : lw_attend_many)(a, &task, thread->scratch);
     }
     if (p.key_shares == 1) return;
 

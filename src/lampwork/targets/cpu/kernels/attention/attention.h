@@ -59,14 +59,24 @@ lw_matrix lw_read_rows(lw_head head, lw_range places, lw_range dims, float *spar
 lw_region lw_region_of(lw_head head, lw_range places, lw_range dims);
 
 /* Some queries against the keys that they see, for some heads and some of the values' dimensions. */
-typedef struct {
+typedef struct lw_attention_task lw_attention_task;
+struct lw_attention_task {
     lw_tokens queries, keys;
     int64_t sequence;
     lw_head key, value; /* of the first head */
     lw_range heads, value_dims;
     float *partials; /* where a task that has only some of the keys leaves its results, or NULL */
     const lw_arithmetic *pairs; /* of bfloat16, for many queries, or NULL */
-} lw_attention_task;
+    /* These two only guide prefetching. */
+    const lw_attention_task *next; /* what this thread is likely to do next, or NULL */
+    bool keys_are_cached;
+};
+
+/* Whether two tasks start on the same keys. */
+LW_INLINE bool lw_has_same_keys(const lw_attention_task *a, const lw_attention_task *b) {
+    return a->key.head == b->key.head && a->keys.batch == b->keys.batch && a->keys.origin == b->keys.origin &&
+           a->keys.box[LW_LAST].first == b->keys.box[LW_LAST].first;
+}
 
 void lw_attention_with(lw_thread *thread, const lw_attention_problem *problem, const lw_arithmetic *pairs);
 
