@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import func, nn
 from torch.autograd import functional, grad
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
 import lampwork as lw
@@ -52,6 +53,33 @@ class Exponential(torch.autograd.Function):
         return grad * result * x.cos()
 
 
+def without_history(x):
+    with torch.no_grad():
+        return x.cos()
+
+
+class PartlyWithoutHistory(Exponential):
+    @staticmethod
+    def backward(context, grad):
+        x, result = context.saved_tensors
+        with torch.enable_grad():
+            grad = grad * without_history(x) * x
+        return grad * without_history(result) * result
+
+
+class AskingForTheMode(Exponential):
+    @staticmethod
+    def backward(context, grad):
+        return grad * context.saved_tensors[torch.is_grad_enabled()]
+
+
+class Once(Exponential):
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context, grad):
+        return grad * context.saved_tensors[1]
+
+
 WEIGHT, CLASSES = torch.linspace(-1, 1, 1200).sin().view(400, 3), torch.tensor([3, 7, 1, 0])
 FUNCTIONS = {
     "elementwise": lambda x: (x.sin() * x.detach()).tanh().sum(),
@@ -60,6 +88,8 @@ FUNCTIONS = {
     "a checkpoint": lambda x: checkpoint(lambda y: F.dropout(y.exp()).sin(), x, use_reentrant=False).square().sum(),
     "a size from data": lambda x: x[x > 0].sin().square().sum(),
     "a custom function": lambda x: Exponential.apply(x * 0.5).square().sum(),
+    "a backward that switches grad mode": lambda x: PartlyWithoutHistory.apply(x * 0.5).square().sum(),
+    "a backward that asks for grad mode": lambda x: AskingForTheMode.apply(x * 0.5).square().sum(),
     "a loss without logits": lambda x: F.cross_entropy(F.linear(x, WEIGHT), CLASSES),
 }
 
@@ -113,6 +143,32 @@ def test_a_missing_second_derivative_is_eagers_error():
     (first,) = grad(attend(x), x, create_graph=True)
     with pytest.raises(RuntimeError, match="is not implemented"):
         first.sum().backward()
+
+
+def test_a_function_that_is_once_differentiable_fails_only_the_second_time():
+    x = torch.randn(3, requires_grad=True)
+    loss = lw.compile(lambda x: Once.apply(x).square().sum(), fullgraph=True)(x)
+    (first,) = grad(loss, x, create_graph=True)
+    close(first, 2 * (2 * x).exp())
+    with pytest.raises(RuntimeError, match="marked with @once_differentiable"):
+        first.sum().backward()
+
+
+def test_the_choice_of_attention_kernel_holds_for_a_later_derivative():
+    def attend(x):
+        return F.scaled_dot_product_attention(x, x, x).square().sum()
+
+    def second(function):
+        with sdpa_kernel(SDPBackend.MATH):
+            loss = function(x)
+        return grad(grad(loss, x, create_graph=True)[0].square().sum(), x)
+
+    x, fast = torch.randn(1, 2, 5, 8, dtype=torch.float64, requires_grad=True), lw.compile(attend)
+    fast(x)
+    close(second(fast), second(attend))
+    lw.reset()
+    with lw.counters.expect(traces=0):
+        close(second(lw.compile(attend)), second(attend))
 
 
 def rows_by_vmap(function, x):

@@ -138,6 +138,24 @@ def test_transformers_gradient_checkpointing(is_reentrant):
     assert saved_bytes(lambda: fast(ids, labels=ids), *model.parameters()) < whole / 2
 
 
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="Dynamo cannot make a leaf")
+def test_a_checkpoint_that_makes_a_leaf_as_t5_does():
+    def layer(x):
+        bias = torch.zeros(16)
+        bias.requires_grad = True
+        return model(x + bias), bias
+
+    def loss():
+        hidden, bias = checkpoint(layer, x, use_reentrant=False)
+        return (hidden + bias).square().sum()
+
+    model, x = nn.Linear(16, 16), torch.randn(4, 16)
+    close(gradients(model, lw.compile(loss, fullgraph=True)), gradients(model, loss))
+    _, bias = found = lw.compile(lambda: checkpoint(layer, x, use_reentrant=False))()
+    found[0].sum().backward()
+    close(bias.grad, 4 * model.weight.sum(0))
+
+
 LOSSES = {
     "mean": lambda logits, y: F.cross_entropy(logits.view(-1, logits.size(-1)), y.view(-1)),
     "shifted": lambda logits, y: F.cross_entropy(

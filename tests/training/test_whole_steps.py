@@ -89,6 +89,7 @@ def test_a_bad_batch_changes_no_weight():
     "change",
     [
         "tensor hook",
+        "node hook",
         pytest.param("hook after", marks=pytest.mark.slow),
         pytest.param("optimizer hook", marks=pytest.mark.slow),
         pytest.param("frozen", marks=pytest.mark.slow),
@@ -102,6 +103,9 @@ def test_a_change_between_steps_takes_effect(change):
         weight = run.model[1].weight
         if change == "tensor hook":
             weight.register_hook(lambda grad: grad * 2)
+        elif change == "node hook":
+            run.node = torch.autograd.graph.get_gradient_edge(weight).node
+            run.node.register_prehook(lambda grads: (grads[0] * 2,))
         elif change == "hook after":
             weight.register_post_accumulate_grad_hook(lambda one: one.grad.neg_() is None or None)
         elif change == "optimizer hook":

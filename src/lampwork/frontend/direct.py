@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 from torch import Tensor, fx
-from torch._dynamo.convert_frame import compile_lock
 from torch._dynamo.source import ConstantSource
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode, in_kernel_invocation_manager
 from torch.export._trace import _ignore_backend_decomps
@@ -28,11 +27,10 @@ from torch.overrides import TorchFunctionMode
 
 from lampwork.frontend.aten.fake_run import LEAST_SIZES, PLAIN_CONSTANTS, symbolic_kernels
 from lampwork.frontend.aten.recorder import require_plain
-from lampwork.frontend.aten.size_arithmetic import Budget, quick_arithmetic
 from lampwork.frontend.aten.symbolic import SYMBOLIC
+from lampwork.frontend.aten.symbolic_tracing import symbolic_tracing
 from lampwork.frontend.export.flattening import Flattened, SizeSource, identity_of
 from lampwork.ir.aten_calls import Unlowerable
-from lampwork.support.garbage import collector_paused
 from lampwork.support.pytorch.patches import patched
 from lampwork.support.trees import leaves
 
@@ -128,9 +126,7 @@ def untraced() -> contextlib.AbstractContextManager[Any]:
 @contextlib.contextmanager
 def _tracing() -> Iterator[None]:
     with (
-        compile_lock,
-        collector_paused(),
-        quick_arithmetic(Budget()),
+        symbolic_tracing(),
         symbolic_kernels(),
         torch.no_grad(),
         _ignore_backend_decomps(),  # or a convolution would leave a guard on its batch, to choose among torch's kernels

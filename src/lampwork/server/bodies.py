@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from lampwork.generation.settings import Settings
 
 MOST_CHOICES, MOST_INPUTS = 16, 2048
 _Count = Annotated[int, Field(ge=1)]
@@ -57,13 +60,9 @@ class Generation(_Body):
     logprobs: Literal[False] | None = None
 
     def settings(self, max_new_tokens: int) -> dict[str, Any]:
-        passed_on = (
-            "temperature top_k top_p min_p repetition_penalty presence_penalty frequency_penalty seed stop logit_bias"
-        )
-        return {name: getattr(self, name) for name in passed_on.split()} | {
-            "max_new_tokens": max_new_tokens,
-            "schema": self._schema(),
-        }
+        shared = type(self).model_fields.keys() & {one.name for one in dataclasses.fields(Settings)}
+        passed_on = {name: getattr(self, name) for name in shared}
+        return passed_on | {"max_new_tokens": max_new_tokens, "schema": self._schema()}
 
     def _schema(self) -> dict[str, Any] | None:
         if (form := self.response_format) is None or form.type == "text":

@@ -37,8 +37,7 @@ from lampwork.targets.cpu.target import CpuTarget
 
 _NOT_FROZEN = "a graph needs gradients, so its weights are neither frozen nor quantized; call it under torch.no_grad()"
 _TRACED_DIFFERENTLY = (
-    "this derivative was not in the cache, and the graph now traces differently, as after a change to torch's "
-    "attention backends; compile with cache=False"
+    "this derivative was not in the cache, and an operator has changed since the graph was; compile with cache=False"
 )
 
 

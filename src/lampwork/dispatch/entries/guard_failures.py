@@ -100,6 +100,8 @@ class _Failure:
                 had = step.operation == "contains" or literals[1:] == [True]
                 member = repr(literals[0]) if literals else self._name(step.inputs[1])
                 return f"{name} {'no longer' if had else 'now'} has {member}"
+            case "no_hooks":
+                return f"{name} now has a hook"
             case "holds":
                 return f"{name} no longer holds"
         return f"{name} changed to {reprlib.repr(value)}"

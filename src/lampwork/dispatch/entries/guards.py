@@ -189,6 +189,9 @@ class Aspects:
     def presence(self, step: int) -> None:
         self._check("not_none", step)
 
+    def no_hooks(self, step: int) -> None:
+        self._check("no_hooks", step)
+
     def length(self, step: int) -> None:
         value = self._value(step)
         if not isinstance(value, dict):

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from lampwork.support.pytorch import process_groups
+from lampwork.support.pytorch import autograd, process_groups
 from lampwork.support.pytorch.literals import encode, is_literal
 from lampwork.support.pytorch.state import number_as_tensor
 
@@ -106,6 +106,7 @@ CHECKS: Operations = {
     "alias": operator.is_,
     "apart": lambda *values: len(set(map(id, values))) == len(values),
     "equals": _equals,
+    "no_hooks": autograd.has_no_hooks,
     "not_none": lambda value: value is not None,
     "length": lambda value, length: (dict.__len__(value) if isinstance(value, dict) else len(value)) == length,
     "keys_are": lambda mapping, keys: _equals(tuple(dict.keys(mapping)), keys),

@@ -27,6 +27,7 @@ from lampwork.runtime.gradients import StoredGraph
 from lampwork.support import importable
 from lampwork.support.pytorch import literals
 from lampwork.support.pytorch.literals import Inexpressible
+from lampwork.support.pytorch.state import allow_attention_kernels, attention_kernels
 
 _NEED_NO_EXAMPLES = ("tag_activation_checkpoint", "wrap", "invoke_subgraph", "autograd_function_apply")
 
@@ -42,7 +43,7 @@ def store(graph: fx.GraphModule, example_inputs: Sequence[Any], forward: Expansi
         else:
             is_size = isinstance(example, torch.SymInt)
             arguments.append(SymbolTable(example.node.shape_env).convert(example) if is_size else example)
-    modes = torch.is_grad_enabled(), torch.get_default_dtype(), *autocast_dtypes()
+    modes = torch.is_grad_enabled(), _settings(), *autocast_dtypes()
     return StoredGraph(json.dumps(_encode(graph)).encode(), tuple(arguments), modes, fingerprint(forward), backend)
 
 
@@ -57,18 +58,29 @@ def fingerprint(forward: Expansion) -> str:
 def restored(stored: StoredGraph) -> Iterator[tuple[fx.GraphModule, list[Any]]]:
     """The graph and its example inputs, under the modes in which it was traced."""
     graph, examples = _decode(json.loads(stored.nodes)), _Examples()
-    grad_mode, default_dtype, on_cpu, on_cuda = stored.modes
+    grad_mode, settings, on_cpu, on_cuda = stored.modes
     with torch.enable_grad():
         inputs = list(map(examples.make, stored.arguments))
     for node, example in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
         node.meta["example_value"] = example
     with contextlib.ExitStack() as stack:
-        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        torch.set_default_dtype(default_dtype)
+        stack.callback(_apply, *_settings())
+        _apply(*settings)
         stack.enter_context(torch.set_grad_enabled(grad_mode))
         stack.enter_context(torch.autocast("cpu", on_cpu, enabled=bool(on_cpu)))
         stack.enter_context(torch.autocast("cuda", on_cuda, enabled=bool(on_cuda)))
         yield graph, inputs
+
+
+def _settings() -> tuple[torch.dtype, int, tuple[bool, ...]]:
+    """Those that decide which operators a graph comes to. The backward pass may run under others."""
+    return torch.get_default_dtype(), torch.get_deterministic_debug_mode(), attention_kernels()
+
+
+def _apply(default_dtype: torch.dtype, determinism: int, kernels: Sequence[bool]) -> None:
+    torch.set_default_dtype(default_dtype)
+    torch.set_deterministic_debug_mode(determinism)
+    allow_attention_kernels(kernels)
 
 
 class _Examples(dict[Any, Any]):

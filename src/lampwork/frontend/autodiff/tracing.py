@@ -122,9 +122,6 @@ class _Differentiator(Recording):
                 result = self.run(args[0], args[2:])
             case "autograd_function_apply":
                 result = function(*args, **keywords)
-                if args[1].graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled):
-                    for history in {x.grad_fn for x in leaves(result) if isinstance(x, Tensor) and x.grad_fn}:
-                        history.register_prehook(_require_no_graph)
             case str(name) if torch.is_grad_enabled() and any(getattr(x, "requires_grad", 0) for x in leaves(args)):
                 raise Unlowerable(f"it needs a gradient through {name}")
             case _:
@@ -201,14 +198,6 @@ class _Differentiator(Recording):
             self.context.rereadings.append(
                 AtenCall(aten.find("_local_scalar_dense"), (self.describe(kept),), {}, self.convert(number))
             )
-
-
-def _require_no_graph(_: Any) -> None:
-    if torch.is_grad_enabled():
-        raise RuntimeError(
-            "trying to differentiate twice an autograd.Function that is marked with @once_differentiable, or whose "
-            "backward switches grad mode; in the second case, keep it out of the graph with torch.compiler.disable"
-        )
 
 
 def _require_unchanged_leaves(outputs: Sequence[Any], arguments: Sequence[Any], histories: dict[int, Any]) -> None:

@@ -39,6 +39,7 @@ ASPECTS = {
     "EMPTY_NN_MODULE_HOOKS_DICT": "length",
     "DICT_KEYS_MATCH": "keys",
     "MAPPING_KEYS_CHECK": "mapping_keys",
+    "NO_HOOKS": "no_hooks",
     "HASATTR": "attribute",
     "NOT_PRESENT_IN_GENERIC_DICT": "own_attribute",
     "DICT_CONTAINS": "member",

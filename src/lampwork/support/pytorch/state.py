@@ -19,6 +19,7 @@ _eval_frame: Any = torch._C._dynamo.eval_frame
 _function_modes = torch._C._len_torch_function_stack
 _dispatch_modes = torch._C._len_torch_dispatch_stack
 _is_profiling = torch._C._autograd._profiler_enabled
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "math", "cudnn")
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -34,6 +35,16 @@ def global_settings() -> dict[str, Any]:
     """Grad mode, autocast, the default dtype and the other settings that tracing depends on, as JSON values."""
     settings: dict[str, Any] = json.loads(_guards.GlobalStateGuard().__getstate__())
     return settings
+
+
+def attention_kernels() -> tuple[bool, ...]:
+    """Which kernels `scaled_dot_product_attention` may take. Only one of them has a second derivative."""
+    return tuple(getattr(torch.backends.cuda, f"{name}_sdp_enabled")() for name in _ATTENTION_KERNELS)
+
+
+def allow_attention_kernels(allowed: Sequence[bool]) -> None:
+    for name, is_allowed in zip(_ATTENTION_KERNELS, allowed, strict=True):
+        getattr(torch.backends.cuda, f"enable_{name}_sdp")(is_allowed)
 
 
 class SettingsCheck:

@@ -7,7 +7,6 @@ nothing but its gradients and what the forward pass left for it.
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,7 +14,7 @@ import torch
 from torch._dynamo import variables
 from torch._dynamo.variables import misc
 
-from lampwork.frontend.aten import control
+from lampwork.frontend.dynamo.fixes.backward_modes import following_grad_mode
 from lampwork.frontend.dynamo.fixes.hooks import around, break_graph, object_of
 from lampwork.frontend.dynamo.fixes.reads import Reads
 from lampwork.frontend.dynamo.fixes.sources import is_guardable
@@ -23,8 +22,6 @@ from lampwork.frontend.dynamo.fixes.untraced import names_in, reads_of
 from lampwork.frontend.dynamo.observations import is_code
 from lampwork.frontend.dynamo.records import is_fixed
 from lampwork.support.pytorch import process_groups
-
-_GRAD_MODES = {"no_grad", "enable_grad", "set_grad_enabled", "is_grad_enabled", "inference_mode"}
 
 
 @contextlib.contextmanager
@@ -54,22 +51,8 @@ def _apply(original: Callable[..., Any], variable: Any, tx: Any, args: Any, keyw
             break_graph(
                 f"{title} it takes a {mutable.python_type().__name__}, which may change before its backward runs"
             )
-    last = next(iter(reversed(tx.output.graph.nodes)), None)
-    result = original(variable, tx, args, keywords)
-    if _GRAD_MODES.isdisjoint(names_in(kind.backward.__code__)):
-        _follow_grad_mode(tx.output, last)
-    return result
-
-
-def _follow_grad_mode(output: Any, last_before: Any) -> None:
-    """Dynamo turns gradients off in a `backward`, which would leave its share out of a second derivative."""
-    for node in itertools.takewhile(lambda node: node is not last_before, reversed(output.graph.nodes)):
-        if control.name_of(node.target) == "autograd_function_apply":
-            backward = output.nn_modules[node.args[1].target]
-            switches = backward.graph.find_nodes(op="call_function", target=torch._C._set_grad_enabled)
-            for switch in switches if len(switches) == 2 else ():
-                backward.graph.erase_node(switch)
-            backward.recompile()
+    with following_grad_mode(tx.output, title):
+        return original(variable, tx, args, keywords)
 
 
 def _leaves(args: Any, keywords: Any) -> list[Any]:

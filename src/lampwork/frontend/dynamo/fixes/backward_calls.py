@@ -18,6 +18,7 @@ from torch._dynamo.output_graph import OutputGraph
 from torch._dynamo.source import AttrSource
 from torch._dynamo.utils import proxy_args_kwargs
 from torch._dynamo.variables.builder import wrap_fx_proxy
+from torch._guards import Guard
 
 from lampwork.frontend.aten.fake_run import example_of
 from lampwork.frontend.dynamo.fixes.hooks import Replays, around, break_graph, state_of, value_at
@@ -93,10 +94,15 @@ def _add_node(tx: Any, args: Any, keywords: Any) -> Any:
     return wrap_fx_proxy(tx, proxy)
 
 
-def _check_new_leaves(original: Callable[..., Any], output: Any, *arguments: Any) -> None:
-    """Dynamo refuses to return what depends on a leaf that the call has made, as a gradient penalty does."""
-    if not output.graph.find_nodes(op="call_function", target=torch.autograd.grad):
-        original(output, *arguments)
+def _check_new_leaves(original: Callable[..., Any], output: Any, results: Sequence[Any], tx: Any) -> None:
+    """Dynamo refuses to return what depends on a leaf that the call has made, as a gradient penalty does.
+
+    No one can see the gradient of a leaf that stays inside. It matters only to a result that has no other history.
+    """
+    if output.graph.find_nodes(op="call_function", target=torch.autograd.grad):
+        return
+    if any(one.is_tensor() and not one.source for one in output.leaf_var_creation_order):
+        original(output, [one for one in results if not (one.is_tensor() and _arguments_behind(tx, [one])[0])], tx)
 
 
 def _is_given(variable: Any) -> bool:
@@ -143,12 +149,14 @@ def _require_leaf(tx: Any, argument: Any) -> None:
 
 
 def _require_no_hooks(tx: Any, argument: Any) -> None:
-    if autograd.has_hooks(real := _real(tx, argument)) or real.retains_grad:
+    if not autograd.has_no_hooks(_real(tx, argument)):
         break_graph(f"{_IN_TORCH} a tensor has a hook")
-    for name in ("_backward_hooks", "_post_accumulate_grad_hooks", "retains_grad"):
-        is_emptied = isinstance(getattr(real, name), dict)
-        guard = GuardBuilder.SEQUENCE_LENGTH if is_emptied else GuardBuilder.CONSTANT_MATCH
-        install_guard(AttrSource(argument.source, name).make_guard(guard))
+    install_guard(argument.source.make_guard(NO_HOOKS))
+
+
+def NO_HOOKS(builder: Any, guard: Guard) -> None:
+    """Builds the guard, for a trace that Dynamo dispatches."""
+    builder.get_guard_manager(guard).add_lambda_guard(autograd.has_no_hooks, [f"{guard.name} has no hook"], None)
 
 
 def _real(tx: Any, argument: Any) -> Any:

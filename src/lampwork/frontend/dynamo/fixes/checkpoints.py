@@ -15,7 +15,7 @@ from torch._dynamo.side_effects import SideEffects
 from torch._dynamo.variables.base import is_side_effect_safe
 from torch._dynamo.variables.higher_order_ops import CheckpointHigherOrderVariable
 
-from lampwork.frontend.dynamo.fixes.hooks import around, break_graph, current_frame
+from lampwork.frontend.dynamo.fixes.hooks import around, around_instructions, break_graph, current_frame
 from lampwork.support.pytorch.differences import READ_ATTRIBUTE
 from lampwork.support.pytorch.patches import patched
 
@@ -51,12 +51,22 @@ def _checkpoint(original: Callable[..., Any], variable: Any, tx: Any, args: Any,
         with patched(SideEffects, check_allowed_side_effect=lambda *_: True):
             return original(effects, item, name, value, *rest, **more)
 
-    with around(SideEffects, "store_attr", store):
+    with around(SideEffects, "store_attr", store), around_instructions(("STORE_ATTR",), _store_attribute):
         result = original(variable, tx, args, keywords)
     for (_, name), (before, after) in changes.items():
         if not _is_same(before.realize(), after.realize()):
             break_graph(f"A checkpoint runs in Python, because its region changes the attribute {name}")
     return result
+
+
+def _store_attribute(original: Callable[..., None], tx: Any, instruction: Any) -> None:
+    """A region may make a tensor that requires gradients, as T5's layers do. Dynamo takes that only as a method."""
+    value, owner = tx.stack[-2:]
+    if instruction.argval == "requires_grad" and owner.is_tensor() and not owner.source and value.is_python_constant():
+        owner.call_method(tx, "requires_grad_", [value], {})
+        tx.popn(2)
+    else:
+        original(tx, instruction)
 
 
 def _is_same(one: Any, other: Any) -> bool:

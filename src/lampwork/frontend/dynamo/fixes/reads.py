@@ -41,6 +41,7 @@ from lampwork.frontend.dynamo.fixes.sources import Sources, is_guardable, is_imp
 from lampwork.frontend.dynamo.observations import ABSENT, Observations, Watch, getenv, is_code, is_constant
 from lampwork.frontend.dynamo.records import is_fixed, is_part_of_dynamo
 from lampwork.support.pytorch.differences import presence_guard
+from lampwork.support.pytorch.state import attention_kernels
 
 _BINARY = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and xor or"
 OPERATORS = frozenset(
@@ -64,6 +65,7 @@ _QUERIES = {
     *(torch.get_float32_matmul_precision, torch.backends.mha.get_fastpath_enabled, torch.is_anomaly_enabled),
 }
 """Functions whose answer Dynamo builds into a trace, and that no other guard asks again."""
+_ATTENTIONS = {torch.nn.functional.scaled_dot_product_attention, torch.nn.functional.multi_head_attention_forward}
 
 
 class Reads:
@@ -332,6 +334,8 @@ def _call(original: Callable[..., None], tx: Any, callee: Any, args: list[Any], 
     elif issubclass(type(function), type):
         names = (name for name in ("__new__", "__init__") if not _is_replaced_by_dynamo(function, name))
         Reads.of(tx).look_up(function, *names)
+    elif is_code(function) and function in _ATTENTIONS and torch.is_grad_enabled():
+        Reads.of(tx).observations.ask(attention_kernels)
     elif is_code(function) and function in _QUERIES and not (args or keywords):
         return tx.push(variables.ConstantVariable.create(Reads.of(tx).observations.ask(function)))
     return NotImplemented
