@@ -117,13 +117,16 @@ def check_products(library, format):
         (1, 64, 730),
         (2, 576, 250),
         (7, 96, 33),
+        (8, 32, 49),
+        (13, 384, 129),
+        (17, 200, 64),
         (23, 331, 70),
         (45, 160, 17),
         (150, 64, 300),
     ]:
         check(library, format, torch.randn(1, depth, 1, rows), torch.randn(depth, columns).T[..., None, None])
     image = torch.randn(2, 40, 7, 6)
-    check(library, format, image, torch.randn(24, 40, 3, 3).bfloat16(), padding=2, stride=2)
+    check(library, format, image, torch.randn(88, 40, 3, 3).bfloat16(), padding=2, stride=2)
     check(library, format, image, torch.randn(36, 20, 2, 2), groups=2, padding=1, dilation=2)
     check(library, format, image, torch.randn(36, 20, 1, 1).half(), groups=2)
 
@@ -143,7 +146,7 @@ def check_extremes(library, format):
 
 
 def check_non_finite(library, format):
-    image, weight = torch.randn(1, 32, 6, 9), torch.randn(20, 32, 3, 3)
+    image, weight = torch.randn(1, 32, 6, 9), torch.randn(70, 32, 3, 3)
     image[0, 3, 0, 0], image[0, 31, 5, 4], image[0, 7, 2, 8], weight[4, 5, 1, 1], weight[9] = (
         math.nan,
         math.inf,
@@ -152,7 +155,7 @@ def check_non_finite(library, format):
         0,
     )
     for window, filters in ((3, weight), (1, weight[..., 1:2, 1:2])):
-        layout = Layout(format, 1, 20, 32, window**2)
+        layout = Layout(format, 1, 70, 32, window**2)
         scaling = scaling_for(layout)
         found, _ = convolve(library, image, quantize(library, filters, layout, scaling), layout, scaling, window)
         assert torch.equal(found.isfinite(), F.conv2d(image.double(), filters.double()).isfinite())
@@ -176,7 +179,7 @@ def test_every_format_is_its_definition(build, method, monkeypatch):
 @pytest.mark.parametrize("format", [INT8_WIDE, INT8_FIXED, INT4], ids=lambda format: format.name)
 def test_the_deepest_weight_fits_the_workspace(format):
     library = harness.build("quantized_harness.c", choose_instruction_set("auto"), None, SOURCES)
-    check(library, format, torch.randn(1, 1 << 14, 2, 11), torch.randn(16, 1 << 14, 2, 2))
+    check(library, format, torch.randn(1, 1 << 14, 2, 11), torch.randn(50, 1 << 14, 2, 2))
 
 
 def test_an_outlier_costs_its_block_little():
