@@ -178,6 +178,13 @@ class Convolution:
 
 
 @dataclass(frozen=True)
+class Chain:
+    """Products that each feed the next alone, which can run a band of rows at a time. `kernels.h` has the rules."""
+
+    links: tuple[Matmul | Convolution, ...]
+
+
+@dataclass(frozen=True)
 class Quantize:
     """Like the next two, it numbers its buffers by their names in `quantized.h`."""
 
@@ -270,7 +277,9 @@ class Fourier:
 
 Product: TypeAlias = Matmul | Convolution | QuantizedProduct
 OnPages: TypeAlias = StorePages | PagedAttention
-Kernel: TypeAlias = Loops | Pack | Product | Quantize | Dequantize | Attention | OnPages | Sort | PlainMatmul | Fourier
+Kernel: TypeAlias = (
+    Loops | Pack | Product | Chain | Quantize | Dequantize | Attention | OnPages | Sort | PlainMatmul | Fourier
+)
 
 
 @dataclass(eq=False)

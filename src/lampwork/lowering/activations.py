@@ -48,7 +48,7 @@ pointwise("hardtanh")(lambda x, least, most: x.clamp(least, most))
 pointwise("hardtanh_backward")(lambda grad, x, least, most: ((x > least) & (x < most)).select(grad, 0))
 pointwise("hardsigmoid")(lambda x: (x + 3).clamp(0, 6) / 6)
 pointwise("hardsigmoid_backward")(lambda grad, x: (abs(x) < 3).select(grad / 6, 0))
-pointwise("hardswish")(lambda x: x * (x + 3).clamp(0, 6) / 6)
+pointwise("hardswish")(lambda x: x * ((x + 3).clamp(0, 6) * (1 / 6)))  # a division would take longer than the rest
 pointwise("hardswish_backward")(lambda grad, x: (x <= -3).select(0, (x < 3).select(grad * (x / 3 + 0.5), grad)))
 pointwise("silu")(lambda x: x * x.apply("sigmoid"))
 pointwise("silu_backward")(lambda grad, x: grad * x.apply("sigmoid") * (x * (1 - x.apply("sigmoid")) + 1))

@@ -22,3 +22,5 @@ class Costs(NamedTuple):
     """Computing a broadcast element again, up to this many times in all, costs less than a kernel to store it."""
     cheap_repeats: int = 1
     """How often a kernel may compute a cheap element for each place that reads it."""
+    cache_bytes: int | None = None
+    """Products are chained where their weights fit in this, and what passes between them does not."""

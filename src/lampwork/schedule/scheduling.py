@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from lampwork.ir import nodes
 from lampwork.ir.kernel import Launch, ScheduleItem
 from lampwork.ir.nodes import Graph, Value
+from lampwork.schedule.chains import chain_products
 from lampwork.schedule.costs import Costs
 from lampwork.schedule.fusion import fuse
 from lampwork.schedule.writes import Writes
@@ -29,6 +30,8 @@ class Schedule:
         for step in fuse(graph, costs):
             runs_once = isinstance(step, Launch) and graph.is_constant(step.check or step.written[0].node)
             (schedule.preparation if runs_once else schedule.steps).append(step)
+        if costs.cache_bytes is not None and not graph.inputs_overlap:
+            schedule.steps[:] = chain_products(schedule.steps, schedule.buffers_of, costs.cache_bytes)
         return schedule
 
     @property

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from lampwork.ir import kernel
 from lampwork.ir.kernel import Launch, Loops, Strided
 from lampwork.ir.pages import PAGE
@@ -35,6 +37,10 @@ def _measure(launch: Launch) -> tuple[Shape, Size, Size]:
                 2 * product(shape),
                 _bytes(image) + _weight_bytes(launch, weight) + _traffic(launch, body.epilogue),
             )
+        case kernel.Chain(links):
+            shapes, operations, _ = zip(*(_measure(replace(launch, kernel=link)) for link in links), strict=True)
+            outside = (buffer for buffer in launch.buffers if buffer not in launch.written[1:])
+            return shapes[0], sum(operations), sum(buffer.bytes for buffer in outside)
         case kernel.Attention(operands):
             named = dict(operands)
             shape = (*named["query"].shape[:3], *named["key"].shape[2:])

@@ -27,8 +27,9 @@ _TILE = find("tile*.c")
 MATMUL = (*_TILE, *find("matmul.c"))
 CONVOLUTION = (
     *MATMUL,
-    *find("convolution.c", "channels_last.c", "depthwise.c", "direct.c", "patches.c", "pixels.c", "winograd.c"),
+    *find("convolution.c", "*channels*.c", "depthwise.c", "direct.c", "patches.c", "pixels.c", "winograd.c"),
 )
+CHAIN = (*CONVOLUTION, *find("chain.c"))
 ATTENTION = (*_TILE, *find("attention.c", "*_queries.c", "scores.c", "tokens.c"))
 ATTENTION_BACKWARD = (*ATTENTION, *find("backward.c"))
 MATMUL_BFLOAT16 = (*MATMUL, *find("bfloat16.c"))

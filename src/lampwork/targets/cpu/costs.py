@@ -9,4 +9,5 @@ COSTS = Costs(
     most_costly_repeats=2,  # a softmax needs its exponentials twice
     fewest_rows_to_share=8,
     most_work_for_one_thread=1 << 16,
+    cache_bytes=512 << 10,
 )

@@ -26,7 +26,7 @@ FOLDER = Path("targets/cpu/objects")
 
 # The runtime is left out, since what it calls in libc depends on the version that it was compiled against.
 _SOURCES = dict.fromkeys(
-    (*c_files.CONVOLUTION, *c_files.ATTENTION_BACKWARD, *c_files.PAGES, *c_files.QUANTIZED, *c_files.SORT)
+    (*c_files.CHAIN, *c_files.ATTENTION_BACKWARD, *c_files.PAGES, *c_files.QUANTIZED, *c_files.SORT)
 )
 _MOST_COMPILERS = 8
 

@@ -73,7 +73,7 @@ class CSource:
 
 
 def _renamed(function: Function, name: str) -> str:
-    return re.sub(rf"\b{function.name}(?=(_tile)?\b)", name, function.text)
+    return re.sub(rf"\b{function.name}(?=(_tile\d*)?\b)", name, function.text)
 
 
 def in_batches(kernels: dict[str, str], most: int) -> list[dict[str, str]]:

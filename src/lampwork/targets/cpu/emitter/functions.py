@@ -28,6 +28,8 @@ def write_kernel(name: str, body: Kernel, symbol_slots: Mapping[Symbol, int], la
     function = _Function(symbol_slots, lanes)
     if isinstance(body, kernel.Product):
         function.epilogue(f"{name}_tile", body.epilogue, _has_aligned_tiles(body))
+    for number, link in enumerate(body.links if isinstance(body, kernel.Chain) else ()):
+        function.epilogue(f"{name}_tile{number}", link.epilogue, aligned=False)
     with function.out.block(signature(name)):
         function.declare_symbols(body)
         match body:
@@ -37,6 +39,8 @@ def write_kernel(name: str, body: Kernel, symbol_slots: Mapping[Symbol, int], la
                 function.call("matmul", problems.matmul(body, f"{name}_tile"), body.form)
             case kernel.Convolution():
                 function.call("convolution", problems.convolution(body, f"{name}_tile"), body.form)
+            case kernel.Chain():
+                function.call("chain", problems.chain(body, f"{name}_tile"))
             case kernel.AttentionBackward():
                 function.call("attention_backward", problems.attention_backward(body))
             case kernel.Attention():

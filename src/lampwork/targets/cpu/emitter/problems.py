@@ -110,6 +110,19 @@ def convolution(body: kernel.Convolution, epilogue: str) -> dict[str, str]:
     }
 
 
+def chain(body: kernel.Chain, epilogues: str) -> dict[str, str]:
+    fields = _sizes(count=len(body.links))
+    for number, link in enumerate(body.links):
+        if isinstance(link, kernel.Matmul):
+            own = {f"matmul.{name}": text for name, text in matmul(link, f"{epilogues}{number}").items()}
+            own["is_packed"] = str(link.right.is_packed).lower()
+        else:
+            own = {f"convolution.{name}": text for name, text in convolution(link, f"{epilogues}{number}").items()}
+            own["is_convolution"] = "true"
+        fields |= {f"links[{number}].{name}": text for name, text in own.items()}
+    return fields
+
+
 def attention(body: kernel.Attention) -> dict[str, str]:
     named, (left, right, from_end, grid) = dict(body.operands), body.pattern
     batch, heads, queries, dim = named["query"].shape

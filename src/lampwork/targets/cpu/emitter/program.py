@@ -15,6 +15,7 @@ from lampwork.targets.planning import Plan, Stage
 _LINKED_FOR = {
     kernel.Matmul: c_files.MATMUL,
     kernel.Convolution: c_files.CONVOLUTION,
+    kernel.Chain: c_files.CHAIN,
     kernel.Attention: c_files.ATTENTION,
     kernel.AttentionBackward: c_files.ATTENTION_BACKWARD,
     **dict.fromkeys((kernel.StorePages, kernel.PagedAttention), c_files.PAGES),

@@ -53,6 +53,22 @@ typedef struct {
     bool channels_last;
 } lw_convolution_problem;
 
+/* One product of a chain. A matmul has no batch, and a convolution has one plane and its result's channels last. */
+typedef struct {
+    bool is_convolution, is_packed; /* the second says that a matmul's right factor is in panels */
+    lw_matmul_problem matmul;
+    lw_convolution_problem convolution;
+} lw_link;
+
+enum { LW_MOST_LINKS = 4 };
+
+/* Each product but the last gives rows of float32 that only the next one reads, and its epilogue uses a tile's rows only
+ * to store them there. What those buffers hold afterwards is undefined. */
+typedef struct {
+    int64_t count;
+    lw_link links[LW_MOST_LINKS];
+} lw_chain_problem;
+
 /* A constant weight, to be put once in a form of its kernel's own. `Pack` in ir/nodes.py says how large that is. */
 typedef struct {
     int64_t shape[5];
@@ -103,6 +119,7 @@ typedef struct {
 
 void lw_matmul(lw_thread *thread, const lw_matmul_problem *problem);
 void lw_convolution(lw_thread *thread, const lw_convolution_problem *problem);
+void lw_chain(lw_thread *thread, const lw_chain_problem *problem);
 void lw_attention(lw_thread *thread, const lw_attention_problem *problem);
 void lw_attention_backward(lw_thread *thread, const lw_attention_backward_problem *problem);
 

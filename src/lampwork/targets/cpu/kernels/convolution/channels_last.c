@@ -37,20 +37,18 @@ typedef struct {
 } workspace;
 _Static_assert(sizeof(workspace) <= LW_SCRATCH_BYTES, "the workspace must fit in a thread's scratch");
 
-static int64_t reach(const lw_convolution_problem *c, int64_t outputs) {
-    return (outputs - 1) * c->stride[LW_X] + (c->window[LW_X] - 1) * c->dilation[LW_X] + 1;
-}
-
 /* A last vector that would be short overlaps the one before it. */
 LW_INLINE int64_t start_of(int64_t vector, int64_t channels) { return lw_lesser(vector * LW_LANES, channels - LW_LANES); }
 
-/* `line` counts rows of outputs through the planes and the batch. */
-static void find_sources(const lw_convolution_problem *c, workspace *w, int64_t first_channel, int64_t line, int64_t x,
+/* `line` counts rows of outputs through the planes and the batch. Returns whether it is clear of the padding above
+ * and below. */
+static bool find_sources(const lw_convolution_problem *c, workspace *w, int64_t first_channel, int64_t line, int64_t x,
                          int64_t outputs) {
-    const int64_t *strides = c->input.strides, count = reach(c, outputs), left = x * c->stride[LW_X] - c->padding[LW_X];
+    const int64_t *strides = c->input.strides, count = lw_reach(c, LW_X, outputs), left = x * c->stride[LW_X] - c->padding[LW_X];
     const int64_t top = lw_take_digit(&line, c->out_size[LW_Y]) * c->stride[LW_Y] - c->padding[LW_Y];
     const int64_t front = lw_take_digit(&line, c->out_size[LW_Z]) * c->stride[LW_Z] - c->padding[LW_Z];
     const float *image = (const float *)c->input.data + line * strides[0] + first_channel, **source = w->sources;
+    bool is_clear = true;
     for (int64_t k = 0, z = front; k < c->window[LW_Z]; k++, z += c->dilation[LW_Z]) {
         for (int64_t j = 0, y = top; j < c->window[LW_Y]; j++, y += c->dilation[LW_Y]) {
             const bool is_inside = z >= 0 && z < c->in_size[LW_Z] && y >= 0 && y < c->in_size[LW_Y];
@@ -58,8 +56,10 @@ static void find_sources(const lw_convolution_problem *c, workspace *w, int64_t 
             const int64_t row = z * strides[2] + y * strides[3], step = strides[4];
             for (int64_t q = left; q < left + count; q++)
                 *source++ = (uint64_t)q < width ? image + row + q * step : w->zeros;
+            is_clear &= is_inside;
         }
     }
+    return is_clear;
 }
 
 /* With a constant window and step, each pixel is loaded once for all the outputs that read it. */
@@ -75,9 +75,9 @@ LW_INLINE void slide(const int outputs, const int window, const int step, lw_vf 
 
 /* A `window` of 0 stands for any geometry. */
 LW_INLINE void convolve_group(const int outputs, const int window, const int step, const lw_convolution_problem *c,
-                              const workspace *w, int64_t channels, float *sums) {
+                              const workspace *w, int64_t channels, int64_t shift, float *sums) {
     const int64_t any_window = c->window[LW_X], any_step = c->stride[LW_X], gap = c->dilation[LW_X];
-    const int64_t rows = c->window[LW_Z] * c->window[LW_Y], pitch = reach(c, outputs);
+    const int64_t rows = c->window[LW_Z] * c->window[LW_Y], pitch = lw_reach(c, LW_X, outputs);
     const int64_t stride = lw_round_up(channels, LW_LANES);
     const lw_vf *taps = w->taps;
     for (int64_t v = 0; v < lw_vectors(channels); v++) {
@@ -85,10 +85,10 @@ LW_INLINE void convolve_group(const int outputs, const int window, const int ste
         lw_vf group[WIDE];
         LW_UNROLL for (int p = 0; p < outputs; p++) group[p] = lw_fresh_zero();
         for (const float *const *row = w->sources; row < w->sources + rows * pitch; row += pitch, taps += any_window) {
-            if (window) slide(outputs, window, step, group, taps, row, channel);
+            if (window) slide(outputs, window, step, group, taps, row, shift + channel);
             for (int64_t i = 0; !window && i < any_window; i++)
                 LW_UNROLL for (int p = 0; p < outputs; p++) {
-                    const lw_vf pixel = lw_load_f32(row[p * any_step + i * gap] + channel, LW_LANES);
+                    const lw_vf pixel = lw_load_f32(row[p * any_step + i * gap] + shift + channel, LW_LANES);
                     group[p] = lw_accumulate(group[p], taps[i], pixel);
                 }
         }
@@ -97,16 +97,17 @@ LW_INLINE void convolve_group(const int outputs, const int window, const int ste
 }
 
 LW_INLINE void convolve_any_group(const int outputs, const lw_convolution_problem *c, const workspace *w,
-                                  int64_t channels, float *sums) {
+                                  int64_t channels, int64_t shift, float *sums) {
 #define USUAL(width, step)                                                            \
     if (c->window[LW_X] == width && c->stride[LW_X] == step && c->dilation[LW_X] == 1) \
-        return convolve_group(outputs, width, step, c, w, channels, sums)
+        return convolve_group(outputs, width, step, c, w, channels, shift, sums)
     USUAL(3, 1);
     USUAL(3, 2);
     USUAL(5, 1);
+    USUAL(5, 2);
     USUAL(7, 1);
 #undef USUAL
-    convolve_group(outputs, 0, 0, c, w, channels, sums);
+    convolve_group(outputs, 0, 0, c, w, channels, shift, sums);
 }
 
 static void convolve_lines(const lw_convolution_problem *c, workspace *w, lw_range channels, lw_range lines) {
@@ -114,12 +115,17 @@ static void convolve_lines(const lw_convolution_problem *c, workspace *w, lw_ran
     lw_tile tile = {w->sums, lw_round_up(channels.count, LW_LANES), .row = lines.first * width,
                     .column = channels.first, .columns = channels.count};
     for (int64_t line = lines.first; line < end; line++) {
+        int64_t found = -1; /* where sources with no padding were found. They serve further along the line too */
         for (int64_t x = 0; x < width; x += WIDE) {
             const int64_t count = lw_lesser(width - x, WIDE);
             float *sums = w->sums + tile.rows * tile.stride;
-            find_sources(c, w, channels.first, line, x, count > NARROW ? WIDE : NARROW);
-            if (count > NARROW) convolve_any_group(WIDE, c, w, channels.count, sums);
-            else convolve_any_group(NARROW, c, w, channels.count, sums);
+            const int64_t left = x * c->stride[LW_X] - c->padding[LW_X];
+            const bool is_inside = count > NARROW && left >= 0 && left + lw_reach(c, LW_X, WIDE) <= c->in_size[LW_X];
+            if (found < 0 || !is_inside)
+                found = find_sources(c, w, channels.first, line, x, count > NARROW ? WIDE : NARROW) && is_inside ? x : -1;
+            const int64_t shift = found < 0 ? 0 : (x - found) * c->stride[LW_X] * c->input.strides[4];
+            if (count > NARROW) convolve_any_group(WIDE, c, w, channels.count, shift, sums);
+            else convolve_any_group(NARROW, c, w, channels.count, shift, sums);
             tile.rows += count;
             if ((tile.rows + WIDE) * tile.stride > SUM_FLOATS || tile.row + tile.rows == end * width) {
                 c->epilogue.apply(c->epilogue.context, &tile);
@@ -139,7 +145,7 @@ static lw_range block_of(int64_t channels, int64_t block, int64_t blocks) {
 static bool try_depthwise(lw_thread *thread, const lw_convolution_problem *c) {
     const int64_t channels = c->groups, taps = lw_volume(c->window);
     if (c->in_channels != channels || c->out_channels != channels || channels < LW_LANES) return false;
-    if (c->input.type != LW_FLOAT32 || taps > MOST_TAPS || taps / c->window[LW_X] * reach(c, WIDE) > MOST_SOURCES)
+    if (c->input.type != LW_FLOAT32 || taps > MOST_TAPS || taps / c->window[LW_X] * lw_reach(c, LW_X, WIDE) > MOST_SOURCES)
         return false;
 
     const int64_t widest = lw_lesser(TAP_FLOATS / taps, MOST_CHANNELS - LW_LANES) / LW_LANES;

@@ -19,13 +19,28 @@ static void merge_pointwise_axes(lw_convolution_problem *c) {
     }
 }
 
+/* With a long stride, as where an image is cut into patches, a tap of neighbouring outputs would have to be gathered. But
+ * the taps along x lie together, as channels do when they are last. So they become the channels, and the channels z. */
+static void treat_taps_as_channels(lw_convolution_problem *c) {
+    const int64_t taps = c->window[LW_X], step = c->stride[LW_X], *from = c->input.strides, *weight = c->weight.strides;
+    const bool has_no_padding = c->padding[LW_X] == 0 && (c->out_size[LW_X] - 1) * step + taps <= c->in_size[LW_X];
+    if (step <= 4 || taps < LW_LANES / 2 || from[4] != 1 || c->dilation[LW_X] != 1 || !has_no_padding) return;
+    if (c->groups != 1 || !lw_is_flat(c) || !lw_filters_are_contiguous(c)) return;
+    c->input = (lw_operand){c->input.data, c->input.type, {from[0], 1, from[1], from[3], step}};
+    c->weight = (lw_operand){c->weight.data, c->weight.type, {weight[0], 1, weight[1], weight[3], 1}};
+    c->in_size[LW_Z] = c->window[LW_Z] = c->in_channels, c->stride[LW_Z] = c->dilation[LW_Z] = 1;
+    c->in_size[LW_X] = c->out_size[LW_X], c->window[LW_X] = c->stride[LW_X] = 1;
+    c->in_channels = taps;
+}
+
 void lw_convolution_with(lw_thread *thread, const lw_convolution_problem *problem, const lw_products *products) {
     if (problem->batch == 0 || problem->out_channels == 0 || lw_volume(problem->out_size) == 0) return;
     lw_convolution_problem c = *problem;
     merge_pointwise_axes(&c);
-    if (lw_try_channels_last(thread, &c, products) || lw_try_depthwise(thread, &c)) return;
+    if (lw_try_channels_last(thread, &c, products) || lw_try_depthwise(thread, &c) || lw_try_few_channels(thread, &c)) return;
     if (c.out_channels <= FEW_FILTERS * c.groups && lw_try_direct(thread, &c)) return;
     if ((!products->outrun_winograd && lw_try_winograd(thread, &c)) || lw_try_direct(thread, &c)) return;
+    treat_taps_as_channels(&c);
     lw_convolve_patches(thread, &c, products);
 }
 

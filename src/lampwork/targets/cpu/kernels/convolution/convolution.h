@@ -21,6 +21,16 @@ LW_INLINE bool lw_filters_are_contiguous(const lw_convolution_problem *c) {
     return c->in_channels == c->groups || c->weight.strides[1] == elements;
 }
 
+/* How many inputs lie under so many neighbouring outputs. */
+LW_INLINE int64_t lw_reach(const lw_convolution_problem *c, int axis, int64_t outputs) {
+    return (outputs - 1) * c->stride[axis] + (c->window[axis] - 1) * c->dilation[axis] + 1;
+}
+
+/* Whether nothing happens along z. */
+LW_INLINE bool lw_is_flat(const lw_convolution_problem *c) {
+    return c->in_size[LW_Z] == 1 && c->out_size[LW_Z] == 1 && c->window[LW_Z] == 1 && c->padding[LW_Z] == 0;
+}
+
 /* Whether each output reads just the input at its own position, once the axes are merged. */
 LW_INLINE bool lw_reads_own_pixels(const lw_convolution_problem *c) {
     const int64_t positions = lw_volume(c->out_size);
@@ -42,6 +52,7 @@ void lw_convolution_with(lw_thread *thread, const lw_convolution_problem *proble
 bool lw_try_channels_last(lw_thread *thread, const lw_convolution_problem *problem, const lw_products *products);
 bool lw_try_depthwise(lw_thread *thread, const lw_convolution_problem *problem);
 bool lw_try_direct(lw_thread *thread, const lw_convolution_problem *problem);
+bool lw_try_few_channels(lw_thread *thread, const lw_convolution_problem *problem);
 bool lw_try_winograd(lw_thread *thread, const lw_convolution_problem *problem);
 void lw_convolve_patches(lw_thread *thread, const lw_convolution_problem *problem, const lw_products *products);
 

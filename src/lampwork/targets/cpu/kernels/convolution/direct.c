@@ -148,8 +148,7 @@ static void run_task(const task *t) {
 
 static bool suits(const task *t) {
     const lw_convolution_problem *c = t->problem;
-    const bool is_flat = c->window[LW_Z] == 1 && c->in_size[LW_Z] == 1 && c->out_size[LW_Z] == 1 && !c->padding[LW_Z];
-    return is_flat && t->filters <= MOST_FILTERS && t->channels > 0 && t->taps > 1 && t->taps <= MOST_TAPS &&
+    return lw_is_flat(c) && t->filters <= MOST_FILTERS && t->channels > 0 && t->taps > 1 && t->taps <= MOST_TAPS &&
            c->stride[LW_Y] == 1 && c->stride[LW_X] == 1 && !c->channels_last &&
            c->input.strides[4] == 1 && lw_filters_are_contiguous(c);
 }

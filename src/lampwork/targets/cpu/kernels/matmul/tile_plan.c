@@ -124,7 +124,7 @@ static int64_t choose_row_blocks(const lw_product *p, const plan *plan, int64_t 
     return lw_lesser(lw_parts(TASKS_PER_THREAD * threads, blocks), lw_lesser(by_groups, by_work));
 }
 
-plan lw_plan_product(const lw_product *p, int threads) {
+plan lw_plan_product(const lw_product *p, int threads, bool has_shared_memory) {
     const lw_matrix left = p->left(p, 0);
     plan plan = {.leftovers = choose_leftovers(p, left)};
 
@@ -140,7 +140,7 @@ plan lw_plan_product(const lw_product *p, int threads) {
 
     plan.group_rows = choose_group_rows(p, left, plan.leftovers);
     plan.row_quantum = p->rows >= 2 * threads * GROUP_ROWS ? GROUP_ROWS : lw_strip_rows(width) * 2;
-    plan.shared_floats = choose_shared_floats(p, &plan, width, threads);
+    plan.shared_floats = has_shared_memory ? choose_shared_floats(p, &plan, width, threads) : 0;
     const int64_t quanta = lw_parts(p->rows, plan.row_quantum);
     const int64_t row_blocks = lw_greater(lw_lesser(choose_row_blocks(p, &plan, width, threads), quanta), 1);
     plan.bands = keeps_rows(p, threads) && lw_round_up(row_blocks, threads) <= quanta ? threads : 1;

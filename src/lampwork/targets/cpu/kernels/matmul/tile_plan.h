@@ -31,7 +31,7 @@ typedef struct {
     int64_t shared_floats;               /* the size of each block's sums if the team holds them, or else 0 */
 } plan;
 
-plan lw_plan_product(const lw_product *product, int threads);
+plan lw_plan_product(const lw_product *product, int threads, bool has_shared_memory);
 
 /* Roughly the cycles that a product takes beyond its multiplications. Of a product and its transpose, the cheaper is run. */
 double lw_overhead(const lw_product *product, bool is_transposed);

@@ -196,7 +196,7 @@ static void run_cuts(lw_thread *thread, const lw_product *p, const plan *plan, l
 }
 
 void lw_run_product(lw_thread *thread, const lw_product *p) {
-    const plan plan = lw_plan_product(p, thread->count);
+    const plan plan = lw_plan_product(p, thread->count, thread->shared != NULL);
     if (!plan.shared_floats) return run_cuts(thread, p, &plan, (lw_range){0, plan.depth_blocks});
     for (int64_t cut = 0; cut < plan.depth_blocks; cut++) {
         lw_barrier(thread);
