@@ -17,6 +17,7 @@ import openai
 import torch
 import transformers
 import typer
+from torch import nn
 
 import lampwork as lw
 from benchmarks import gguf_peer, measure, real_inputs, workloads
@@ -33,6 +34,8 @@ TASKS = {
     "decode": "Decoding",
     "long": f"Decoding after {CONTEXT:,}",
     "clients": f"{CLIENTS} clients",
+    "library prompt": "A prompt, in transformers",
+    "library decode": "Decoding, in transformers",
 }
 HEADER = ("Model", "Task", "llama.cpp", "Lampwork", "Gain", "Of the bandwidth")
 FIRST_TOKEN = "import sys, lampwork; next(lampwork.load(sys.argv[1]).stream([{'role': 'user', 'content': 'Hello'}]))"
@@ -65,6 +68,14 @@ def decoding_rate(chat: lw.Generator, prompt: list[int]) -> float:
     return REPLY / (time.perf_counter() - start)
 
 
+@torch.inference_mode()
+def library_rate(model: nn.Module, prompt: list[int], reply: int) -> float:
+    """Through transformers' own `generate`. It counts the tokens of the prompt or of the reply, whichever is longer."""
+    ids, settings = torch.tensor([prompt]), {"do_sample": False, "eos_token_id": None, "pad_token_id": 0}
+    seconds = seconds_of(lambda: model.generate(ids, attention_mask=ids >= 0, max_new_tokens=reply, **settings))
+    return max(len(prompt), reply) / seconds
+
+
 def clients_rate(address: str, prompts: Prompts, end_token: int) -> float:
     def ask(prompt: list[int]) -> int:
         settings: dict[str, Any] = {"max_tokens": REPLY, "temperature": 0, "logit_bias": {str(end_token): -100}}
@@ -94,6 +105,10 @@ def compare(name: str, format: str, programs: Path, folder: Path, rounds: int) -
     token_bytes = 2 * 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim
     found, long = defaultdict[str, list[float]](list), prompts(CONTEXT)
     decoding_rate(chat, long)
+    compiled = lw.compile(lw.quantize(model, format))
+    in_library = {"prompt": (PROMPT, 1), "decode": (2, REPLY)}
+    for length, reply in [*in_library.values()] * 2:
+        library_rate(compiled, prompts(length), reply)
     with gguf_peer.server(programs, gguf, threads, CLIENTS) as theirs, serving(package) as (ours, _):
         for _ in range(rounds):
             found["their prompt"].append(gguf_peer.rate(programs, gguf, threads, prompt=PROMPT))
@@ -103,6 +118,8 @@ def compare(name: str, format: str, programs: Path, folder: Path, rounds: int) -
                 bandwidth = measure_ceilings("auto", threads).bytes_per_second
                 found[f"our {task}"].append(rate := decoding_rate(chat, prompt))
                 found[f"share {task}"].append(rate * (weights + token_bytes * (len(prompt) + REPLY / 2)) / bandwidth)
+            for task, (length, reply) in in_library.items():
+                found[f"our library {task}"].append(library_rate(compiled, prompts(length), reply))
             found["their clients"].append(clients_rate(theirs, prompts, tokenizer.eos_token_id))
             found["our clients"].append(clients_rate(ours, prompts, tokenizer.eos_token_id))
             found["start"].append(
@@ -114,7 +131,7 @@ def compare(name: str, format: str, programs: Path, folder: Path, rounds: int) -
 def rows_of(label: str, found: dict[str, list[float]]) -> list[list[str]]:
     rows = []
     for task, title in TASKS.items():
-        theirs, ours, shares = found[f"their {task}"], found[f"our {task}"], found.get(f"share {task}")
+        theirs, ours, shares = found[f"their {task.split()[-1]}"], found[f"our {task}"], found.get(f"share {task}")
         gain = f"{statistics.median(ours) / statistics.median(theirs):.2f}x"
         rates = measure.with_spread(theirs), measure.with_spread(ours)
         rows.append(["" if rows else label, title, *rates, gain, f"{statistics.median(shares):.0%}" if shares else ""])

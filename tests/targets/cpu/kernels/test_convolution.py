@@ -19,6 +19,10 @@ CASES = {
     "stem": ((1, 3, 61, 70), (16, 3, 7, 7), {"stride": 2, "padding": 3}),
     "small patches": ((2, 3, 20, 150), (24, 3, 4, 4), {"stride": 4, "padding": 1}),
     "patches": ((2, 3, 48, 64), (24, 3, 16, 16), {"stride": 16}),
+    "odd patches": ((2, 3, 30, 75), (130, 3, 14, 14), {"stride": (7, 14), "padding": (2, 0)}),
+    "overlapping frames": ((2, 1, 1203), (21, 1, 10), {"stride": 5}),
+    "few channels": ((2, 4, 33, 150), (72, 4, 3, 2), {"stride": (1, 3), "padding": (5, -1), "dilation": (2, 4)}),
+    "few channels and many filters": ((1, 1, 19, 9), (128, 1, 3, 3), {"padding": 1}),
     "3x3 with a stride": ((2, 33, 15, 15), (19, 33, 3, 3), {"stride": 2, "padding": 1}),
     "3x3 on a small plane": ((1, 64, 7, 7), (40, 64, 3, 3), {"padding": 1}),
     "deeper than a block": ((1, 700, 17, 15), (9, 700, 3, 3), {"padding": 1, "stride": 2}),
@@ -68,7 +72,10 @@ def test_channels_last(kernels, name):
     check_convolution(kernels, channels_last(torch.randn(image)), channels_last(torch.randn(weight)), **settings)
 
 
-@pytest.mark.parametrize("name", ["pointwise", "stem", "grouped", "depthwise 3-d", "direct", "winograd on wide rows"])
+@pytest.mark.parametrize(
+    "name",
+    ["pointwise", "stem", "few channels", "odd patches", "grouped", "depthwise 3-d", "direct", "winograd on wide rows"],
+)
 def test_a_result_with_its_channels_last(kernels, name):
     image, weight, settings = CASES[name]
     check_convolution(kernels, torch.randn(image), torch.randn(weight), channels_last=True, **settings)
