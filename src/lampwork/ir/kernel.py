@@ -219,6 +219,8 @@ class Attention:
     pattern: Pattern
     softcap: float
     fill: float | None
+    may_round: bool = False
+    """Whether its factors come from quantized layers, so that 16 bits are enough for them."""
 
     @property
     def form(self) -> str | None:

@@ -30,7 +30,7 @@ CONVOLUTION = (
     *find("convolution.c", "*channels*.c", "depthwise.c", "direct.c", "patches.c", "pixels.c", "winograd.c"),
 )
 CHAIN = (*CONVOLUTION, *find("chain.c"))
-ATTENTION = (*_TILE, *find("attention.c", "*_queries.c", "scores.c", "tokens.c"))
+ATTENTION = (*_TILE, *find("attention.c", "*_queries.c", "rounded.c", "scores.c", "tokens.c"))
 ATTENTION_BACKWARD = (*ATTENTION, *find("backward.c"))
 MATMUL_BFLOAT16 = (*MATMUL, *find("bfloat16.c"))
 CONVOLUTION_BFLOAT16 = (*MATMUL_BFLOAT16, *find("convolution_bfloat16.c"))

@@ -139,6 +139,8 @@ def attention(body: kernel.Attention) -> dict[str, str]:
         fields |= _sizes(page_size=keys, keys=keys * named["block_table"].shape[1])
     if body.fill is not None:
         fields |= {"has_fill": "true", "fill": "-__builtin_inff()" if body.fill == -math.inf else body.fill.hex()}
+    if body.may_round:
+        fields["may_round"] = "true"
     if grid:
         axes = (Neighborhood(1, 1, 1, 1, False),) * (3 - len(grid)) + grid
         fields["grid"] = f"{{{', '.join(_array((*axis[:4], int(axis.causal))) for axis in axes)}}}"

@@ -103,6 +103,7 @@ typedef struct {
 
     lw_neighborhood grid[3]; /* of queries and keys alike, in row-major order. It goes with none of the above */
     bool has_fill;           /* a score that a boolean mask hides then becomes `fill`, even if it was NaN */
+    bool may_round;          /* whether the products may take their factors as 16-bit integers */
     float fill;
 } lw_attention_problem;
 

@@ -6,6 +6,7 @@ enum {
     LEAST_KEYS_PER_SHARE = 256,
     TASKS_PER_THREAD = 4,
     LEAST_USES_OF_A_COPY = 12,
+    LEAST_QUERIES_TO_ROUND = 96, /* that read one head's keys */
     COPIED_FLOATS = (LW_SCRATCH_BYTES - LW_ATTENTION_SCRATCH_BYTES) / sizeof(float),
     PARTIAL_HEADER = 2, /* the largest score and the total weight come before the values */
 };
@@ -63,7 +64,7 @@ static void merge_partials(const lw_attention_problem *a, int64_t query, const f
 
 typedef struct {
     lw_tiling tiling;
-    bool copies_heads;
+    bool copies_heads, rounds_heads;
     int64_t heads_at_once, value_blocks, key_shares;
     int64_t partial_floats; /* for each share of the keys */
 } plan;
@@ -72,9 +73,8 @@ static int64_t count_tasks(const lw_attention_problem *a, const plan *p) {
     return a->batch * lw_parts(a->heads, p->heads_at_once) * p->tiling.boxes * p->value_blocks * p->key_shares;
 }
 
-static bool is_compact(const lw_operand *operand, int64_t dim) {
-    return operand->type == LW_FLOAT32 && operand->strides[2] == dim && operand->strides[3] == 1;
-}
+static bool has_float_rows(const lw_operand *operand) { return operand->type == LW_FLOAT32 && operand->strides[3] == 1; }
+static bool is_compact(const lw_operand *operand, int64_t dim) { return has_float_rows(operand) && operand->strides[2] == dim; }
 
 static bool are_few(const lw_attention_problem *a, int64_t queries) {
     bool rows_are_contiguous = a->key.strides[3] == 1 && a->value.strides[3] == 1;
@@ -124,6 +124,11 @@ static plan make_plan(const lw_attention_problem *a, int threads) {
     bool compact = is_compact(&a->key, a->dim) && is_compact(&a->value, a->value_dim);
     p.copies_heads = in_rows && !a->key_lengths && !few && !compact && p.key_shares == 1 &&
                      group * p.tiling.boxes >= LEAST_USES_OF_A_COPY && head_floats <= COPIED_FLOATS;
+
+    /* Values are paired from the first key on, so each box must start there. */
+    const bool starts_at_first_key = in_rows && !a->key_lengths && !a->before && p.key_shares == 1;
+    p.rounds_heads = a->may_round && starts_at_first_key && !few && group * a->queries >= LEAST_QUERIES_TO_ROUND &&
+                     lw_greater(a->dim, a->value_dim) <= LW_MOST_DIMS && has_float_rows(&a->key) && has_float_rows(&a->value);
     return p;
 }
 
@@ -154,14 +159,36 @@ static lw_operand compact_copy(lw_head head, int64_t keys, int64_t dim, float *m
     return (lw_operand){memory, LW_FLOAT32, {0, 0, stride, 1}};
 }
 
+/* What a thread has made of the head that it is at. */
+typedef struct {
+    int64_t head;
+    bool is_rounded;
+    lw_rounded_head rounded;
+    lw_operand key, value;
+} head_copy;
+
+static void use_copy(const lw_attention_problem *a, const plan *p, head_copy *copy, float *memory, lw_attention_task *task) {
+    const int64_t head = task->keys.batch * a->key_heads + task->key.head;
+    if (head != copy->head) {
+        copy->head = head;
+        copy->is_rounded = LW_CAN_ROUND && p->rounds_heads && lw_round_head(a, task, memory, COPIED_FLOATS, &copy->rounded);
+        if (p->copies_heads && !copy->is_rounded) {
+            copy->key = compact_copy(task->key, a->keys, a->dim, memory);
+            copy->value = compact_copy(task->value, a->keys, a->value_dim, memory + a->keys * copy->key.strides[2]);
+        }
+    }
+    task->rounded = copy->is_rounded ? &copy->rounded : NULL;
+    if (copy->is_rounded) task->keys_are_cached = true;
+    else if (p->copies_heads) task->key.operand = &copy->key, task->value.operand = &copy->value;
+}
+
 void lw_attention_with(lw_thread *thread, const lw_attention_problem *a, const lw_arithmetic *pairs) {
     int64_t queries = a->batch * a->heads * a->queries;
     if (queries == 0) return;
     const plan p = make_plan(a, thread->count);
     if (p.key_shares > 1) lw_barrier(thread);
     const int64_t tasks = count_tasks(a, &p);
-    int64_t copied_head = -1;
-    lw_operand key = {0}, value = {0};
+    head_copy copy = {.head = -1};
     lw_attention_task task = {.key.head = -1}, before, next;
     LW_FOR_TASKS(number, thread, tasks) {
         before = task;
@@ -169,15 +196,7 @@ void lw_attention_with(lw_thread *thread, const lw_attention_problem *a, const l
         const bool is_few = are_few(a, task.queries.sizes[LW_LAST]);
         const bool has_next = !is_few && number + 1 < tasks && describe_task(a, &p, number + 1, thread->shared, &next);
         task.pairs = pairs, task.next = has_next ? &next : NULL, task.keys_are_cached = lw_has_same_keys(&before, &task);
-        if (p.copies_heads && !pairs) {
-            int64_t head = task.keys.batch * a->key_heads + task.key.head;
-            if (head != copied_head) {
-                float *memory = (float *)((char *)thread->scratch + LW_ATTENTION_SCRATCH_BYTES);
-                key = compact_copy(task.key, a->keys, a->dim, memory);
-                value = compact_copy(task.value, a->keys, a->value_dim, memory + a->keys * key.strides[2]);
-            }
-            copied_head = head, task.key.operand = &key, task.value.operand = &value;
-        }
+        if (!pairs) use_copy(a, &p, &copy, (float *)((char *)thread->scratch + LW_ATTENTION_SCRATCH_BYTES), &task);
         (is_few ? lw_attend_few : lw_attend_many)(a, &task, thread->scratch);
     }
     if (p.key_shares == 1) return;

@@ -58,6 +58,13 @@ lw_matrix lw_read_rows(lw_head head, lw_range places, lw_range dims, float *spar
 /* What to prefetch of some tokens: their first stretch. */
 lw_region lw_region_of(lw_head head, lw_range places, lw_range dims);
 
+/* One head's keys and values as pairs of 16-bit integers, with what a step of each stands for. */
+typedef struct {
+    lw_block keys, values;
+    float key_step;
+    const float *value_steps; /* for each dimension */
+} lw_rounded_head;
+
 /* Some queries against the keys that they see, for some heads and some of the values' dimensions. */
 typedef struct lw_attention_task lw_attention_task;
 struct lw_attention_task {
@@ -67,6 +74,7 @@ struct lw_attention_task {
     lw_range heads, value_dims;
     float *partials; /* where a task that has only some of the keys leaves its results, or NULL */
     const lw_arithmetic *pairs; /* of bfloat16, for many queries, or NULL */
+    const lw_rounded_head *rounded; /* for many queries, or NULL */
     /* These two only guide prefetching. */
     const lw_attention_task *next; /* what this thread is likely to do next, or NULL */
     bool keys_are_cached;
@@ -138,6 +146,28 @@ void lw_adjust_scores(lw_sight *sight, const lw_tokens *keys, const lw_meeting *
 
 /* What to subtract from scores: the largest, unless that would turn every -inf to NaN. */
 LW_INLINE lw_vf lw_score_offset(lw_vf largest) { return lw_select(largest == -LW_INFINITY, (lw_vf){0}, largest); }
+
+/* ---- The products in 16-bit integers: rounded.c. Only x86 has them, so each call is under this ---- */
+
+#if LW_AVX512 || LW_AVX2
+enum { LW_CAN_ROUND = true };
+#else
+enum { LW_CAN_ROUND = false };
+#endif
+
+/* Declines where it would not be faster, where `room` floats are too few, and for a head that is not finite. */
+bool lw_round_head(const lw_attention_problem *problem, const lw_attention_task *task, float *memory, int64_t room,
+                   lw_rounded_head *head);
+
+/* Rounds one panel in place, and gives the step of its scores. */
+lw_vf lw_round_queries(const lw_rounded_head *head, lw_vf *queries, int64_t dim);
+
+void lw_score_rounded(const lw_rounded_head *head, const lw_meeting *meeting, int64_t dim, lw_block queries,
+                      const lw_vf *steps, lw_block scores, lw_lookahead *ahead);
+
+/* `totals` are those of this meeting's weights, which are overwritten. */
+void lw_add_rounded_values(const lw_rounded_head *head, const lw_meeting *meeting, int64_t dim, lw_block weights,
+                           const lw_vf *totals, lw_block values, bool first, float *spare, lw_lookahead *ahead);
 
 /* ---- The two forms of the forward pass ---- */
 

@@ -10,6 +10,7 @@
 
 typedef struct {
     lw_vf largest[LW_QUERY_VECTORS], total[LW_QUERY_VECTORS];
+    lw_vf latest_total[LW_QUERY_VECTORS], score_step[LW_QUERY_VECTORS]; /* for a rounded head */
     lw_sight sight;
     float scores[(LW_KEYS_AT_ONCE + 1) * LW_MANY_QUERIES];
     float queries[(LW_MOST_DIMS + 1) * LW_MANY_QUERIES], values[(LW_MOST_DIMS + 1) * LW_MANY_QUERIES];
@@ -71,6 +72,8 @@ static void score(const state *s, const lw_meeting *m) {
     int64_t dim = s->problem->dim, d = 0;
     lw_lookahead ahead;
     plan_while_scoring(s, m, &ahead);
+    if (LW_CAN_ROUND && s->task->rounded)
+        return lw_score_rounded(s->task->rounded, m, dim, s->queries, s->w->score_step, s->scores, &ahead);
     do {
         lw_range dims = {d, lw_lesser(dim - d, LW_MOST_DIMS)};
         if (dim > LW_MOST_DIMS) pack_queries(s, dims);
@@ -84,6 +87,9 @@ static void add_values(const state *s, const lw_meeting *m, bool first) {
     const lw_attention_task *task = s->task;
     lw_lookahead ahead;
     plan_while_adding(s, m, &ahead);
+    if (LW_CAN_ROUND && task->rounded)
+        return lw_add_rounded_values(task->rounded, m, task->value_dims.count, s->scores, s->w->latest_total, s->values,
+                                     first, s->w->rows, &ahead);
     lw_matrix value = lw_read_rows(task->value, m->keys, task->value_dims, s->w->rows);
     lw_multiply(lw_block_from(s->values, 0, m->vectors.first), lw_transposed(value),
                 lw_block_from(s->scores, 0, m->vectors.first),
@@ -153,7 +159,7 @@ static void weigh(const state *s, int64_t keys, int64_t v, bool first) {
     for (; k < keys; k++) total += scores[k] = lw_softmax_weight(scores[k] - offset);
 
     lw_vf decay = lw_softmax_weight(before - offset);
-    s->w->total[v] = lw_fma(s->w->total[v], decay, total);
+    s->w->total[v] = lw_fma(s->w->total[v], decay, total), s->w->latest_total[v] = total;
     if (first || !lw_any(decay != 1.0f)) return;
     lw_vf *values = lw_at(s->values, 0, v);
     for (int64_t d = 0, dims = s->task->value_dims.count; d < dims; d++) values[d] *= decay;
@@ -189,6 +195,8 @@ void lw_attend_many(const lw_attention_problem *a, const lw_attention_task *task
     lw_look(&w->sight, a, task);
     if (task->pairs) pack_query_pairs(&s);
     else if (a->dim <= LW_MOST_DIMS) pack_queries(&s, (lw_range){0, a->dim});
+    for (int64_t v = 0; LW_CAN_ROUND && task->rounded && v < lw_vectors(s.columns); v++)
+        w->score_step[v] = lw_round_queries(task->rounded, lw_at(s.queries, 0, v), a->dim);
     for (int64_t v = 0; v < LW_QUERY_VECTORS; v++) w->largest[v] = lw_splat(-LW_INFINITY), w->total[v] = (lw_vf){0};
 
     const int64_t blocks = lw_key_blocks(&task->keys);

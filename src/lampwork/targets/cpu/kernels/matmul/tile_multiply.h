@@ -1,8 +1,15 @@
 /* The register tile, in which nearly all of a model's arithmetic happens.
  *
- * The file that includes this defines `add_product(sum, a, b)`, and `add_splat_product` for an `a` of equal lanes.
+ * The file that includes this defines `add_product(sum, a, b)`, and `add_splat_product` for an `a` of equal lanes. If
+ * it defines LW_SUMS_ARE_INTEGERS, a tile's sums become floats as they leave it.
  */
 #include "tile.h"
+
+#if LW_SUMS_ARE_INTEGERS
+typedef lw_vi sum_vector;
+#else
+typedef lw_vf sum_vector;
+#endif
 
 typedef struct {
     lw_block sums, right;
@@ -112,9 +119,10 @@ LW_INLINE void multiply_tile(const int rows, const int vectors, const layout lay
     }
     EACH(r, paired * rows) {
         lw_vf low = s.sums[r][0], high = s.sums[r][1];
-        s.sums[r][0] = LW_SHUFFLE(low, high, LW_UNZIP_EVEN) + LW_SHUFFLE(low, high, LW_UNZIP_ODD);
+        s.sums[r][0] = (lw_vf)((sum_vector)LW_SHUFFLE(low, high, LW_UNZIP_EVEN) + (sum_vector)LW_SHUFFLE(low, high, LW_UNZIP_ODD));
     }
     for (; depth > 0; depth--) multiply_singly(rows, vectors, layout, 1, &s);
+    EACH(r, rows) EACH(v, vectors) s.sums[r][v] = __builtin_convertvector((sum_vector)s.sums[r][v], lw_vf);
 
     if (t->step.accumulate) visit_sums(ADD, rows, vectors, t, &s);
     visit_sums(STORE, rows, vectors, t, &s);
