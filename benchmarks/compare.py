@@ -54,6 +54,10 @@ class Method:
 
         with contextlib.ExitStack() as stack:
             workers = {}
+            if not self.cold_starts:  # no first call is timed, so the processes may load their models side by side
+                for engine in results:
+                    cache = stack.enter_context(self._cache(workload, engine))
+                    workers[engine] = stack.enter_context(self._start(workload, engine, cache))
             for engine, result in results.items():
                 if results[REFERENCE].failure and engine != REFERENCE:
                     result.crash = "not run, since eager failed"
@@ -65,7 +69,8 @@ class Method:
                         result.cold = ask(engine, worker, "first_call")
                 if not result.failure:
                     announce(f"{workload}, {engine}: start")
-                    workers[engine] = stack.enter_context(self._start(workload, engine, cache))
+                    if engine not in workers:
+                        workers[engine] = stack.enter_context(self._start(workload, engine, cache))
                     result.warm = ask(engine, workers[engine], "first_call")
 
             for number in range(1, self.rounds + 1):

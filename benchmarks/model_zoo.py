@@ -161,6 +161,7 @@ MODELS: dict[str, Callable[[], Workload]] = {
     ),
     "deberta": lambda: small_text_model(of_type("deberta-v2", **_SMALL, **_RELATIVE), 3, 71),
     "albert": lambda: small_text_model(of_type("albert", **_SMALL), 16, 21),
+    "electra": lambda: small_text_model(of_type("electra"), 1, 173),
     "qwen": lambda: small_text_model(
         of_type("qwen3", **_SMALL, num_key_value_heads=2, head_dim=32), 5, 13, use_cache=False
     ),

@@ -10,16 +10,20 @@ from typing import Annotated
 import typer
 
 from benchmarks.output import RESULTS, heading
-from benchmarks.workloads import TRAINING
+from benchmarks.workloads import OTHERS, TRAINING
 
 HERE = Path(__file__).parent
 DOCS = HERE.parent / "docs"
 PEERS = "onnxruntime,openvino"
 UNTUNED = "distilbert,t5,dinov2,convnext,mobilenet"
+LIBRARIES = ("lstm", "lstm-16", "experts", "speech")
+WIDER = [name for name in OTHERS if name not in (*LIBRARIES, "gpt2")]  # the export engines get left padding wrong
+MAY_FAIL = ("wider", "libraries")
+"""A peer cannot take some of their models."""
 RUNS = {
     "inference": f"compare --engines inductor,{PEERS},lampwork",
-    "untuned": f"compare --engines {PEERS},lampwork --skip-cold --workloads {UNTUNED}",
-    "libraries": f"compare --engines {PEERS},lampwork --skip-cold --rounds 2 --workloads lstm,lstm-16,experts,speech",
+    "wider": f"compare --engines {PEERS},lampwork --skip-cold --rounds 2 --workloads {','.join(WIDER)}",
+    "libraries": f"compare --engines {PEERS},lampwork --skip-cold --rounds 2 --workloads {','.join(LIBRARIES)}",
     "training": f"compare --engines inductor,lampwork --rounds 2 --workloads {','.join(TRAINING)}",
     "fine_tune": "fine_tune",
     "other_starts": f"compare --engines inductor,lampwork --rounds 1 --workloads {UNTUNED}",
@@ -27,6 +31,7 @@ RUNS = {
     "starts": "starts",
     "occupancy": "occupancy",
     "int8": "int8",
+    "int8_avx2": "int8 --cpu-target avx2 --rounds 2",
     "accuracy": "accuracy",
     "footprint": "footprint",
     "decode": "decode --rounds 3",
@@ -53,7 +58,7 @@ def main(
         if not (path := folder / name / f"{module}.json").exists():
             subprocess.run(
                 [sys.executable, "-m", f"benchmarks.{module}", *arguments, "--output", path.parent],
-                check=name != "libraries",
+                check=name not in MAY_FAIL,
             )
         results[name] = json.loads(path.read_text())
     page = (HERE / "page.md").read_text().format(machine=heading(results["inference"]["machine"]), **results)

@@ -219,7 +219,7 @@ class Attention:
     pattern: Pattern
     softcap: float
     fill: float | None
-    may_round: bool = False
+    may_round: bool = field(default=False, kw_only=True)
     """Whether its factors come from quantized layers, so that 16 bits are enough for them."""
 
     @property

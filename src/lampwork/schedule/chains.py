@@ -129,10 +129,9 @@ def _can_join(chain: _Chain, launch: Launch, link: _Link, cache_bytes: int) -> b
         return False
     if any(launch.written[0] in one.buffers for one in chain.launches):  # a later band may read what this overwrites
         return False
-    windowed = [one for one in chain.links if isinstance(one, kernel.Convolution)]
-    if windowed and isinstance(link, kernel.Convolution):
-        if (windowed[-1].image.shape[0], *windowed[-1].out_size) != (source.shape[0], *source.shape[2:]):
-            return False
+    sizes = [one.out_size for one in chain.links if isinstance(one, kernel.Convolution)]
+    if sizes and isinstance(link, kernel.Convolution) and sizes[-1] != source.shape[2:]:  # reshaped on the way
+        return False
     weights = (_factors(one)[1] for one in (*chain.links, link))
     return sum(estimate(product(one.shape)) for one in weights) * torch.float32.itemsize <= cache_bytes
 

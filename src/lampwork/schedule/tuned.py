@@ -91,7 +91,7 @@ def attention(node: nodes.Attention, operands: Operands, used: set[Value]) -> La
     kind = kernel.AttentionBackward if isinstance(node, nodes.AttentionBackward) else kernel.Attention
     buffers = tuple((role, operands.buffer(result)) for role, result in results.items())
     may_round = list(results) == ["output"] and all(_is_from_bytes(node.named[role]) for role in ("key", "value"))
-    fused = kind(tuple(named.items()), buffers, node.pattern, node.softcap, node.fill, may_round)
+    fused = kind(tuple(named.items()), buffers, node.pattern, node.softcap, node.fill, may_round=may_round)
     (*rows, dim), (*_, keys, value_dim) = named["query"].shape, named["value"].shape
     keys = keys * named["block_table"].shape[1] if "block_table" in named else keys
     depth = 3 * dim + 2 * value_dim if kind is kernel.AttentionBackward else dim + value_dim
@@ -100,7 +100,7 @@ def attention(node: nodes.Attention, operands: Operands, used: set[Value]) -> La
 
 
 def _is_from_bytes(value: Value, steps: int = _MOST_STEPS_FROM_A_LAYER) -> bool:
-    """Whether a quantized layer has just computed it. A cache does not count, since its unused part may hold anything."""
+    """Whether a quantized layer has just computed it. The unused part of a cache, by contrast, may hold anything."""
     if isinstance(value.node, nodes.Elementwise | nodes.View) and steps:
         return any(_is_from_bytes(operand, steps - 1) for operand in value.node.operands)
     return isinstance(value.node, nodes.QuantizedProduct)

@@ -7,7 +7,11 @@ import torch
 
 from lampwork.support.config import Options
 from lampwork.targets.cpu import c_files
-from lampwork.targets.cpu.instruction_sets import instruction_sets_of_this_architecture, runnable_instruction_sets
+from lampwork.targets.cpu.instruction_sets import (
+    instruction_sets_of_this_architecture,
+    instruction_sets_to_build,
+    runnable_instruction_sets,
+)
 from lampwork.targets.cpu.toolchain import build_library
 from tests.targets.cpu.kernels import checks
 from tests.targets.cpu.kernels.harness import SOURCES, STRICT, build, compiled, kernels_for
@@ -38,6 +42,18 @@ def test_the_widest_target_builds_without_warnings_on_any_cpu(compiler):
     compiled("harness.c", widest, compiler, SOURCES)
     for source in sorted({*c_files.find("*.c")} - {*SOURCES}):
         build_library([], (*widest.flags, *STRICT), options, support=[source])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["avx512", "avx2", "neon"])
+def test_zig_builds_every_kernel_for_an_old_system(name):
+    target = next(one for one in instruction_sets_to_build([name], "auto", "2.17") if one.name == name)
+    kernels = [source for source in c_files.find("*.c") if "kernels" in source.parts[-3:]]
+    programs = [source for source in kernels if "lw_this_program" in source.read_text()]
+    for program in programs:
+        support = [program, *(one for one in kernels if one not in programs), *c_files.RUNTIME]
+        library = build_library([], (*target.flags, *STRICT), Options(), support=support)
+    assert library.read_bytes().startswith(b"\x7fELF")
 
 
 def test_many_threads(kernels, monkeypatch):

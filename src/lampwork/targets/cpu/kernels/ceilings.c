@@ -33,5 +33,5 @@ static void probe(lw_thread *thread, const lw_call *call) {
 
 static const int32_t buffers[] = {0};
 static const lw_launch launches[] = {{probe, 0, 0, true}};
-static const lw_stage stages[] = {{NULL, 0, 0, -1, 0, 1, WORK}};
+static const lw_stage stages[] = {{.request = -1, .launches = 1, .work = WORK}};
 const lw_program lw_this_program = {stages, 0, 1, launches, buffers};

@@ -3,7 +3,7 @@
 #include "byte_tiles.h"
 
 /* Adds a block's totals, for one vector of one row, to its sums. */
-LW_INLINE void add_block(const lw_strip *s, int64_t b, int64_t row, int vector, const char *panel, lw_vf scales,
+__attribute__((unused)) LW_INLINE void add_block(const lw_strip *s, int64_t b, int64_t row, int vector, const char *panel, lw_vf scales,
                             lw_vi totals) {
     float *sums = s->sums + row * s->sums_stride + vector * LW_LANES;
     if (s->has_scales) scales *= ((const float *)(s->left + row * s->left_stride + s->blocks * s->block))[b];
