@@ -21,6 +21,8 @@ LW_INLINE lw_vf add_product(lw_vf sum, lw_vf a, lw_vf b) {
 #define LW_SUMS_ARE_INTEGERS 1
 #include "tile_multiply.h"
 
+enum { TOKENS_AT_ONCE = 16 }; /* the hardware does not prefetch a head that lies among others */
+
 #define LARGEST 32767.0f
 #define LARGEST_KEY 16383.0f
 #define QUERY_TOTAL 130000.0f /* with what rounding adds, its product with the largest key is below 2^31 */
@@ -47,9 +49,15 @@ LW_INLINE lw_vf load_dims(lw_matrix tokens, int64_t token, int64_t first, int64_
 static float find_largest(lw_vf *largest, lw_matrix tokens, int64_t count, int64_t dim) {
     lw_vf all = {0};
     for (int64_t v = 0; v < lw_vectors(dim); v++) largest[v] = all;
-    for (int64_t t = 0; t < count; t++)
-        for (int64_t v = 0; v < lw_vectors(dim); v++)
-            largest[v] = lw_maximum(largest[v], lw_abs(load_dims(tokens, t, v * LW_LANES, dim)));
+    for (int64_t first = 0; first < count; first += TOKENS_AT_ONCE)
+        for (int64_t v = 0; v < lw_vectors(dim); v++) {
+            lw_vf some = largest[v];
+            for (int64_t t = first; t < lw_lesser(first + TOKENS_AT_ONCE, count); t++) {
+                __builtin_prefetch(lw_from(tokens, t + TOKENS_AT_ONCE, v * LW_LANES).data, 0, 2);
+                some = lw_maximum(lw_abs(load_dims(tokens, t, v * LW_LANES, dim)), some);
+            }
+            largest[v] = some;
+        }
     for (int64_t v = 0; v < lw_vectors(dim); v++) all = lw_maximum(all, largest[v]);
     return lw_max_lanes(all);
 }
