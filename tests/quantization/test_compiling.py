@@ -46,6 +46,14 @@ def test_a_model_in_16_bits(dtype):
     assert error(result, model(ids)) < 0.02
 
 
+@pytest.mark.parametrize("kept", [[], ["*.value"]])
+def test_attention_is_rounded_only_between_quantized_layers(kept):
+    model, ids = Decoder(), Decoder.example(length=130)
+    fast = lw.compile(model, quantize="int8", keep_float=kept, **STRICT)
+    assert error(fast(ids), model(ids)) < MOST_ERROR["int8"]
+    assert (".may_round = true" in lw.explain(fast).source) == (not kept)
+
+
 def test_every_target_gives_the_interpreters_result(each_target):
     """The first layers see equal inputs, so they round alike."""
 

@@ -43,7 +43,8 @@ def check(function, *inputs, **options):
     compiled = assert_agrees(function, inputs, **CLOSE, **options)
     for threads in (1, 2, 3):
         torch.set_num_threads(threads)
-        torch.testing.assert_close(compiled(*inputs), function(*inputs), equal_nan=True, **CLOSE)
+        torch.testing.assert_close(first := compiled(*inputs), function(*inputs), equal_nan=True, **CLOSE)
+        torch.testing.assert_close(compiled(*inputs), first, equal_nan=True, rtol=0, atol=0)
     return compiled
 
 
