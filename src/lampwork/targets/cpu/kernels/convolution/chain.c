@@ -8,6 +8,7 @@
 enum {
     BAND_BYTES = LW_L2_BYTES * 3 / 8, /* of all that passes between the links */
     LEAST_BAND_ROWS = 48,             /* a link has work of its own to do at each call */
+    BANDS_OF_A_TASK = 4,
     ROW_QUANTUM = 24,                 /* whole strips of every register tile */
 };
 
@@ -189,10 +190,16 @@ void lw_chain(lw_thread *thread, const lw_chain_problem *problem) {
 
     lw_counter counters[2] = {0};
     lw_thread alone = {.count = 1, .scratch = thread->scratch, .team = (lw_team *)counters};
-    lw_range held[LW_MOST_LINKS] = {0};
-    LW_FOR_TASKS(task, thread, plan.images * plan.bands) {
-        lw_range band = lw_share(plan.image_rows, plan.quantum, task % plan.bands, plan.bands);
-        band.first += task / plan.bands * plan.image_rows;
-        run_band(&alone, &packed, &plan, thread->index, band, held);
+    const int64_t bands = plan.images * plan.bands;
+    const int64_t tasks = thread->count * lw_parts(bands, thread->count * BANDS_OF_A_TASK);
+    LW_FOR_TASKS(task, thread, tasks) {
+        /* Rows are kept only within a task. A row's last bits depend on its band, and must not on who took which task. */
+        lw_range held[LW_MOST_LINKS] = {0};
+        const lw_range some = lw_share(bands, 1, task, tasks);
+        for (int64_t number = some.first; number < some.first + some.count; number++) {
+            lw_range band = lw_share(plan.image_rows, plan.quantum, number % plan.bands, plan.bands);
+            band.first += number / plan.bands * plan.image_rows;
+            run_band(&alone, &packed, &plan, thread->index, band, held);
+        }
     }
 }
