@@ -31,7 +31,6 @@ RUNS = {
     "starts": "starts",
     "occupancy": "occupancy",
     "int8": "int8",
-    "int8_avx2": "int8 --cpu-target avx2 --rounds 2",
     "accuracy": "accuracy",
     "footprint": "footprint",
     "decode": "decode --rounds 3",
