@@ -48,7 +48,7 @@ def main(
     llama_bench: Annotated[Path, typer.Option(exists=True, help="llama.cpp's program, built with GGML_NATIVE=ON.")],
     resume: Annotated[bool, typer.Option("--resume", help="Keep what an interrupted run has finished.")] = False,
 ) -> None:
-    """Takes about an hour and a half on two cores."""
+    """Takes over two hours on two cores."""
     folder, results = RESULTS / "page", {}
     if not resume:
         shutil.rmtree(folder, ignore_errors=True)
