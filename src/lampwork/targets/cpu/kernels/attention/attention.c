@@ -178,8 +178,7 @@ static void use_copy(const lw_attention_problem *a, const plan *p, head_copy *co
         }
     }
     task->rounded = copy->is_rounded ? &copy->rounded : NULL;
-    if (copy->is_rounded) task->keys_are_cached = true;
-    else if (p->copies_heads) task->key.operand = &copy->key, task->value.operand = &copy->value;
+    if (p->copies_heads && !copy->is_rounded) task->key.operand = &copy->key, task->value.operand = &copy->value;
 }
 
 void lw_attention_with(lw_thread *thread, const lw_attention_problem *a, const lw_arithmetic *pairs) {
@@ -189,13 +188,10 @@ void lw_attention_with(lw_thread *thread, const lw_attention_problem *a, const l
     if (p.key_shares > 1) lw_barrier(thread);
     const int64_t tasks = count_tasks(a, &p);
     head_copy copy = {.head = -1};
-    lw_attention_task task = {.key.head = -1}, before, next;
     LW_FOR_TASKS(number, thread, tasks) {
-        before = task;
+        lw_attention_task task = {.pairs = pairs};
         if (!describe_task(a, &p, number, thread->shared, &task)) continue;
         const bool is_few = are_few(a, task.queries.sizes[LW_LAST]);
-        const bool has_next = !is_few && number + 1 < tasks && describe_task(a, &p, number + 1, thread->shared, &next);
-        task.pairs = pairs, task.next = has_next ? &next : NULL, task.keys_are_cached = lw_has_same_keys(&before, &task);
         if (!pairs) use_copy(a, &p, &copy, (float *)((char *)thread->scratch + LW_ATTENTION_SCRATCH_BYTES), &task);
         (is_few ? lw_attend_few : lw_attend_many)(a, &task, thread->scratch);
     }

@@ -66,8 +66,7 @@ typedef struct {
 } lw_rounded_head;
 
 /* Some queries against the keys that they see, for some heads and some of the values' dimensions. */
-typedef struct lw_attention_task lw_attention_task;
-struct lw_attention_task {
+typedef struct {
     lw_tokens queries, keys;
     int64_t sequence;
     lw_head key, value; /* of the first head */
@@ -75,16 +74,7 @@ struct lw_attention_task {
     float *partials; /* where a task that has only some of the keys leaves its results, or NULL */
     const lw_arithmetic *pairs; /* of bfloat16, for many queries, or NULL */
     const lw_rounded_head *rounded; /* for many queries, or NULL */
-    /* These two only guide prefetching. */
-    const lw_attention_task *next; /* what this thread is likely to do next, or NULL */
-    bool keys_are_cached;
-};
-
-/* Whether two tasks start on the same keys. */
-LW_INLINE bool lw_has_same_keys(const lw_attention_task *a, const lw_attention_task *b) {
-    return a->key.head == b->key.head && a->keys.batch == b->keys.batch && a->keys.origin == b->keys.origin &&
-           a->keys.box[LW_LAST].first == b->keys.box[LW_LAST].first;
-}
+} lw_attention_task;
 
 void lw_attention_with(lw_thread *thread, const lw_attention_problem *problem, const lw_arithmetic *pairs);
 
@@ -163,11 +153,11 @@ bool lw_round_head(const lw_attention_problem *problem, const lw_attention_task 
 lw_vf lw_round_queries(const lw_rounded_head *head, lw_vf *queries, int64_t dim);
 
 void lw_score_rounded(const lw_rounded_head *head, const lw_meeting *meeting, int64_t dim, lw_block queries,
-                      const lw_vf *steps, lw_block scores, lw_lookahead *ahead);
+                      const lw_vf *steps, lw_block scores);
 
 /* `totals` are those of this meeting's weights, which are overwritten. */
 void lw_add_rounded_values(const lw_rounded_head *head, const lw_meeting *meeting, int64_t dim, lw_block weights,
-                           const lw_vf *totals, lw_block values, bool first, float *spare, lw_lookahead *ahead);
+                           const lw_vf *totals, lw_block values, bool first, float *spare);
 
 /* ---- The two forms of the forward pass ---- */
 

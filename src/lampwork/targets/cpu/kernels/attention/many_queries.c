@@ -35,45 +35,13 @@ static void pack_queries(const state *s, lw_range dims) {
         for (lw_vf *q = lw_at(s->queries, 0, v), *end = q + dims.count; q < end; q++) *q *= scale;
 }
 
-/* ---- Prefetching. Each product fetches what the next one reads, and the last two what follows them ---- */
-
-static lw_region output_of(const lw_attention_problem *a, const lw_attention_task *task) {
-    const int64_t row = a->heads * a->value_dim;
-    const lw_operand output = {a->output, a->query.type, {a->queries * row, a->value_dim, row, 1}};
-    const lw_head head = {&output, task->heads.first, &task->queries};
-    return lw_region_of(head, (lw_range){0, lw_count(&task->queries)}, task->value_dims);
-}
-
-static void plan_while_scoring(const state *s, const lw_meeting *m, lw_lookahead *ahead) {
-    const lw_attention_task *task = s->task;
-    lw_region regions[2] = {0};
-    if (!task->keys_are_cached) regions[0] = lw_region_of(task->value, m->keys, task->value_dims);
-    if (!lw_next_keys(&task->keys, m).count && !task->partials) regions[1] = output_of(s->problem, task);
-    lw_plan_lookahead(ahead, regions, 2, m->keys.count, m->columns, s->problem->dim);
-}
-
-static void plan_while_adding(const state *s, const lw_meeting *m, lw_lookahead *ahead) {
-    const lw_attention_task *task = s->task, *next = task->next;
-    const lw_range dims = {0, s->problem->dim}, keys = lw_next_keys(&task->keys, m);
-    lw_region regions[2] = {0};
-    if (keys.count && !task->keys_are_cached) regions[0] = lw_region_of(task->key, keys, dims);
-    if (!keys.count && next) {
-        const lw_head queries = {&s->problem->query, next->heads.first, &next->queries};
-        const lw_range first_keys = {0, lw_lesser(lw_count(&next->keys), LW_KEYS_AT_ONCE)};
-        regions[0] = lw_region_of(queries, (lw_range){0, lw_count(&next->queries)}, dims);
-        if (!lw_has_same_keys(task, next)) regions[1] = lw_region_of(next->key, first_keys, dims);
-    }
-    lw_plan_lookahead(ahead, regions, 2, task->value_dims.count, m->columns, m->keys.count);
-}
-
-/* ---- The two products ---- */
-
 static void score(const state *s, const lw_meeting *m) {
     int64_t dim = s->problem->dim, d = 0;
-    lw_lookahead ahead;
-    plan_while_scoring(s, m, &ahead);
     if (LW_CAN_ROUND && s->task->rounded)
-        return lw_score_rounded(s->task->rounded, m, dim, s->queries, s->w->score_step, s->scores, &ahead);
+        return lw_score_rounded(s->task->rounded, m, dim, s->queries, s->w->score_step, s->scores);
+    lw_lookahead ahead;
+    lw_region values = lw_region_of(s->task->value, m->keys, s->task->value_dims);
+    lw_plan_lookahead(&ahead, &values, 1, m->keys.count, m->columns, dim);
     do {
         lw_range dims = {d, lw_lesser(dim - d, LW_MOST_DIMS)};
         if (dim > LW_MOST_DIMS) pack_queries(s, dims);
@@ -85,11 +53,12 @@ static void score(const state *s, const lw_meeting *m) {
 
 static void add_values(const state *s, const lw_meeting *m, bool first) {
     const lw_attention_task *task = s->task;
-    lw_lookahead ahead;
-    plan_while_adding(s, m, &ahead);
     if (LW_CAN_ROUND && task->rounded)
         return lw_add_rounded_values(task->rounded, m, task->value_dims.count, s->scores, s->w->latest_total, s->values,
-                                     first, s->w->rows, &ahead);
+                                     first, s->w->rows);
+    lw_lookahead ahead;
+    lw_region next_keys = lw_region_of(task->key, lw_next_keys(&task->keys, m), (lw_range){0, s->problem->dim});
+    lw_plan_lookahead(&ahead, &next_keys, 1, task->value_dims.count, m->columns, m->keys.count);
     lw_matrix value = lw_read_rows(task->value, m->keys, task->value_dims, s->w->rows);
     lw_multiply(lw_block_from(s->values, 0, m->vectors.first), lw_transposed(value),
                 lw_block_from(s->scores, 0, m->vectors.first),

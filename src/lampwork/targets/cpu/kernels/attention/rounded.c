@@ -111,10 +111,10 @@ lw_vf lw_round_queries(const lw_rounded_head *head, lw_vf *queries, int64_t dim)
 }
 
 void lw_score_rounded(const lw_rounded_head *head, const lw_meeting *m, int64_t dim, lw_block queries,
-                      const lw_vf *steps, lw_block scores, lw_lookahead *ahead) {
+                      const lw_vf *steps, lw_block scores) {
     const lw_matrix keys = lw_floats((float *)lw_at(head->keys, m->keys.first, 0), head->keys.row_stride);
     multiply_in_tiles(lw_block_from(scores, 0, m->vectors.first), keys, lw_block_from(queries, 0, m->vectors.first),
-                      (lw_step){m->keys.count, m->columns, lw_parts(dim, 2), false}, ahead);
+                      (lw_step){m->keys.count, m->columns, lw_parts(dim, 2), false}, NULL);
     for (int64_t v = m->vectors.first; v < lw_end(m->vectors); v++) {
         const lw_vf step = steps[v];
         for (lw_vf *score = lw_at(scores, 0, v), *end = score + m->keys.count; score < end; score++) *score *= step;
@@ -122,7 +122,7 @@ void lw_score_rounded(const lw_rounded_head *head, const lw_meeting *m, int64_t 
 }
 
 void lw_add_rounded_values(const lw_rounded_head *head, const lw_meeting *m, int64_t dim, lw_block weights,
-                           const lw_vf *totals, lw_block values, bool first, float *spare, lw_lookahead *ahead) {
+                           const lw_vf *totals, lw_block values, bool first, float *spare) {
     const int64_t keys = m->keys.count;
     lw_vf steps[LW_QUERY_VECTORS];
     for (int64_t v = m->vectors.first; v < lw_end(m->vectors); v++) {
@@ -134,7 +134,7 @@ void lw_add_rounded_values(const lw_rounded_head *head, const lw_meeting *m, int
     const lw_block sums = lw_panels(spare, dim);
     const lw_matrix pairs = lw_floats((float *)lw_at(head->values, m->keys.first / 2, 0), head->values.row_stride);
     multiply_in_tiles(sums, lw_transposed(pairs), lw_block_from(weights, 0, m->vectors.first),
-                      (lw_step){dim, m->columns, lw_parts(keys, 2), false}, ahead);
+                      (lw_step){dim, m->columns, lw_parts(keys, 2), false}, NULL);
     for (int64_t v = m->vectors.first; v < lw_end(m->vectors); v++) {
         const lw_vf *from = lw_at(sums, 0, v - m->vectors.first), step = steps[v];
         const float *value_steps = head->value_steps;
