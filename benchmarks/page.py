@@ -18,8 +18,6 @@ PEERS = "onnxruntime,openvino"
 UNTUNED = "distilbert,t5,dinov2,convnext,mobilenet"
 LIBRARIES = ("lstm", "lstm-16", "experts", "speech")
 WIDER = [name for name in OTHERS if name not in (*LIBRARIES, "gpt2")]  # the export engines get left padding wrong
-MAY_FAIL = ("wider", "libraries")
-"""A peer cannot take some of their models."""
 RUNS = {
     "inference": f"compare --engines inductor,{PEERS},lampwork",
     "wider": f"compare --engines {PEERS},lampwork --skip-cold --rounds 2 --workloads {','.join(WIDER)}",
@@ -57,7 +55,7 @@ def main(
         if not (path := folder / name / f"{module}.json").exists():
             subprocess.run(
                 [sys.executable, "-m", f"benchmarks.{module}", *arguments, "--output", path.parent],
-                check=name not in MAY_FAIL,
+                check=name != "libraries",
             )
         results[name] = json.loads(path.read_text())
     page = (HERE / "page.md").read_text().format(machine=heading(results["inference"]["machine"]), **results)
