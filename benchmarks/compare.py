@@ -53,16 +53,16 @@ class Method:
             return reply
 
         with contextlib.ExitStack() as stack:
+            caches = {engine: stack.enter_context(self._cache(workload, engine)) for engine in results}
             workers = {}
             if not self.cold_starts:  # no first call is timed, so the processes may load their models side by side
-                for engine in results:
-                    cache = stack.enter_context(self._cache(workload, engine))
+                for engine, cache in caches.items():
                     workers[engine] = stack.enter_context(self._start(workload, engine, cache))
             for engine, result in results.items():
                 if results[REFERENCE].failure and engine != REFERENCE:
                     result.crash = "not run, since eager failed"
                     continue
-                cache = stack.enter_context(self._cache(workload, engine))
+                cache = caches[engine]
                 if self.starts_cold(engine):
                     announce(f"{workload}, {engine}: cold start")
                     with self._start(workload, engine, cache) as worker:

@@ -186,14 +186,12 @@ void lw_attention_with(lw_thread *thread, const lw_attention_problem *a, const l
     if (queries == 0) return;
     const plan p = make_plan(a, thread->count);
     if (p.key_shares > 1) lw_barrier(thread);
-    const int64_t tasks = count_tasks(a, &p);
     head_copy copy = {.head = -1};
-    LW_FOR_TASKS(number, thread, tasks) {
+    LW_FOR_TASKS(number, thread, count_tasks(a, &p)) {
         lw_attention_task task = {.pairs = pairs};
         if (!describe_task(a, &p, number, thread->shared, &task)) continue;
-        const bool is_few = are_few(a, task.queries.sizes[LW_LAST]);
         if (!pairs) use_copy(a, &p, &copy, (float *)((char *)thread->scratch + LW_ATTENTION_SCRATCH_BYTES), &task);
-        (is_few ? lw_attend_few : lw_attend_many)(a, &task, thread->scratch);
+        (are_few(a, task.queries.sizes[LW_LAST]) ? lw_attend_few : lw_attend_many)(a, &task, thread->scratch);
     }
     if (p.key_shares == 1) return;
 

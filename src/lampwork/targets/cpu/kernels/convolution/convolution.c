@@ -23,7 +23,7 @@ static void merge_pointwise_axes(lw_convolution_problem *c) {
  * the taps along x lie together, as channels do when they are last. So they become the channels, and the channels z. */
 static void treat_taps_as_channels(lw_convolution_problem *c) {
     const int64_t taps = c->window[LW_X], step = c->stride[LW_X], *from = c->input.strides, *weight = c->weight.strides;
-    const bool has_no_padding = c->padding[LW_X] == 0 && (c->out_size[LW_X] - 1) * step + taps <= c->in_size[LW_X];
+    const bool has_no_padding = c->padding[LW_X] == 0 && lw_reach(c, LW_X, c->out_size[LW_X]) <= c->in_size[LW_X];
     if (step <= 4 || taps < LW_LANES / 2 || from[4] != 1 || c->dilation[LW_X] != 1 || !has_no_padding) return;
     if (c->groups != 1 || !lw_is_flat(c) || !lw_filters_are_contiguous(c)) return;
     c->input = (lw_operand){c->input.data, c->input.type, {from[0], 1, from[1], from[3], step}};

@@ -51,26 +51,23 @@ static void copy_planes(const lw_convolution_problem *c, workspace *w, int64_t i
                              across.count * sizeof(float));
 }
 
-/* The bound is fixed because clang fails to unroll a loop around one that runs once. */
-#define EACH(i, count) LW_UNROLL for (int i = 0; i < LW_TILE_ROWS; i++) if (i < (count))
-
 LW_INLINE void multiply_tiles(const int vectors, const workspace *w, int64_t depth, int64_t count, lw_block weights,
                               lw_block sums) {
     const int pixels = vectors == LW_WIDE_VECTORS ? LW_WIDE_ROWS : LW_TILE_ROWS;
     for (int64_t first = 0; first < count; first += pixels) {
         lw_vf totals[LW_TILE_ROWS][LW_WIDE_VECTORS], across[LW_WIDE_VECTORS];
         const float *corners[LW_TILE_ROWS];
-        EACH(p, pixels) corners[p] = w->corners[lw_lesser(first + p, count - 1)];
-        EACH(p, pixels) EACH(v, vectors) totals[p][v] = lw_fresh_zero();
+        LW_EACH(p, pixels) corners[p] = w->corners[lw_lesser(first + p, count - 1)];
+        LW_EACH(p, pixels) LW_EACH(v, vectors) totals[p][v] = lw_fresh_zero();
         for (int64_t k = 0; k < depth; k++) {
             const int64_t offset = w->offsets[k];
-            EACH(v, vectors) across[v] = *lw_at(weights, k, v);
-            EACH(p, pixels) {
+            LW_EACH(v, vectors) across[v] = *lw_at(weights, k, v);
+            LW_EACH(p, pixels) {
                 const lw_vf pixel = lw_splat(corners[p][offset]);
-                EACH(v, vectors) totals[p][v] = lw_accumulate_splat(totals[p][v], pixel, across[v]);
+                LW_EACH(v, vectors) totals[p][v] = lw_accumulate_splat(totals[p][v], pixel, across[v]);
             }
         }
-        EACH(p, pixels) EACH(v, vectors) *lw_at(sums, first + p, v) = totals[p][v];
+        LW_EACH(p, pixels) LW_EACH(v, vectors) *lw_at(sums, first + p, v) = totals[p][v];
     }
 }
 

@@ -183,6 +183,10 @@ typedef struct {
 /* The register tile. `left` is float32 on any strides, and `right` is in panels. `ahead` may be NULL. */
 void lw_multiply(lw_block sums, lw_matrix left, lw_block right, lw_step step, lw_lookahead *ahead);
 
+/* A loop along a side of a register tile. The bound is fixed because clang fails to unroll a loop around one that runs
+ * once. */
+#define LW_EACH(i, count) LW_UNROLL for (int i = 0; i < LW_TILE_ROWS; i++) if (i < (count))
+
 /* A wider and shorter tile takes the columns that it divides evenly and the usual tile does not. */
 enum { LW_WIDE_VECTORS = LW_TILE_VECTORS + 1, LW_WIDE_ROWS = LW_TILE_ROWS * LW_TILE_VECTORS / LW_WIDE_VECTORS };
 

@@ -41,36 +41,33 @@ typedef struct {
 /* Adds to a pointer unseen by the optimiser, which would otherwise derive more pointers than there are registers. */
 #define ADVANCE(pointer, step) __asm__("" : "=r"(pointer) : "0"((pointer) + (step)))
 
-/* The bound is fixed because clang fails to unroll a loop around one that runs once. */
-#define EACH(i, count) LW_UNROLL for (int i = 0; i < LW_TILE_ROWS; i++) if (i < (count))
-
 LW_INLINE void multiply_singly(const int rows, const int vectors, const layout layout, const int depth, registers *s) {
-    EACH(k, depth) {
+    LW_EACH(k, depth) {
         lw_vf across[LW_WIDE_VECTORS];
-        EACH(v, vectors) across[v] = s->right[v][k];
-        EACH(r, rows) {
+        LW_EACH(v, vectors) across[v] = s->right[v][k];
+        LW_EACH(r, rows) {
             lw_vf down = lw_splat(layout == ALONG_ROWS ? s->left[0][r] : s->left[r][k * s->depth_stride]);
-            EACH(v, vectors) s->sums[r][v] = add_splat_product(s->sums[r][v], down, across[v]);
+            LW_EACH(v, vectors) s->sums[r][v] = add_splat_product(s->sums[r][v], down, across[v]);
         }
         if (layout == ALONG_ROWS) ADVANCE(s->left[0], s->depth_stride);
     }
-    if (layout != ALONG_ROWS) EACH(r, rows) ADVANCE(s->left[r], depth * s->depth_stride);
-    EACH(v, vectors) ADVANCE(s->right[v], depth);
+    if (layout != ALONG_ROWS) LW_EACH(r, rows) ADVANCE(s->left[r], depth * s->depth_stride);
+    LW_EACH(v, vectors) ADVANCE(s->right[v], depth);
 }
 
 /* A tile one vector wide would need a load for each multiplication, and have too few sums to hide their latency. So it
  * broadcasts two steps of depth at once, and keeps the sums of even and odd steps in neighbouring lanes. */
 LW_INLINE void multiply_in_pairs(registers *s) {
-    EACH(k, UNROLLED / 2) {
+    LW_EACH(k, UNROLLED / 2) {
         lw_vf even = s->right[0][2 * k], odd = s->right[0][2 * k + 1];
         lw_vf low = LW_SHUFFLE(even, odd, LW_ZIP_LOW), high = LW_SHUFFLE(even, odd, LW_ZIP_HIGH);
-        EACH(r, LW_TILE_ROWS) {
+        LW_EACH(r, LW_TILE_ROWS) {
             lw_vf down = lw_splat_pair(s->left[r] + 2 * k);
             s->sums[r][0] = add_product(s->sums[r][0], down, low);
             s->sums[r][1] = add_product(s->sums[r][1], down, high);
         }
     }
-    EACH(r, LW_TILE_ROWS) ADVANCE(s->left[r], UNROLLED);
+    LW_EACH(r, LW_TILE_ROWS) ADVANCE(s->left[r], UNROLLED);
     ADVANCE(s->right[0], UNROLLED);
 }
 
@@ -80,8 +77,8 @@ LW_INLINE void visit_sums(const visit visit, const int rows, const int vectors, 
     __asm__ volatile("" ::: "memory"); /* or one visit's addresses would be kept for the next, in precious registers */
     const int64_t row_stride = t->sums.row_stride, vector_stride = t->sums.vector_stride;
     float *row = t->sums.data;
-    EACH(r, rows) {
-        EACH(v, vectors) {
+    LW_EACH(r, rows) {
+        LW_EACH(v, vectors) {
             lw_vf *sum = (lw_vf *)(row + v * vector_stride);
             if (visit == PREFETCH) __builtin_prefetch(sum);
             if (visit == ADD) s->sums[r][v] += *sum;
@@ -96,10 +93,10 @@ LW_INLINE void multiply_tile(const int rows, const int vectors, const layout lay
     registers s;
     if (t->step.accumulate) visit_sums(PREFETCH, rows, vectors, t, &s);
     s.depth_stride = layout == ALONG_DEPTH ? 1 : t->left.column_stride;
-    EACH(v, vectors) s.right[v] = lw_at(t->right, 0, v);
-    EACH(r, rows) {
+    LW_EACH(v, vectors) s.right[v] = lw_at(t->right, 0, v);
+    LW_EACH(r, rows) {
         s.left[r] = r ? s.left[r - 1] + t->left.row_stride : t->left.data;
-        EACH(v, vectors + paired) s.sums[r][v] = lw_fresh_zero();
+        LW_EACH(v, vectors + paired) s.sums[r][v] = lw_fresh_zero();
     }
 
     int64_t depth = t->step.depth, next_line = t->ahead_step ? 0 : depth;
@@ -111,18 +108,18 @@ LW_INLINE void multiply_tile(const int rows, const int vectors, const layout lay
             __builtin_prefetch(ahead + second_line, 0, INTO_L2);
         ADVANCE(ahead, step);
         if (layout == ALONG_DEPTH && __builtin_expect(depth == next_line, 0)) {
-            EACH(r, rows) __builtin_prefetch(s.left[r] + ROW_LEAD);
+            LW_EACH(r, rows) __builtin_prefetch(s.left[r] + ROW_LEAD);
             next_line -= LINE_FLOATS;
         }
         if (paired) multiply_in_pairs(&s);
         else multiply_singly(rows, vectors, layout, UNROLLED, &s);
     }
-    EACH(r, paired * rows) {
+    LW_EACH(r, paired * rows) {
         lw_vf low = s.sums[r][0], high = s.sums[r][1];
         s.sums[r][0] = (lw_vf)((sum_vector)LW_SHUFFLE(low, high, LW_UNZIP_EVEN) + (sum_vector)LW_SHUFFLE(low, high, LW_UNZIP_ODD));
     }
     for (; depth > 0; depth--) multiply_singly(rows, vectors, layout, 1, &s);
-    EACH(r, rows) EACH(v, vectors) s.sums[r][v] = __builtin_convertvector((sum_vector)s.sums[r][v], lw_vf);
+    LW_EACH(r, rows) LW_EACH(v, vectors) s.sums[r][v] = __builtin_convertvector((sum_vector)s.sums[r][v], lw_vf);
 
     if (t->step.accumulate) visit_sums(ADD, rows, vectors, t, &s);
     visit_sums(STORE, rows, vectors, t, &s);
