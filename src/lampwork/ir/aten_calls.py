@@ -131,6 +131,8 @@ class Expansion:
     """The arguments that shared memory with another when they were traced."""
     consumed: set[int] = field(default_factory=set)
     """The arguments that the program may empty once it has read them for the last time."""
+    saved: set[int] = field(default_factory=set)
+    """The outputs on the CPU that only a backward pass will see."""
     is_faithful: bool = False
     """Whether the outputs are laid out as the graph's examples are. Those are wrong where torch's fake kernels are."""
     grad_mode: bool | None = None

@@ -484,6 +484,8 @@ class Return(Node):
     """The last node. Its outputs are written as the arguments of a `HostCall` are."""
 
     outputs: tuple[Any, ...]
+    saved: frozenset[int] = frozenset()
+    """The operands that only a backward pass will see."""
 
 
 class SymbolSource(NamedTuple):

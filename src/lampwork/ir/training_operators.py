@@ -20,6 +20,12 @@ LIBRARY.define(
     "linear_cross_entropy(Tensor x, Tensor weight, Tensor? bias, Tensor target, SymInt ignored, bool[3] wanted)"
     " -> (Tensor, Tensor, Tensor, Tensor)"
 )
+LIBRARY.define("accumulate_(Tensor(a!) total, Tensor term, Tensor holds) -> ()")
+LIBRARY.define("accumulate_rows_(Tensor(a!) total, Tensor term, Tensor ids, SymInt rows, SymInt padding) -> ()")
+ACCUMULATE: Operator = torch.ops.lampwork.accumulate_.default
+"""Adds to a total that `holds` anything, and else overwrites it."""
+ACCUMULATE_ROWS: Operator = torch.ops.lampwork.accumulate_rows_.default
+"""Adds an embedding's gradient to a total."""
 PACK_BITS: Operator = torch.ops.lampwork.pack_bits.default
 UNPACK_BITS: Operator = torch.ops.lampwork.unpack_bits.default
 LINEAR_CROSS_ENTROPY: Operator = torch.ops.lampwork.linear_cross_entropy.default

@@ -265,7 +265,8 @@ class _Lowering:
             self.present(output, operands, place in expansion.whole_outputs)
             for place, output in enumerate(expansion.outputs)
         ]
-        self.builder.append(nodes.Return(tuple(outputs)), list(operands))  # type: ignore[arg-type]
+        saved = frozenset(outputs[place].operand for place in expansion.saved)
+        self.builder.append(nodes.Return(tuple(outputs), saved), list(operands))  # type: ignore[arg-type]
 
 
 def _require_writable(refs: Sequence[Ref]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from lampwork.ir import nodes
+from lampwork.ir import nodes, training_operators  # noqa: F401  # it defines two operators
 from lampwork.ir.aten_calls import Ref
 from lampwork.ir.builder import Array, Builder, Indexer, Operand, PositionOperand, replaced
 from lampwork.ir.indexing import unflatten
@@ -197,16 +197,35 @@ def masked_scatter(b: Builder, target: WriteTarget, mask: Array, source: Array) 
     target.write(b.reshape(mask, old.shape).select(b.reshape(taken, old.shape), old))
 
 
+# ---- gradients
+
+
+@updates("lampwork::accumulate_")
+def accumulate(b: Builder, total: WriteTarget, term: Array, holds: Array) -> None:
+    total.scatter(term.widen() + holds.select(total.read().widen(), -0.0), lambda *at: at)
+
+
+def _rows(grad: Array, ids: Array, rows: Size, padding: Size) -> tuple[Array, Indexer, list[PositionOperand]]:
+    """What an embedding's gradient adds, and where."""
+    ids, _ = checked(ids, rows, IndexError, "index out of range in self")
+    values = spread(ids.ne(padding), grad.shape, 0).select(grad.widen(), 0)
+    return values, lambda *at: (at[-1], at[-2]), [(spread(ids, grad.shape, 0), rows)]
+
+
+@updates("lampwork::accumulate_rows_")
+def accumulate_rows(b: Builder, total: WriteTarget, grad: Array, ids: Array, rows: Size, padding: Size) -> None:
+    total.scatter(*_rows(grad, ids, rows, padding), "add")
+
+
 @lowers("embedding_dense_backward")
 def embedding_backward(
     b: Builder, out: Ref, grad: Array, ids: Array, rows: Size, padding: Size, by_count: bool
 ) -> Array:
-    ids, _ = checked(ids, rows, IndexError, "index out of range in self")
-    values = spread(ids.ne(padding), grad.shape, 0).select(grad.widen(), 0)
-    position = (spread(ids, grad.shape, 0), rows)
-    totals = b.scatter(b.full(0, values.dtype, out.shape), values, lambda *at: (at[-1], at[-2]), [position], "add")
+    values, indexer, positions = _rows(grad, ids, rows, padding)
+    totals = b.scatter(b.full(0, values.dtype, out.shape), values, indexer, positions, "add")
     if not by_count:
         return totals
+    ids, _ = checked(ids, rows, IndexError, "index out of range in self")
     ones = b.broadcast(b.cast(1, values.dtype), ids.shape)
     counts = b.scatter(b.full(0, values.dtype, (rows, 1)), ones, lambda *at: (at[-1], 0), [(ids, rows)], "add")
     return totals / counts.apply("maximum", 1)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from lampwork.ir.nodes import SymbolSource
 from lampwork.ir.sizes import Atom, evaluate
-from lampwork.runtime import library, script
+from lampwork.runtime import heap, library, script
 from lampwork.runtime.blocks import prefer_huge_pages_at
 from lampwork.support.errors import FakeKernelError
 from lampwork.support.pytorch import aten
@@ -124,7 +124,7 @@ def handlers(actions: Sequence[script.Action]) -> list[Handler]:
     """Neighbours with one layout, such as the layers' keys and values, work it out once."""
 
     def layout(action: script.Action) -> object:
-        return (action.dtype, action.shape, action.strides) if isinstance(action, script.Allocate) else object()
+        return (action.dtype, action.shape, action.strides) if type(action) is script.Allocate else object()
 
     return [_handler(*group) for _, group in itertools.groupby(actions, layout)]
 
@@ -140,6 +140,8 @@ def _handler(action: script.Action, *alike: Any) -> Handler:
         return lambda frame: frame.tensors.__delitem__(slot)
     slots, dtype = [slot, *(other.slot for other in alike)], action.dtype
     get_layout = getter((tuple(action.shape), tuple(action.strides)))
+    if isinstance(action, script.AllocateSaved):
+        return lambda frame: frame.hold(slot, heap.allocate(*get_layout(frame), dtype=dtype))
 
     def allocate(frame: Frame) -> None:
         shape, strides = get_layout(frame)

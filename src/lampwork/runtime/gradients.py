@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
@@ -9,6 +10,7 @@ from typing import Any, ClassVar, Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 
+from lampwork.runtime import heap
 from lampwork.runtime.accumulation import receiving
 from lampwork.runtime.batched_gradients import for_each_row
 from lampwork.runtime.executable import NeedsTracing, Run
@@ -135,6 +137,7 @@ class Differentiable:
 
     def __post_init__(self) -> None:
         self.rewrites = {root: position for position, root in self.rewritten.items()}
+        self._heap = heap.shared()  # it lasts while any graph holds it
 
     def __call__(self, *arguments: Any) -> Sequence[Any]:
         if self.written and self.roots and overlaps(arguments, self.tensors, self.written):
@@ -214,7 +217,8 @@ def _without_graph(context: Any, present: tuple[int, ...], grads: Sequence[Tenso
     if is_only_run and saved:
         context.maybe_clear_saved_tensors()
     may_accumulate = is_only_run and autograd.is_plain_backward()
-    return receiving(lambda: program(*saved, *context.sizes, *grads), context.histories, may_accumulate)
+    run = functools.partial(program, *saved, *context.sizes, *grads)
+    return receiving(run, context.histories, [*saved, *grads], may_accumulate)
 
 
 def _with_graph(context: Any, present: tuple[int, ...], grads: Sequence[Tensor], is_only_run: bool) -> list[Any]:

@@ -197,7 +197,7 @@ def _only_outputs(program: Script) -> list[tuple[Any, ...]]:
     layouts = {
         one.slot: (one.slot, tuple(one.shape), tuple(one.strides), one.dtype)
         for one in program.prologue
-        if isinstance(one, script.Allocate) and is_fixed((one.shape, one.strides))
+        if type(one) is script.Allocate and is_fixed((one.shape, one.strides))
     }
     slots = [one.slot if isinstance(one, script.SlotTensor) else None for one in program.outputs]
     is_all = len(program.actions) == len(layouts) == len(slots) and layouts.keys() == set(slots)

@@ -66,6 +66,11 @@ class Allocate:
 
 
 @dataclass(frozen=True)
+class AllocateSaved(Allocate):
+    """For a tensor that only a backward pass will see. It comes from `heap.py`."""
+
+
+@dataclass(frozen=True)
 class Release:
     slot: int
 

@@ -14,7 +14,7 @@ from lampwork.ir import sizes
 from lampwork.ir.aten_calls import Ref
 from lampwork.ir.nodes import SymbolSource
 from lampwork.runtime import gradients, script, workload, wrappers
-from lampwork.runtime.accumulation import Deliver
+from lampwork.runtime.accumulation import CloseTotal, OpenTotal
 from lampwork.runtime.control_flow import Cond, WhileLoop
 from lampwork.runtime.dropout import Bernoulli
 from lampwork.runtime.executable import Executable
@@ -40,7 +40,8 @@ RECORDS: dict[str, Any] = {
     **{kind.__name__: kind for kind in (GpuProgram, stages.GpuKernel, stages.GpuStage, stages.Repeat)},
     **{kind.__name__: kind for kind in (gradients.Differentiable, gradients.Backward, gradients.Junction)},
     "Bernoulli": Bernoulli, "Route": gradients.Route, "Endpoint": gradients.Endpoint,
-    "StoredGraph": gradients.StoredGraph, "Deliver": Deliver, "Empty": script.EmptyArgument,
+    "StoredGraph": gradients.StoredGraph, "Empty": script.EmptyArgument,
+    **{kind.__name__: kind for kind in (OpenTotal, CloseTotal, script.AllocateSaved)},
 }  # fmt: skip
 """The classes that can be stored, by tag. The tags, and the keys of fields, are part of the package format."""
 

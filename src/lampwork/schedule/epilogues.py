@@ -60,7 +60,7 @@ def _grow(
         node = graph.nodes[position]
         if node.results and node.result in indices:
             continue
-        if _adds_in_place(node, indices) and position < deadline and not waiting and node.result not in claimed:
+        if _updates_in_place(node, indices) and position < deadline and not waiting and node.result not in claimed:
             is_regular = stride_along(dot(indices[node.operands[1]], node.result.strides), axes(tile_shape)[-1]) == 1
             if is_regular and writes.loops[node] == writes.loops[anchor] and not graph.is_constant(anchor):
                 return Epilogue(anchor, tile_shape, [*indices, node.result], indices[node.operands[1]])
@@ -95,9 +95,9 @@ def _tiling(anchor: nodes.Product) -> tuple[Shape, tuple[int, ...] | None]:
     return (*shape[:2], product(shape[2:])), None
 
 
-def _adds_in_place(node: Node, indices: dict[Value, Index]) -> bool:
-    """Whether it adds one of these values to memory of the same shape, as a sum of weight gradients does."""
-    if not isinstance(node, nodes.Scatter) or node.combine != "add" or len(node.operands) > 2:
+def _updates_in_place(node: Node, indices: dict[Value, Index]) -> bool:
+    """Whether it adds or writes one of these values to memory of the same shape, as a sum of gradients does."""
+    if not isinstance(node, nodes.Scatter) or node.combine not in ("add", None) or len(node.operands) > 2:
         return False
     base, updates = node.operands
     is_whole = base.shape == updates.shape and node.index == coordinates(base.shape)

@@ -10,6 +10,7 @@ from lampwork.ir.sizes import Expr, Shape, Size, as_atom, estimate, symbols_of
 from lampwork.runtime.script import (
     Action,
     Allocate,
+    AllocateSaved,
     Argument,
     EmptyArgument,
     Failure,
@@ -31,8 +32,9 @@ from lampwork.targets.workload import describe_workload
 
 
 def write_script(plan: Plan) -> Script:
-    writer, last = _Writer(plan), plan.graph.nodes[-1]
+    last = plan.graph.nodes[-1]
     assert isinstance(last, nodes.Return)
+    writer = _Writer(plan, {plan.writes.owner(last.operands[number]) for number in last.saved})
     return Script(
         plan.slot_count,
         tuple(node.position for node in plan.inputs),
@@ -65,8 +67,8 @@ def _frozen_parts(plan: Plan) -> tuple[tuple[FrozenBuffer, ...], tuple[int, ...]
 
 
 class _Writer:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
+    def __init__(self, plan: Plan, saved: set[Value]) -> None:
+        self.plan, self.saved = plan, saved
         self.relied_on = {buffer for launch in plan.launches for buffer in launch.buffers}
         for node in plan.graph.nodes:
             parts = [getattr(node, name, ()) for name in ("outputs", "arguments", "keywords")]
@@ -106,7 +108,8 @@ class _Writer:
         value, slot = action.value, self.plan.slot_of(action.value)
         if isinstance(action, planning.ReleaseValue):
             return EmptyArgument(value.node.position) if isinstance(value.node, nodes.Input) else Release(slot)
-        return Allocate(slot, value.dtype, *self.layout(value.shape, value.strides))
+        allocate = AllocateSaved if value in self.saved else Allocate
+        return allocate(slot, value.dtype, *self.layout(value.shape, value.strides))
 
     def result(self, place: int, value: Value, call: nodes.HostCall) -> Result:
         slots = self.plan.slots

@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,17 +20,16 @@ from lampwork.frontend.aten.fake_run import first_line
 from lampwork.frontend.autodiff.partition import Edge, Subgraph, edge_of, reachable, run_backward
 from lampwork.frontend.autodiff.recomputation import Recomputation
 from lampwork.frontend.autodiff.recording import Recording
+from lampwork.frontend.autodiff.totals import add_to_totals
 from lampwork.ir.aten_calls import AtenCall, Expansion, Ref, Unlowerable, storages_in
 from lampwork.ir.nodes import SymbolSource
-from lampwork.ir.sizes import Symbol, estimate, product
-from lampwork.runtime.accumulation import Deliver
+from lampwork.ir.sizes import Symbol
 from lampwork.runtime.gradients import Alias, Endpoint, GraphRequest, Route
 
 _NO_DERIVATIVE = re.compile(
     r"derivative for .* is not implemented|no autograd formula was registered|backward through the graph a second time"
     r"|modified by an inplace operation|marked with @once_differentiable"
 )
-_ELEMENTS_WORTH_DELIVERING = 1 << 16
 
 
 @dataclass
@@ -53,8 +51,8 @@ class Context:
     symbols: list[Symbol] = field(init=False)
     rereadings: list[AtenCall] = field(default_factory=list)
     """How the backward pass learns the floats that the forward pass read from tensors."""
-    leaves: set[Edge] = field(default_factory=set)
-    """The exits that lead straight to a leaf, such as a parameter."""
+    leaves: dict[Edge, Ref] = field(default_factory=dict)
+    """The exits that lead straight to a leaf, such as a parameter, each with that leaf."""
 
 
 class _Trace(NamedTuple):
@@ -95,6 +93,8 @@ class Tape:
         for part, needed in zip(self.parts, needs, strict=True):
             part.saved = list(map(self._recording.whole, sorted(needed)))
         self.saved = list(map(self._recording.whole, sorted(set().union(*needs))))
+        seen = storages_in(forward.outputs) if self._recording.device_type == "cpu" else storages_in(self.saved)
+        forward.saved = {len(forward.outputs) + n for n, ref in enumerate(self.saved) if ref.storage not in seen}
         forward.outputs += (*self.saved, *(symbol.expr for symbol in self._context.symbols))
         forward.whole_outputs = set(range(len(forward.outputs)))
 
@@ -122,13 +122,15 @@ class Tape:
     def backward(self, present: tuple[int, ...], *, is_lean: bool) -> Expansion:
         """For the roots of one part that have a gradient. It takes the part's saved tensors, the sizes, and those.
 
-        One that `is_lean` frees each saved tensor, and hands over each large gradient of a leaf, as soon as it can.
+        One that `is_lean` frees each saved tensor as soon as it can, and adds large gradients to their totals.
         """
         part = self._part_of(present[0])
         expansion = self._expansion(part, self._trace(present))
         if is_lean:
             expansion.consumed = set(range(len(part.saved)))
-            _deliver_early(expansion, [edge in self._context.leaves for edge in part.subgraph.exits])
+            known = self._context.leaves
+            leaves = {place: known[edge] for place, edge in enumerate(part.subgraph.exits) if edge in known}
+            add_to_totals(expansion, leaves, self._recording)
         return expansion
 
     def _part_of(self, root: int) -> Part:
@@ -205,20 +207,3 @@ class Tape:
         tape.save(forward, reads)
         routes = [Route("root", places.index(place)) if place in places else None for place in range(len(grads))]
         return Differentiated(forward, routes, {}, tape)
-
-
-def _deliver_early(backward: Expansion, are_leaves: Sequence[bool]) -> None:
-    """A leaf that has a gradient already can then add each new one to it, and they are never all in memory."""
-    last_writes = {
-        storage: place
-        for place, call in enumerate(backward.calls)
-        for storage in call.written | (storages_in(call.result) - call.read)
-    }
-    outputs, deliveries = list(backward.outputs), defaultdict[int, list[AtenCall]](list)
-    for number, (grad, is_leaf) in enumerate(zip(outputs, are_leaves, strict=True)):
-        is_large = grad is not None and estimate(product(grad.shape)) >= _ELEMENTS_WORTH_DELIVERING
-        if is_leaf and is_large and grad.storage in last_writes:
-            deliveries[last_writes[grad.storage]].append(AtenCall(Deliver(number), (grad,), {}, None))
-            outputs[number] = None
-    backward.outputs = tuple(outputs)
-    backward.calls = [one for place, call in enumerate(backward.calls) for one in (call, *deliveries[place])]

@@ -76,7 +76,9 @@ class _Differentiator(Recording):
             rewritten = {position: self.root(arguments[position]) for position in changed}
             routes = [self.route(output, outputs, arguments) for output in outputs]
             ends = {(history, 0): Endpoint("argument", n) for n, history in histories.items() if history is not None}
-            context.leaves = {edge for edge, end in ends.items() if example_inputs[end.number].is_leaf}
+            context.leaves = {
+                edge: forward.inputs[end.number] for edge, end in ends.items() if example_inputs[end.number].is_leaf
+            }
             edges, parts = self.make_parts(outputs, routes, rewritten, ends)
             forward.outputs = tuple(self.describe([*outputs, *self.roots]))
             self.keep_floats()

@@ -124,6 +124,12 @@ allocate_quickly = torch._C._dynamo.guards._empty_strided_cpu  # type: ignore[at
 """Does what `allocate` does on the CPU in half the time, by bypassing torch's dispatcher. It takes only tuples."""
 
 
+def restride(flat: Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> Tensor:
+    """The same memory, as a tensor that is no view. It too bypasses the dispatcher."""
+    found: Tensor = torch._C._dynamo.guards._reinterpret_tensor(flat, shape, strides, 0)  # type: ignore[attr-defined]
+    return found
+
+
 def address_reader() -> tuple[int, int] | None:
     """For C: the function of torch's stable interface that does `data_ptr`, and its operand's offset in a tensor."""
     function = ctypes.cast(ctypes.CDLL(torch._C.__file__).aoti_torch_get_data_ptr, ctypes.c_void_p).value
