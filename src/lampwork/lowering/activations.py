@@ -26,12 +26,17 @@ def gelu(x: Array, approximate: str) -> Array:
 
 @pointwise("gelu_backward")
 def gelu_backward(grad: Array, x: Array, approximate: str) -> Array:
+    """It is written in `-x`, so as to share no term with a `gelu` that is computed again beside it.
+
+    A shared term would be stored. It is quicker to compute it in the epilogue of the product that gives `grad`.
+    """
+    y = -x
     if approximate == "tanh":
-        tanh = _tanh_argument(x).apply("tanh")
-        slope = (x * x * (3 * _GELU_CUBIC) + 1) * _GELU_SCALE
-        return grad * ((tanh + 1) * 0.5 + x * 0.5 * (1 - tanh * tanh) * slope)
-    density = (x * x * -0.5).apply("exp") * (1 / math.sqrt(2 * math.pi))
-    return grad * (((x * math.sqrt(0.5)).apply("erf") + 1) * 0.5 + x * density)
+        tanh = _tanh_argument(y).apply("tanh")
+        slope = (y * y * (3 * _GELU_CUBIC) + 1) * _GELU_SCALE
+        return grad * ((1 - tanh) * 0.5 - y * 0.5 * (1 - tanh * tanh) * slope)
+    density = (y * y * -0.5).apply("exp") * (1 / math.sqrt(2 * math.pi))
+    return grad * ((1 - (y * math.sqrt(0.5)).apply("erf")) * 0.5 - y * density)
 
 
 def _softplus(x: Array) -> Array:

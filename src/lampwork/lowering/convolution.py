@@ -67,6 +67,8 @@ def weight_gradient(x: Array, grad: Array, windows: Windows, groups: Size, shape
         spread = b.reshape(grad, (*grad.shape[:2], *[1] * windows.rank, *counts))
         terms = windows.unfold(x, counts).widen() * spread.widen()
         return b.reshape(fold("sum", terms, [0, *range(-windows.rank, 0)]), shape)
+    if product(windows.size) != 1 and shape[0] != groups and x.dtype in TUNED:
+        return _correlate(x, grad, windows, groups, shape)
     patches = _patches(x, windows, groups, counts)
     grads = b.reshape(grad, (grad.shape[0], groups, shape[0] // groups, product(counts)))
     if estimate(product(counts)) >= _LONG_ENOUGH_TO_SUM:
@@ -76,6 +78,25 @@ def weight_gradient(x: Array, grad: Array, windows: Windows, groups: Size, shape
         for one in (grads, patches)
     )
     return b.reshape(matmul(grads, b.transpose(patches)), shape)
+
+
+def _correlate(x: Array, grad: Array, windows: Windows, groups: Size, shape: Shape) -> Array:
+    """A weight's gradient is a convolution too, in which each channel of `x` is an image and `grad` has the filters.
+
+    The batch gives the channels. So the patches are packed a block at a time, and are never all in memory.
+    """
+    b, (batch, _, *counts), (filters, channels) = x.builder, grad.shape, shape[:2]
+    pixels = range(3, 3 + windows.rank)
+    exchanged = Windows(tuple(counts), windows.dilation, windows.padding, windows.stride)
+    by_group = b.reshape(x, (batch, groups, channels, *x.shape[2:]))
+    if estimate(product(counts)) >= _LONG_ENOUGH_TO_SUM:
+        images = b.reshape(b.permute(by_group, (2, 0, 1, *pixels)), (channels, batch * groups, *x.shape[2:]))
+        each = convolve(images, b.reshape(grad, (batch * filters, 1, *counts)), exchanged, batch * groups, shape[2:])
+        terms = b.permute(b.reshape(each, (channels, batch, filters, *shape[2:])), (1, 2, 0, *pixels))
+        return b.reshape(fold("sum", terms, 0), shape)
+    images = b.reshape(b.permute(by_group, (2, 1, 0, *pixels)), (channels, groups * batch, *x.shape[2:]))
+    joined = b.overwrite(b.empty(grad.dtype, (filters, batch, *counts)), b.transpose(grad, 0, 1))  # each is one run
+    return b.transpose(convolve(images, joined, exchanged, groups, shape[2:]), 0, 1)
 
 
 def _require_usual(x: Array, weight: Array, bias: Array | None = None) -> None:

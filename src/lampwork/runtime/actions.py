@@ -140,15 +140,17 @@ def _handler(action: script.Action, *alike: Any) -> Handler:
         return lambda frame: frame.tensors.__delitem__(slot)
     slots, dtype = [slot, *(other.slot for other in alike)], action.dtype
     get_layout = getter((tuple(action.shape), tuple(action.strides)))
-    if isinstance(action, script.AllocateSaved):
-        return lambda frame: frame.hold(slot, heap.allocate(*get_layout(frame), dtype=dtype))
+
+    def allocate_saved(frame: Frame) -> None:
+        shape, strides = get_layout(frame)
+        frame.hold(slot, heap.allocate(shape, strides, dtype))
 
     def allocate(frame: Frame) -> None:
         shape, strides = get_layout(frame)
         for one in slots:
             frame.allocate(one, shape, strides, dtype)
 
-    return allocate
+    return allocate_saved if isinstance(action, script.AllocateSaved) else allocate
 
 
 def _call(call: script.TorchCall) -> Handler:

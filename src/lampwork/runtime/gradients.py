@@ -222,6 +222,7 @@ def _without_graph(context: Any, present: tuple[int, ...], grads: Sequence[Tenso
 
 
 def _with_graph(context: Any, present: tuple[int, ...], grads: Sequence[Tensor], is_only_run: bool) -> list[Any]:
+    del is_only_run  # a graph keeps all that was saved
     wanted = tuple(autograd.wants_gradient(node) for node, _ in context.next_functions)
     program = context.programs(GraphRequest(present, tuple(grad.requires_grad for grad in grads), wanted))
     return list(program(*_saved(context), *context.sizes, *grads, *context.histories))

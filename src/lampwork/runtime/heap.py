@@ -14,6 +14,7 @@ import collections
 import contextlib
 import ctypes
 import mmap
+import re
 import threading
 import weakref
 
@@ -28,6 +29,9 @@ FEWEST_BYTES = 1 << 19
 PAGE = 2 << 20
 _FIRST_SEGMENT = 1 << 30
 _ALIGNMENT = 64
+_BYTES_WORTH_OFFERING = 64 << 20
+"""Each offer interrupts every thread of the process."""
+_ABSENT, _USED, _OFFERED = b"a", b"u", b"o"
 _MADV_FREE = getattr(mmap, "MADV_FREE", 8)  # a Python that was built for old kernels lacks the name
 
 
@@ -41,13 +45,13 @@ class _Segment:
         self.view = memoryview(self._memory)[self._start :]
         self.holes = [(0, pages * PAGE)]
         """In order. Each change is one assignment, so that an interrupt cannot leave two that overlap."""
-        self.touched = bytearray(pages)
+        self.pages = bytearray(_ABSENT * pages)
 
     def take(self, size: int) -> int | None:
         """Saved tensors are freed from the top down. So it takes a hole's top, and the rest will join the next."""
         for number, (start, end) in enumerate(self.holes):
             if end - start >= size:
-                is_last = end == len(self.touched) * PAGE
+                is_last = end == len(self.pages) * PAGE
                 rest = (start + size, end) if is_last else (start, end - size)
                 self.holes[number : number + 1] = [rest] * (end - start > size)
                 return start if is_last else end - size
@@ -56,30 +60,36 @@ class _Segment:
     def touch(self, start: int, end: int) -> int:
         """Returns how many of these pages are new."""
         first, last = start // PAGE, -(-end // PAGE)
-        new = self.touched.count(0, first, last)
-        self.touched[first:last] = b"\1" * (last - first)
+        new = self.pages.count(_ABSENT, first, last)
+        self.pages[first:last] = _USED * (last - first)
         return new
 
     def give_back(self, start: int, end: int) -> None:
         before = after = bisect.bisect(self.holes, (start, end))
-        low, high = start, end
         if before and self.holes[before - 1][1] == start:
-            low, before = self.holes[before - 1][0], before - 1
+            start, before = self.holes[before - 1][0], before - 1
         if after < len(self.holes) and self.holes[after][0] == end:
-            high, after = self.holes[after][1], after + 1
-        self.holes[before:after] = [(low, high)]
-        first, last = max(-(-low // PAGE), start // PAGE), min(high // PAGE, -(-end // PAGE))
-        if first < last:
-            self._advise(_MADV_FREE, first, last - first)
+            end, after = self.holes[after][1], after + 1
+        self.holes[before:after] = [(start, end)]
 
-    def drop(self, pages: int) -> int:
-        """Unmaps up to so many idle pages, and returns how many. The last go first, since they are wanted last."""
+    def offer(self) -> None:
+        """Lets the system take the idle pages, should it need them before they are written again."""
+        for first, last in self._idle_runs(_USED):
+            self._advise(_MADV_FREE, first, last - first)
+            self.pages[first:last] = _OFFERED * (last - first)
+
+    def drop(self, most: int) -> int:
+        """Gives the system up to so many idle pages, and returns how many. The last are wanted last, so they go."""
         dropped = 0
-        for start, end in reversed(self.holes):
-            while dropped < pages and (page := self.touched.rfind(1, -(-start // PAGE), end // PAGE)) >= 0:
-                self._advise(mmap.MADV_DONTNEED, page, 1)
-                self.touched[page], dropped = 0, dropped + 1
+        for first, last in reversed(self._idle_runs(_USED + _OFFERED)):
+            if count := min(last - first, most - dropped):
+                self._advise(mmap.MADV_DONTNEED, last - count, count)
+                self.pages[last - count : last], dropped = _ABSENT * count, dropped + count
         return dropped
+
+    def _idle_runs(self, states: bytes) -> list[tuple[int, int]]:
+        find, pages = re.compile(b"[%s]+" % states).finditer, bytes(self.pages)
+        return [run.span() for start, end in self.holes for run in find(pages, -(-start // PAGE), end // PAGE)]
 
     def _advise(self, advice: int, page: int, pages: int) -> None:
         with contextlib.suppress(OSError):  # a sandbox may refuse, and so does memory that is locked
@@ -93,6 +103,7 @@ class Heap:
         self._segments: list[_Segment] = []
         self._blocks: dict[int, tuple[weakref.ref[memoryview], _Segment, int, int]] = {}
         self._freed = collections.deque[int]()
+        self._unoffered = 0
         # Nobody waits for it: the collector may free a tensor while this thread has it, and a fork may copy it locked.
         self._lock = threading.Lock()
         free = weakref.WeakMethod(self._free)
@@ -117,7 +128,7 @@ class Heap:
             if (start := segment.take(padded)) is not None:
                 break
         else:
-            pages = max(-(-padded // PAGE), _FIRST_SEGMENT // PAGE, *(2 * len(one.touched) for one in self._segments))
+            pages = max(-(-padded // PAGE), _FIRST_SEGMENT // PAGE, *(2 * len(one.pages) for one in self._segments))
             try:
                 self._segments.append(_Segment(pages))
             except OSError:  # torch may still find room, and has the usual error if it does not
@@ -143,6 +154,11 @@ class Heap:
         while self._freed:
             _, segment, start, end = self._blocks.pop(self._freed.popleft())
             segment.give_back(start, end)
+            self._unoffered += end - start
+        if self._unoffered >= _BYTES_WORTH_OFFERING:
+            self._unoffered = 0
+            for segment in self._segments:
+                segment.offer()
 
 
 _current = weakref.ref(Heap())

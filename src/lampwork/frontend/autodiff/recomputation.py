@@ -92,6 +92,9 @@ class Recomputation:
         recipes = {storage: self._recipes.get(storage) for storage in read}
         return set().union(*(self.saved_for(one.sources) if one else {storage} for storage, one in recipes.items()))
 
+    def is_large(self, storage: int) -> bool:
+        return self._bytes(storage) >= FEWEST_BYTES
+
     def complete(self, calls: Sequence[AtenCall], results: Any) -> list[AtenCall]:
         """Puts each recipe before the first of these calls that needs it."""
         completed: list[AtenCall] = []
@@ -167,7 +170,7 @@ class Recomputation:
     # ---- the choice
 
     def _can_replace(self, storage: int) -> bool:
-        return storage not in self._visible and storage not in self._given and self._bytes(storage) >= FEWEST_BYTES
+        return storage not in self._visible and storage not in self._given and self.is_large(storage)
 
     def _try_recomputing(self, target: int) -> None:
         if not self._extend(found := _Slice(), target, len(self._steps), target):

@@ -122,13 +122,15 @@ class Tape:
     def backward(self, present: tuple[int, ...], *, is_lean: bool) -> Expansion:
         """For the roots of one part that have a gradient. It takes the part's saved tensors, the sizes, and those.
 
-        One that `is_lean` frees each saved tensor as soon as it can, and adds large gradients to their totals.
+        One that `is_lean` frees each large saved tensor as soon as it can, and adds gradients to their totals.
         """
         part = self._part_of(present[0])
         expansion = self._expansion(part, self._trace(present))
         if is_lean:
-            expansion.consumed = set(range(len(part.saved)))
-            known = self._context.leaves
+            known, is_large = self._context.leaves, self._context.recomputation.is_large
+            lasting = storages_in(list(known.values()))
+            saved = (ref.storage for ref in part.saved)
+            expansion.consumed = {n for n, storage in enumerate(saved) if is_large(storage) and storage not in lasting}
             leaves = {place: known[edge] for place, edge in enumerate(part.subgraph.exits) if edge in known}
             add_to_totals(expansion, leaves, self._recording)
         return expansion

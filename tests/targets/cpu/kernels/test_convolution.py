@@ -31,6 +31,8 @@ CASES = {
     "cropped": ((1, 5, 12, 40), (17, 5, 3, 2), {"padding": (-2, -3)}),
     "1-d": ((2, 20, 301), (30, 20, 5), {"padding": 2}),
     "1-d with a long window": ((1, 2, 9300), (3, 2, 9000), {"stride": 5}),
+    "long windows": ((27, 6, 14, 19), (10, 3, 7, 18), {"padding": 1, "dilation": (2, 1), "groups": 2}),
+    "long windows with a stride": ((5, 2, 3, 700), (7, 2, 1, 690), {"padding": (0, 2), "stride": 3}),
     "3-d": ((2, 4, 6, 7, 19), (5, 4, 3, 3, 3), {"padding": 1, "stride": (2, 1, 1)}),
     "depthwise": ((2, 10, 30, 37), (10, 1, 3, 3), {"padding": 1, "groups": 10}),
     "depthwise with a stride": ((1, 7, 29, 70), (7, 1, 5, 5), {"padding": 2, "stride": 2, "groups": 7}),

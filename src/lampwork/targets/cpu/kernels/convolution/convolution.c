@@ -36,6 +36,7 @@ static void treat_taps_as_channels(lw_convolution_problem *c) {
 void lw_convolution_with(lw_thread *thread, const lw_convolution_problem *problem, const lw_products *products) {
     if (problem->batch == 0 || problem->out_channels == 0 || lw_volume(problem->out_size) == 0) return;
     lw_convolution_problem c = *problem;
+    if (lw_has_long_windows(&c)) return lw_convolve_patches(thread, &c, products);
     merge_pointwise_axes(&c);
     if (lw_try_channels_last(thread, &c, products) || lw_try_depthwise(thread, &c) || lw_try_few_channels(thread, &c)) return;
     if (c.out_channels <= FEW_FILTERS * c.groups && lw_try_direct(thread, &c)) return;

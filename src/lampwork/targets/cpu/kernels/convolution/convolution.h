@@ -39,6 +39,12 @@ LW_INLINE bool lw_reads_own_pixels(const lw_convolution_problem *c) {
            !(c->padding[LW_Z] | c->padding[LW_Y] | c->padding[LW_X]);
 }
 
+/* Whether a window has longer rows than the output, which is tiny. A weight's gradient is such a convolution. */
+LW_INLINE bool lw_has_long_windows(const lw_convolution_problem *c) {
+    return c->out_size[LW_X] < lw_lesser(c->window[LW_X], LW_LANES) && 2 * c->stride[LW_X] <= c->window[LW_X] &&
+           lw_volume(c->window) >= lw_greater(2 * lw_volume(c->out_size), 32) && c->out_channels > c->groups;
+}
+
 /* What multiplies for the forms that are plain products. */
 typedef struct {
     __typeof__(lw_matmul) *matmul;

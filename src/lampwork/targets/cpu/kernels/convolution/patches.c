@@ -7,6 +7,8 @@
 
 enum { CHANNELS_AT_ONCE = 16 }; /* each is a stream through memory */
 
+enum { TURNED_DEPTH = 2 * LW_LANES };
+
 typedef struct {
     const lw_convolution_problem *problem;
     int64_t channels, taps, positions;
@@ -257,8 +259,7 @@ static lw_matrix planes_of(const patches *s, int64_t group, lw_range columns) {
     return lw_from((lw_matrix){image, c->input.type, strides[1], strides[4]}, group * s->channels, position);
 }
 
-static void copy_patches(const lw_product *p, int64_t group, lw_range depth, lw_range columns, lw_block to) {
-    const patches *s = p->problem;
+static void copy_block(const patches *s, int64_t group, lw_range depth, lw_range columns, lw_block to) {
     if (depth.count == 0) return;
     const lw_matrix planes = planes_of(s, group, columns);
     if (planes.data) return lw_copy(to, lw_from(planes, depth.first, 0), depth.count, columns.count);
@@ -275,6 +276,34 @@ static void copy_patches(const lw_product *p, int64_t group, lw_range depth, lw_
             copy_segment(s, segments + i, &d, (lw_range){first, lw_lesser(last - first, CHANNELS_AT_ONCE)}, to);
 }
 
+static void copy_patches(const lw_product *p, int64_t group, lw_range depth, lw_range columns, lw_block to) {
+    copy_block(p->problem, group, depth, columns, to);
+}
+
+/* Long windows have patches whose columns come in short runs. Those are the transpose of the patches of a convolution
+ * in which taps and outputs have changed places, and so have channels and images. Its runs are long. */
+static void copy_turned_patches(const lw_product *p, int64_t group, lw_range depth, lw_range columns, lw_block to) {
+    const patches *s = p->problem;
+    const lw_convolution_problem *c = s->problem;
+    lw_convolution_problem turned = *c;
+    turned.input.strides[0] = c->input.strides[1], turned.input.strides[1] = c->input.strides[0];
+    for (int axis = LW_Z; axis <= LW_X; axis++) {
+        turned.window[axis] = c->out_size[axis], turned.out_size[axis] = c->window[axis];
+        turned.stride[axis] = c->dilation[axis], turned.dilation[axis] = c->stride[axis];
+    }
+    const patches other = {&turned, c->batch, s->positions, s->taps, s->positions, 1, .lowest = s->lowest, .highest = s->highest};
+
+    lw_vf room[(LW_MOST_PACKED_COLUMNS + 1) * (TURNED_DEPTH / LW_LANES)];
+    const lw_block staged = lw_panels((float *)room, columns.count);
+    for (int64_t done = 0; done < depth.count; done += TURNED_DEPTH) {
+        const int64_t count = lw_lesser(depth.count - done, TURNED_DEPTH);
+        copy_block(&other, 0, columns, (lw_range){group * p->depth + depth.first + done, count}, staged);
+        for (int64_t k = 0; k < count; k += LW_LANES)
+            lw_copy(lw_block_from(to, done + k, 0), lw_transposed(lw_floats((float *)lw_at(staged, 0, k / LW_LANES), LW_LANES)),
+                    lw_lesser(count - k, LW_LANES), columns.count);
+    }
+}
+
 /* Where an output's window starts, in a contiguous plane. */
 static int64_t corner_of(const lw_convolution_problem *c, int64_t position) {
     int64_t y = position / c->out_size[LW_X], x = position % c->out_size[LW_X];
@@ -286,7 +315,7 @@ static lw_region source(const lw_product *p, int64_t group, lw_range depth, lw_r
     const patches *s = p->problem;
     const lw_convolution_problem *c = s->problem;
     const int64_t *strides = c->input.strides;
-    if (s->tap_step > 1 || c->in_size[LW_Z] > 1) return (lw_region){0};
+    if (s->tap_step > 1 || c->in_size[LW_Z] > 1 || lw_has_long_windows(c)) return (lw_region){0};
     int64_t first = columns.first % s->positions, last = lw_lesser(first + columns.count, s->positions) - 1;
     first = corner_of(c, first);
     last = corner_of(c, last) + (c->window[LW_Y] - 1) * c->dilation[LW_Y] * c->in_size[LW_X];
@@ -309,6 +338,8 @@ static lw_tile first_image(const lw_product *p, const lw_tile *sums) {
 static lw_region target(const lw_product *p, const lw_tile *sums, int which) {
     const patches *s = p->problem;
     lw_tile tile = first_image(p, sums);
+    const int64_t *strides = s->problem->epilogue.touched[which].strides;
+    if (strides[0] == s->positions * strides[2]) tile.columns = sums->columns; /* the images are side by side */
     return lw_touched(&s->problem->epilogue, which, &tile);
 }
 
@@ -353,9 +384,10 @@ void lw_convolve_patches(lw_thread *thread, const lw_convolution_problem *c, con
         *(reach < 0 ? &s.lowest : &s.highest) += reach;
     }
 
+    const bool turns = lw_has_long_windows(c) && s.tap_step == 1;
     products->run(thread, &(lw_product){
         c->groups, c->out_channels / c->groups, c->batch * s.positions, s.channels * s.taps, &s,
-        weights_of, gather_weights, lw_no_matrix, copy_patches, source, c->channels_last ? turned_target : target,
-        .deliver = c->channels_last ? deliver_turned : deliver_by_image,
+        weights_of, gather_weights, lw_no_matrix, turns ? copy_turned_patches : copy_patches, source,
+        c->channels_last ? turned_target : target, .deliver = c->channels_last ? deliver_turned : deliver_by_image,
     });
 }
