@@ -9,6 +9,8 @@ enum {
     BAND_BYTES = LW_L2_BYTES * 3 / 8, /* of all that passes between the links */
     LEAST_BAND_ROWS = 48,             /* a link has work of its own to do at each call */
     BANDS_OF_A_TASK = 4,
+    LINES_TO_REPAY_A_TASK = 16,       /* for each line that two tasks both compute */
+    LINES_TO_REPAY_A_CHAIN = 12,      /* the same, with only one task for each thread */
     ROW_QUANTUM = 24,                 /* whole strips of every register tile */
 };
 
@@ -47,6 +49,7 @@ static lw_range rows_read(const lw_link *link, lw_range rows) {
 typedef struct {
     int64_t images, image_rows, quantum; /* of the last result. Without a convolution, all its rows are one image */
     int64_t bands;                       /* of an image */
+    int64_t tasks;
     int64_t room[LW_MOST_LINKS];         /* the rows of each result that a thread holds */
 } plan;
 
@@ -61,6 +64,21 @@ static int64_t find_room(const lw_chain_problem *p, int64_t rows, int64_t room[L
         bytes += rows * columns_of(p->links + i - 1) * sizeof(float);
     }
     return bytes;
+}
+
+/* Each task that starts inside an image computes again the lines that its first windows share with the task before. */
+static bool choose_tasks(const lw_chain_problem *p, int threads, plan *plan) {
+    int64_t rounds = lw_parts(plan->images * plan->bands, threads * BANDS_OF_A_TASK);
+    for (const lw_link *link = p->links + 1; link < p->links + p->count; link++) {
+        const lw_convolution_problem *c = &link->convolution;
+        const int64_t shared = link->is_convolution ? lw_reach(c, LW_Y, 1) - c->stride[LW_Y] : 0;
+        if (shared <= 0) continue;
+        const int64_t lines = c->batch * c->in_size[LW_Y];
+        if ((threads - c->batch) * shared * LINES_TO_REPAY_A_CHAIN > lines) return false;
+        rounds = lw_lesser(rounds, (lines / (shared * LINES_TO_REPAY_A_TASK) + c->batch) / threads);
+    }
+    plan->tasks = threads * lw_greater(rounds, 1);
+    return true;
 }
 
 /* Returns whether bands pay. They do not where each thread's share of a whole result stays in its cache anyway. */
@@ -86,7 +104,7 @@ static bool make_plan(const lw_chain_problem *p, int threads, plan *plan) {
         return false;
     for (int64_t i = 0; i < p->count - 1; i++)
         if (plan->room[i] * threads > rows_of(p->links + i)) return false;
-    return true;
+    return choose_tasks(p, threads, plan);
 }
 
 /* ---- A band ---- */
@@ -190,12 +208,10 @@ void lw_chain(lw_thread *thread, const lw_chain_problem *problem) {
 
     lw_counter counters[2] = {0};
     lw_thread alone = {.count = 1, .scratch = thread->scratch, .team = (lw_team *)counters};
-    const int64_t bands = plan.images * plan.bands;
-    const int64_t tasks = thread->count * lw_parts(bands, thread->count * BANDS_OF_A_TASK);
-    LW_FOR_TASKS(task, thread, tasks) {
+    LW_FOR_TASKS(task, thread, plan.tasks) {
         /* Rows are kept only within a task. A row's last bits depend on its band, and must not on who took which task. */
         lw_range held[LW_MOST_LINKS] = {0};
-        const lw_range some = lw_share(bands, 1, task, tasks);
+        const lw_range some = lw_share(plan.images * plan.bands, 1, task, plan.tasks);
         for (int64_t number = some.first; number < some.first + some.count; number++) {
             lw_range band = lw_share(plan.image_rows, plan.quantum, number % plan.bands, plan.bands);
             band.first += number / plan.bands * plan.image_rows;

@@ -62,21 +62,23 @@ static bool find_sources(const lw_convolution_problem *c, workspace *w, int64_t 
     return is_clear;
 }
 
-/* With a constant window and step, each pixel is loaded once for all the outputs that read it. */
-LW_INLINE void slide(const int outputs, const int window, const int step, lw_vf *group, const lw_vf *taps,
+/* With a constant geometry, each pixel is loaded once for all the outputs that read it. */
+LW_INLINE void slide(const int outputs, const int window, const int step, const int gap, lw_vf *group, const lw_vf *taps,
                      const float *const *sources, int64_t channel) {
-    LW_UNROLL for (int q = 0; q < (outputs - 1) * step + window; q++) {
+    LW_UNROLL for (int q = 0; q <= (outputs - 1) * step + (window - 1) * gap; q++) {
         const lw_vf pixel = lw_load_f32(sources[q] + channel, LW_LANES);
-        LW_UNROLL for (int i = 0; i < window; i++)
-            if (q >= i && (q - i) % step == 0 && (q - i) / step < outputs)
-                group[(q - i) / step] = lw_accumulate(group[(q - i) / step], taps[i], pixel);
+        LW_UNROLL for (int i = 0; i < window; i++) {
+            const int start = q - i * gap;
+            if (start >= 0 && start % step == 0 && start / step < outputs)
+                group[start / step] = lw_accumulate(group[start / step], taps[i], pixel);
+        }
     }
 }
 
 /* A `window` of 0 stands for any geometry. */
-LW_INLINE void convolve_group(const int outputs, const int window, const int step, const lw_convolution_problem *c,
-                              const workspace *w, int64_t channels, int64_t shift, float *sums) {
-    const int64_t any_window = c->window[LW_X], any_step = c->stride[LW_X], gap = c->dilation[LW_X];
+LW_INLINE void convolve_group(const int outputs, const int window, const int step, const int gap,
+                              const lw_convolution_problem *c, const workspace *w, int64_t channels, int64_t shift, float *sums) {
+    const int64_t any_window = c->window[LW_X], any_step = c->stride[LW_X], any_gap = c->dilation[LW_X];
     const int64_t rows = c->window[LW_Z] * c->window[LW_Y], pitch = lw_reach(c, LW_X, outputs);
     const int64_t stride = lw_round_up(channels, LW_LANES);
     const lw_vf *taps = w->taps;
@@ -85,10 +87,10 @@ LW_INLINE void convolve_group(const int outputs, const int window, const int ste
         lw_vf group[WIDE];
         LW_UNROLL for (int p = 0; p < outputs; p++) group[p] = lw_fresh_zero();
         for (const float *const *row = w->sources; row < w->sources + rows * pitch; row += pitch, taps += any_window) {
-            if (window) slide(outputs, window, step, group, taps, row, shift + channel);
+            if (window) slide(outputs, window, step, gap, group, taps, row, shift + channel);
             for (int64_t i = 0; !window && i < any_window; i++)
                 LW_UNROLL for (int p = 0; p < outputs; p++) {
-                    const lw_vf pixel = lw_load_f32(row[p * any_step + i * gap] + shift + channel, LW_LANES);
+                    const lw_vf pixel = lw_load_f32(row[p * any_step + i * any_gap] + shift + channel, LW_LANES);
                     group[p] = lw_accumulate(group[p], taps[i], pixel);
                 }
         }
@@ -98,16 +100,18 @@ LW_INLINE void convolve_group(const int outputs, const int window, const int ste
 
 LW_INLINE void convolve_any_group(const int outputs, const lw_convolution_problem *c, const workspace *w,
                                   int64_t channels, int64_t shift, float *sums) {
-#define USUAL(width, step)                                                            \
-    if (c->window[LW_X] == width && c->stride[LW_X] == step && c->dilation[LW_X] == 1) \
-        return convolve_group(outputs, width, step, c, w, channels, shift, sums)
-    USUAL(3, 1);
-    USUAL(3, 2);
-    USUAL(5, 1);
-    USUAL(5, 2);
-    USUAL(7, 1);
+#define USUAL(width, step, gap)                                                          \
+    if (c->window[LW_X] == width && c->stride[LW_X] == step && c->dilation[LW_X] == gap) \
+        return convolve_group(outputs, width, step, gap, c, w, channels, shift, sums)
+    USUAL(3, 1, 1);
+    USUAL(3, 2, 1);
+    USUAL(3, 1, 2);
+    USUAL(3, 1, 4);
+    USUAL(5, 1, 1);
+    USUAL(5, 2, 1);
+    USUAL(7, 1, 1);
 #undef USUAL
-    convolve_group(outputs, 0, 0, c, w, channels, shift, sums);
+    convolve_group(outputs, 0, 0, 0, c, w, channels, shift, sums);
 }
 
 static void convolve_lines(const lw_convolution_problem *c, workspace *w, lw_range channels, lw_range lines) {

@@ -57,6 +57,7 @@ static int64_t most_vectors_in_a_block(const lw_product *p, lw_matrix left, int6
 /* Threads that share a block each pack it, so each gets its own where the blocks stay wide enough. */
 static int64_t choose_column_blocks(const lw_product *p, int64_t vectors, int64_t most, int threads) {
     const int64_t fewest = lw_parts(vectors, most);
+    if (p->columns % LW_LANES && p->rows >= FEW_ROWS * threads) return fewest; /* uneven blocks would not balance */
     for (int64_t blocks = fewest; !keeps_rows(p, threads) && blocks * LEAST_COLUMNS <= vectors * LW_LANES; blocks++)
         if (p->batches * blocks % threads == 0) return blocks;
     return fewest;
