@@ -150,7 +150,11 @@ class Statements:
             self.out.line(f"{_vector_type(term.dtype)} v{place} = {{0}};")
         else:
             self.out.line(f"{VALUE_TYPES[term.dtype]} v{place}[LW_LANES];")
-        self.each_lane(axis, f"v{place}[lane] = {f'-(bool)({expression})' if term.dtype == torch.bool else expression}")
+        statement = f"v{place}[lane] = {f'-(bool)({expression})' if term.dtype == torch.bool else expression}"
+        if isinstance(term, kernel.Load):
+            self.out.line(f"LW_LOAD_LANES({self.live[axis]}, {statement});")
+        else:
+            self.each_lane(axis, statement)
 
     def require(self, term: kernel.Require, axis: Axis | None) -> None:
         condition, *details = map(self.as_scalar, term.operands)

@@ -98,6 +98,11 @@ LW_INLINE uint16_t lw_to_bf16(float x) {
 #define LW_EACH_LIVE(i, n) for (int i = 0; i < (n); i++)
 #endif
 
+/* Runs a statement for each `lane`. A whole vector is then put together in a register, and not through memory. */
+#define LW_LOAD_LANES(n, ...)                                                             \
+    if ((n) == LW_LANES) LW_UNROLL for (int lane = 0; lane < LW_LANES; lane++) __VA_ARGS__; \
+    else for (int lane = 0; lane < (n); lane++) __VA_ARGS__
+
 #define LW_STRIDED_ACCESS(bits, vector, element)                                                  \
     LW_INLINE vector lw_gather_##bits(const void *p, int64_t stride, int64_t n) {                 \
         vector v = {0};                                                                           \
