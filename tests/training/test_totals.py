@@ -64,6 +64,17 @@ def test_a_gradient_that_the_backward_pass_reads():
     torch.testing.assert_close(run(lw.compile), run(lambda function: function), rtol=1e-4, atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    "update",
+    [lambda x, w: x + w @ w, lambda x, w: x.flip(0) + w @ w, lambda x, w: x.T * (w @ w), lambda x, w: (x @ w).tanh()],
+)
+def test_a_product_that_overwrites_what_its_kernel_reads(update):
+    x, w = torch.randn(2, 200, 200) / 10
+    expected = update(x, w)
+    lw.compile(lambda x: x.copy_(update(x, w)), strict=True)(x)
+    close(x, expected)
+
+
 def test_threads_lose_none_of_each_others_gradients():
     layer, x = nn.Linear(300, 300, bias=False), torch.ones(64, 300)
     fast = lw.compile(lambda: layer(x).sum())

@@ -21,7 +21,6 @@ _threads = weakref.WeakSet[threading.Thread]()
 """Those that have run a backward program. Autograd's own lock on a leaf is out of reach, so one must be alone."""
 _lock = threading.RLock()
 """Held while a kernel adds to a leaf's `grad`. A new thread waits for it."""
-_ANSWERS = [torch.tensor(answer, device="cpu") for answer in (False, True)]
 
 
 @dataclass(frozen=True)
@@ -31,14 +30,15 @@ class OpenTotal:
     place: int
     dtype: torch.dtype
     must_hold: bool = False
+    """Whether a new one is filled with zeros, for a kernel that adds to only some of it."""
 
-    def __call__(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    def __call__(self, shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[Tensor, bool]:
         totals = _current.get()
         total = totals.open(self.place, (shape, strides, self.dtype))
         if total is not None:
-            return total, _ANSWERS[True]
+            return total, True
         totals.new[self.place] = total = heap.allocate(shape, strides, self.dtype)
-        return total.zero_() if self.must_hold else total, _ANSWERS[self.must_hold]
+        return total.zero_() if self.must_hold else total, self.must_hold
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class _Totals:
         if _memory_of(total) in self._read:
             return None
         self._is_locked = _lock.acquire()
-        if sum(thread.is_alive() for thread in _threads) > 1:
+        if sum(thread in _threads for thread in threading.enumerate()) > 1:
             self.close()
             return None
         torch.autograd.graph.increment_version(total)

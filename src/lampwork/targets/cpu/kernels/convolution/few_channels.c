@@ -112,6 +112,7 @@ static bool suits(const lw_convolution_problem *c) {
 bool lw_try_few_channels(lw_thread *thread, const lw_convolution_problem *c) {
     if (!suits(c)) return false;
     const int64_t height = c->out_size[LW_Y];
+    if (c->batch * height < thread->count && c->out_size[LW_X] > USUAL_PIXELS) return false; /* a task is whole lines */
     const int64_t usual = lw_lesser(lw_parts(USUAL_PIXELS, c->out_size[LW_X]), lw_parts(c->batch * height, thread->count));
     const int64_t shares = lw_parts(height, usual);
     if (lw_reach(c, LW_Y, lw_parts(height, shares)) * c->in_channels * pitch_of(c) > PLANE_FLOATS) return false;
