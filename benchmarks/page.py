@@ -20,7 +20,7 @@ LIBRARIES = ("lstm", "lstm-16", "experts", "speech")
 WIDER = [name for name in OTHERS if name not in (*LIBRARIES, "gpt2")]  # the export engines get left padding wrong
 RUNS = {
     "inference": f"compare --engines inductor,{PEERS},lampwork",
-    "wider": f"compare --engines {PEERS},lampwork --skip-cold --rounds 2 --workloads {','.join(WIDER)}",
+    "wider": f"compare --engines {PEERS},lampwork --skip-cold --workloads {','.join(WIDER)}",
     "libraries": f"compare --engines {PEERS},lampwork --skip-cold --rounds 2 --workloads {','.join(LIBRARIES)}",
     "training": f"compare --engines inductor,lampwork --rounds 2 --workloads {','.join(TRAINING)}",
     "fine_tune": "fine_tune",
