@@ -110,8 +110,9 @@ class Library:
         if hasattr(library, "lw_heed_signals"):
             library.lw_heed_signals(ctypes.byref(signals.table))
         self._library, self.host = library, ctypes.addressof(_host.table)
-        self.run: Callable[..., int] = self._entry("lw_run")
-        self.address_of_run = ctypes.cast(library.lw_run, ctypes.c_void_p).value, self.host
+        run: Any = self._entry("lw_run")
+        self.run: Callable[..., int] = run
+        self.address_of_run = ctypes.cast(run.func, ctypes.c_void_p).value, self.host
         """What C needs to do the same as `run`."""
 
     @classmethod
