@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import textwrap
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
@@ -16,7 +17,7 @@ import pytest
 from lampwork import ToolchainError, counters
 from lampwork.store import CacheWarning
 from lampwork.support import config
-from lampwork.targets.cpu import c_files
+from lampwork.targets.cpu import c_files, toolchain
 from lampwork.targets.cpu.toolchain import build_library, find_compiler, prepare_support
 
 
@@ -178,6 +179,16 @@ def test_a_failure_in_the_background_is_reported_by_the_build(options, support):
     prepare_support(support, [], options)
     with pytest.raises(ToolchainError, match=f"(?s)broken helper.*kept at {re.escape(str(support[0]))}"):
         build_library([returning("helper()")], [], options, support=support)
+
+
+def test_the_background_build_ends_at_its_first_failure(options, support, tmp_path, monkeypatch):
+    monkeypatch.setattr(toolchain, "usable_cores", lambda: 1)
+    failing = script(tmp_path / "cc", f"echo ran >> {shlex.quote(str(tmp_path / 'runs'))}; exit 1")
+    before = set(threading.enumerate())
+    prepare_support(support * 3, [], replace(options, cc=failing))
+    for thread in set(threading.enumerate()) - before:
+        thread.join()
+    assert (tmp_path / "runs").read_text() == "ran\n"
 
 
 def test_without_the_cache_nothing_is_left_behind(run_python, support, tmp_path):

@@ -58,8 +58,8 @@ def prepare_support(support: Sequence[Path], flags: Sequence[str], options: Opti
     """Starts compiling `support` in the background. `build_library` waits for it, and reports any failure."""
 
     def prepare() -> None:
-        for source in waiting:
-            with contextlib.suppress(Exception):
+        with contextlib.suppress(Exception):  # a compiler that fails on one file would fail on the rest
+            for source in waiting:
                 build.support_object(source)
 
     with contextlib.suppress(ToolchainError):
